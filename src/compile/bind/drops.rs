@@ -1,0 +1,162 @@
+//! Tensors that only one side has: dropped ones, those computed on the way back, and tied copies.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use super::{Binder, Ends};
+use crate::compile::bundle::Bundle;
+use crate::compile::claims::Item;
+use crate::compile::flatten::{Purpose, Rule};
+use crate::compile::operation::Operation;
+use crate::compile::program::Hand;
+use crate::compile::template::{Captured, Captures, Segment};
+use crate::error::Result;
+use crate::limits;
+use crate::mesh::Slot;
+use crate::plan::{Gate, Object, Op};
+
+impl Binder<'_, '_> {
+    fn restoration(&mut self, rule: usize, captures: &Captures) -> Result<Option<Value>> {
+        Ok(self.operations(rule, captures)?.iter().find_map(|located| match &located.operation {
+            Operation::Drop(value) => value.clone(),
+            _ => None,
+        }))
+    }
+
+    pub(super) fn drop_known(&mut self, rule: usize, captures: &Captures, items: &[Item]) -> Result<()> {
+        for item in items {
+            // When this circuit is to be inverted, what it drops has to be computed.
+            let values = if self.observed.is_some() {
+                let restored = self.restoration(rule, captures)?.map(|value| numbers(&value)).transpose()?;
+                let fitting = restored.filter(|(shape, _)| shape == item.shape).map(|(_, values)| values);
+                let lost = || err!(Map, "{} is dropped, so the other direction has no value for it", item.name);
+                Some(fitting.ok_or_else(|| lost().help("give it one: drop(restore=[...])"))?)
+            } else {
+                None
+            };
+            let wire = self.circuit.wire(item.shape.to_vec());
+            self.circuit.inputs.tensors.push((Slot::new(item.name, item.rank), wire));
+            self.circuit.gates.push(Gate { op: Op::Drop(values), from: vec![wire], to: vec![], rule });
+        }
+        Ok(())
+    }
+
+    /// Claims what the checkpoint has of the dropped tensors or, when writing, computes them.
+    pub(super) fn drop_derived(&mut self) {
+        let rules = self.flat.rules.iter().enumerate().filter(|(_, rule)| matches!(rule.purpose, Purpose::Drop | Purpose::EmptyLayer));
+        for (index, rule) in rules.filter(|_| self.hand == Hand::Right).collect::<Vec<_>>() {
+            let Some(observed) = self.observed else {
+                if let Err(error) = self.restore(index, rule) {
+                    self.faults.add(rule.span, "restore", &rule.left[0].to_string(), || error);
+                }
+                continue;
+            };
+            let template = &rule.left[0];
+            for (name, copies) in observed.tensors.iter().filter(|(name, _)| rule.purpose == Purpose::Drop && template.matches(name).is_some()) {
+                for (&rank, shape) in copies {
+                    let slot = Slot::new(name.clone(), rank);
+                    let by_name = |maker: &usize| self.flat.rules[*maker].left.iter().all(|other| other.precedence() == usize::MAX);
+                    match self.makers.get(&slot) {
+                        Some(maker) if by_name(maker) && template.precedence() == usize::MAX => {
+                            self.faults.overlap(&self.flat.rules[*maker], rule, name);
+                        }
+                        Some(_) => {}
+                        None => {
+                            let wire = self.circuit.wire(shape.clone());
+                            self.circuit.gates.push(Gate { op: Op::Restore(None), from: vec![], to: vec![wire], rule: index });
+                            self.add_derived(index, vec![(slot, wire)]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    fn restore(&mut self, index: usize, rule: &Rule) -> Result<()> {
+        let template = &rule.left[0];
+        let mut all = vec![Captures::new()];
+        for segment in &template.0 {
+            let values: Vec<_> = match segment {
+                Segment::Text(_) => continue,
+                Segment::Index(index) => match (&index.range, self.domains.get(&index.name)) {
+                    (Some(range), _) => range.clone().take(limits::TENSORS + 1).map(|value| (&index.name, value)).collect(),
+                    (None, domain) => domain.into_iter().flatten().map(|&value| (&index.name, value)).collect(),
+                },
+                Segment::Word(_) | Segment::Rest => vec![],
+            };
+            if all.len() * values.len() > limits::TENSORS {
+                bail!(Map, "this rule would restore more than {} tensors", limits::TENSORS);
+            }
+            let with = |captures: &Captures, (name, value): &(&String, u64)| {
+                captures.clone().into_iter().chain([(name.to_string(), Captured::Index(*value))]).collect()
+            };
+            all = all.iter().flat_map(|captures| values.iter().map(|value| with(captures, value))).collect();
+        }
+        for captures in all {
+            if !rule.admits(&captures, &self.flat.scope)? {
+                continue;
+            }
+            let object = match self.restoration(index, &captures)? {
+                _ if rule.purpose == Purpose::EmptyLayer => Object::EmptyLayer,
+                None => continue,
+                Some(Value::Null) => Object::None,
+                Some(value) => {
+                    let (shape, values) = numbers(&value)?;
+                    let wire = self.circuit.wire(shape);
+                    self.circuit.gates.push(Gate { op: Op::Restore(Some(values)), from: vec![], to: vec![wire], rule: index });
+                    let derived = self.scatter(index, &rule.left, &captures, Bundle { axes: vec![], cells: [(vec![], vec![wire])].into() })?;
+                    self.add_derived(index, derived);
+                    continue;
+                }
+            };
+            let slots = self.place(index, template, &captures, [None; 3])?;
+            self.circuit.outputs.objects.extend(slots.into_iter().map(|slot| (slot, object)));
+        }
+        Ok(())
+    }
+
+    /// Whether this is one of several names for a tensor, and the checkpoint does without it.
+    pub(super) fn is_absent_tie(&self, items: &[Item], ends: &Ends) -> bool {
+        let (Some(layout), Some(observed), [item]) = (self.layout, self.observed, items) else { return false };
+        ends.derived.iter().all(|(slot, _)| observed.shape(slot).is_none())
+            && (layout[item.name].tied_to.is_some() || self.tie_owners.contains(item.name))
+    }
+
+    /// Makes one tensor of each tie, which feeds the rules of all its names.
+    pub(super) fn join_ties(&mut self) {
+        let Some(layout) = self.layout.filter(|_| !self.tie_owners.is_empty()) else { return };
+        let mut copies = HashMap::<&str, Vec<_>>::new();
+        self.circuit.inputs.tensors.retain(|(slot, wire)| {
+            let owner = self.tie_owners.get(layout[&slot.name].tied_to.as_deref().unwrap_or(&slot.name));
+            owner.map(|owner| copies.entry(owner).or_default().push(*wire)).is_none()
+        });
+        for &owner in &self.tie_owners {
+            let Some(to) = copies.remove(owner) else {
+                let error = || err!(Map, "{owner} is missing from the checkpoint, under each of its tied names");
+                if !self.faulty.contains(owner) {
+                    self.faults.add(&layout[owner].statement.span, "missing", owner, error);
+                }
+                continue;
+            };
+            let rule = self.circuit.gates.iter().find(|gate| gate.from.contains(&to[0])).map_or(0, |gate| gate.rule);
+            let wire = self.circuit.wire(layout[owner].shape.clone());
+            self.circuit.gates.insert(0, Gate { op: Op::Repeat, from: vec![wire], to, rule });
+            self.circuit.inputs.tensors.push((owner.into(), wire));
+        }
+        self.circuit.inputs.tensors.sort_by_cached_key(|(slot, _)| layout.get_index_of(&slot.name));
+    }
+}
+
+/// The shape and values of a number or of nested lists of numbers.
+fn numbers(value: &Value) -> Result<(Vec<u64>, Vec<f64>)> {
+    let Value::Array(items) = value else {
+        return Ok((vec![], vec![value.as_f64().ok_or_else(|| err!(Map, "`restore` takes numbers or none, not {value}"))?]));
+    };
+    let rows = items.iter().map(numbers).collect::<Result<Vec<_>>>()?;
+    if rows.iter().any(|(shape, _)| *shape != rows[0].0) {
+        bail!(Map, "the lists in `restore` differ in length");
+    }
+    let shape = [rows.len() as u64].into_iter().chain(rows.first().into_iter().flat_map(|row| row.0.clone())).collect();
+    Ok((shape, rows.into_iter().flat_map(|(_, values)| values).collect()))
+}

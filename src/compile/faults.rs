@@ -1,0 +1,131 @@
+//! Collects faults so that one faulty rule is one error, and words the ones about coverage and shapes.
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::flatten::{Purpose, Rule};
+use super::layout::Declared;
+use super::program::Hand;
+use super::scope::Scope;
+use super::template::Template;
+use crate::error::{Error, Span};
+use crate::mesh::{Mesh, Slot};
+use crate::text;
+
+/// The file and position of a rule, and the kind of its fault.
+type Key = (usize, usize, &'static str);
+
+#[derive(Default)]
+pub struct Faults {
+    found: IndexMap<Key, (Error, IndexSet<String>)>,
+}
+
+impl Faults {
+    /// Words the first fault of its kind under a rule, and counts the tensors of later ones.
+    pub fn add(&mut self, rule: &Span, kind: &'static str, tensor: &str, describe: impl FnOnce() -> Error) {
+        let key = (std::sync::Arc::as_ptr(&rule.file).addr(), rule.start, kind);
+        self.found.entry(key).or_insert_with(|| (describe().or_at(rule), IndexSet::new())).1.insert(tensor.into());
+    }
+
+    pub fn add_unplaced(&mut self, kind: &'static str, tensors: &[&str], error: Error) {
+        self.found.insert((0, self.found.len(), kind), (error, tensors.iter().map(|name| name.to_string()).collect()));
+    }
+
+    pub fn overlap(&mut self, first: &Rule, second: &Rule, tensor: &str) {
+        if (first.purpose, second.purpose) != (Purpose::Drop, Purpose::Drop) {
+            self.add(second.span, "overlap", tensor, || {
+                let error = if first.span == second.span {
+                    err!(Map, "this rule claims {tensor} more than once")
+                } else {
+                    err!(Map, "two rules claim {tensor}").at(first.span, "this one").at(second.span, "and this one")
+                };
+                error.help("order never picks a winner: narrow one of the patterns")
+            });
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.found.is_empty()
+    }
+
+    /// The errors, and the number of tensors that they concern.
+    pub fn finish(self) -> (Vec<Error>, usize) {
+        let tensors = self.found.values().map(|(_, tensors)| tensors.len()).sum();
+        let errors = self.found.into_iter().map(|((file, ..), (error, tensors))| match tensors.len() {
+            n @ 2.. if file != 0 => {
+                error.note(format!("this concerns {n} tensors: {}", text::list_folded(tensors.iter().map(String::as_str), 12)))
+            }
+            _ => error,
+        });
+        (errors.collect(), tensors)
+    }
+}
+
+/// A tensor of the checkpoint that does not have the shape that the layout and a rule imply.
+pub struct WrongShape<'e, 'a> {
+    pub slot: &'e Slot,
+    pub mesh: Mesh,
+    pub expected: &'e [u64],
+    pub found: &'e [u64],
+    pub target: (&'e str, &'e Declared<'a>),
+    /// The true and the greatest padded length, if the rule trims.
+    pub padded: Option<(u64, u64)>,
+}
+
+impl<'a> WrongShape<'_, 'a> {
+    pub fn describe(&self, rule: &Span, scope: &Scope<'a>) -> Error {
+        let Self { expected, found, target: (name, declared), .. } = *self;
+        let spelled = text::list(declared.sizes().iter().map(|size| size.span.text()), 8);
+        let error = err!(Map, "{} has the wrong shape", self.mesh.label(self.slot))
+            .at(rule, format!("expected {expected:?}, found {found:?}"))
+            .note(format!("the layout has {name} as [{spelled}] = {:?}", declared.shape));
+        scope.config_behind(declared.sizes()).into_iter().fold(error, Error::note).help(self.advice())
+    }
+
+    fn advice(&self) -> String {
+        let (whole, found, tp) = (self.target.1.shape.as_slice(), self.found, u64::from(self.mesh.tp));
+        let only_difference = |shape: &[u64]| {
+            let differing: Vec<usize> = (0..shape.len().min(found.len())).filter(|&axis| shape[axis] != found[axis]).collect();
+            if let ([axis], true) = (&differing[..], shape.len() == found.len()) { Some(*axis) } else { None }
+        };
+        let shortfall = only_difference(self.expected).map(|axis| (self.expected[axis], found[axis]));
+        match (only_difference(whole), shortfall, self.padded) {
+            _ if tp > 1 && found == whole => "every rank has this tensor whole: use `same over tp`".into(),
+            (Some(axis), _, None) if tp > 1 && found[axis] * tp == whole[axis] => {
+                format!("the ranks divide axis {axis}: use `concat(dim={axis}) over tp`")
+            }
+            (_, Some((expected, found)), Some((short, long))) if found > expected => format!(
+                "padding may bring {short} up to {long} at most. More rows may be added tokens under a stale config: \
+                 correct the config, or state the padding that was used with --from-set"
+            ),
+            (_, Some((expected, found @ 1..)), _) if expected.is_multiple_of(found) => format!(
+                "this is 1/{} of what it should be: the files of other ranks may be missing, as when only rank 0 saves. \
+                 Save on every rank; if all are here, the config is another model's",
+                expected / found
+            ),
+            _ if self.expected.iter().rev().eq(found) => "it is stored transposed: add `transpose`".into(),
+            _ => "check that the config is this model's, or pass the right one with --config".into(),
+        }
+    }
+}
+
+/// A template as [`text::folded`] would show its names.
+fn folded(template: &Template) -> String {
+    let shown = template.to_string();
+    shown.split('.').map(|part| if part.starts_with('{') || text::is_number(part) { "*" } else { part }).collect::<Vec<_>>().join(".")
+}
+
+/// The rule among `idle` whose `hand` side is most likely a misspelling of `name`.
+pub fn misspelt_rule<'r, 'a>(name: &str, idle: &[&'r Rule<'a>], hand: Hand) -> Option<&'r Rule<'a>> {
+    let spellings: Vec<(String, &Rule)> =
+        idle.iter().flat_map(|rule| rule.side(hand).iter().map(move |template| (folded(template), *rule))).collect();
+    let near = text::nearest(&text::folded(name), spellings.iter().map(|(spelling, _)| spelling.as_str()))?;
+    spellings.iter().find(|(spelling, _)| spelling == near).map(|(_, rule)| *rule)
+}
+
+pub fn unclaimed(names: &[&str]) -> Error {
+    let segments: Vec<&str> = names[0].split('.').collect();
+    let shared = (1..segments.len()).rev().map(|n| segments[..n].join(".")).find(|p| names.iter().all(|name| name.starts_with(p)));
+    let glob = shared.filter(|_| names.len() > 1).map_or(text::folded(names[0]), |prefix| format!("{prefix}.*"));
+    err!(Map, "no rule claims {}", text::list_folded(names.iter().copied(), 8))
+        .help(format!("carry it over with --keep '{glob}', leave it out with --drop '{glob}', or add a rule"))
+}

@@ -1,0 +1,295 @@
+//! Settles a map's conditions and choices, and writes its blocks out as a flat list of rules.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use super::program::{Hand, Program, inside_part, part};
+use super::scope::Scope;
+use super::template::{Captured, Captures, Path, Template, locals, word_combinations};
+use super::{Facts, operation, value};
+use crate::error::{Diagnostic, Error, Result, Span};
+use crate::syntax::ast::{Argument, Expr, Kind, Name, Op, Pattern, StageEnd, Statement, Variant};
+use crate::{limits, text};
+
+#[derive(Debug, Clone)]
+pub struct Rule<'a> {
+    /// One template for each member of the side's tuple.
+    pub left: Vec<Template>,
+    pub right: Vec<Template>,
+    pub ops: Vec<&'a Op>,
+    /// Conditions on captures, each with the outcome that this rule needs.
+    pub guards: Vec<(&'a Expr, bool)>,
+    /// The word that each `{p in ...}` stands for.
+    pub words: Vec<(String, Value)>,
+    pub stage: Option<StageEnd>,
+    /// Whether any `if` is around it.
+    pub conditional: bool,
+    pub purpose: Purpose,
+    pub span: &'a Span,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Move,
+    Drop,
+    EmptyLayer,
+    /// Its fault is known. It still claims its tensors, so that they cause no further errors.
+    Broken,
+}
+
+impl Rule<'_> {
+    pub fn side(&self, hand: Hand) -> &[Template] {
+        if hand == Hand::Left { &self.left } else { &self.right }
+    }
+
+    /// Whether the rule is for these values of its captures.
+    pub fn admits(&self, captures: &Captures, scope: &Scope) -> Result<bool> {
+        let mut indices = self.left.iter().chain(&self.right).flat_map(Template::indices);
+        let excluded = indices.any(|index| match (&index.range, captures.get(&index.name)) {
+            (Some(range), Some(Captured::Index(value))) => !range.contains(value),
+            _ => false,
+        });
+        for (condition, outcome) in self.guards.iter().filter(|_| !excluded && !scope.facts.linting) {
+            if scope.holds(condition, &locals(&self.words, captures))? != *outcome {
+                return Ok(false);
+            }
+        }
+        Ok(!excluded)
+    }
+}
+
+pub struct Flat<'a> {
+    pub scope: Scope<'a>,
+    pub rules: Vec<Rule<'a>>,
+    /// Assignments and links, in order.
+    pub assignments: Vec<&'a Statement>,
+    pub store: Option<&'a Name>,
+    pub stages: &'a [Argument],
+    pub copy_ties: bool,
+    pub warnings: Vec<Diagnostic>,
+    pub faults: Vec<Error>,
+    /// Whether a fault left it unknown which tensors some rule is for.
+    pub lost_rules: bool,
+    /// For each choice that was met: how many variants were open to it.
+    pub branching: Vec<usize>,
+    /// The choices whose default depends on nothing, which resharding therefore keeps.
+    pub unconditional: Vec<(String, Value)>,
+    picked: HashMap<*const Statement, &'a Variant>,
+    visits: usize,
+}
+
+#[derive(Clone, Default)]
+struct Surroundings<'a> {
+    left: Vec<&'a Pattern>,
+    right: Vec<&'a Pattern>,
+    ops: Vec<&'a Op>,
+    guards: Vec<(&'a Expr, bool)>,
+    stage: Option<StageEnd>,
+    conditional: bool,
+    depth: usize,
+}
+
+/// `picks` has the position, in order of preference, of the variant to take at each choice.
+pub fn flatten<'a>(program: &Program<'a>, facts: Facts<'a>, picks: &[usize]) -> Result<Flat<'a>> {
+    let (rules, assignments, warnings, faults, branching, unconditional, picked) = Default::default();
+    let mut flat = Flat {
+        scope: program.scope(facts)?,
+        rules,
+        assignments,
+        store: None,
+        stages: &[],
+        copy_ties: false,
+        warnings,
+        faults,
+        lost_rules: false,
+        branching,
+        unconditional,
+        picked,
+        visits: 0,
+    };
+    program.bodies().try_for_each(|(level, body)| flat.settle(body, level, picks, 0))?;
+    for (_, body) in program.bodies().skip(program.layouts.len()) {
+        flat.collect(body, &Surroundings::default())?;
+    }
+    Ok(flat)
+}
+
+impl<'a> Flat<'a> {
+    fn visit(&mut self, statement: &Statement, depth: usize) -> Result<()> {
+        self.visits += 1;
+        if depth > 2 * limits::NESTING || self.visits.max(self.rules.len()) > limits::RULES {
+            return Err(err!(Map, "a part uses itself, or the map has over {} rules", limits::RULES).at(&statement.span, ""));
+        }
+        Ok(())
+    }
+
+    /// The branches of an `if` that apply.
+    fn branches(&self, condition: &Expr, then: &'a [Statement], otherwise: &'a [Statement]) -> Result<Vec<&'a [Statement]>> {
+        if self.scope.facts.linting {
+            return Ok(vec![then, otherwise]);
+        }
+        Ok(vec![if self.scope.holds(condition, &[])? { then } else { otherwise }])
+    }
+
+    /// Makes the choices, and takes in the definitions under conditions.
+    fn settle(&mut self, body: &'a [Statement], level: usize, picks: &[usize], depth: usize) -> Result<()> {
+        self.scope.define(body, level)?;
+        for statement in body {
+            self.visit(statement, depth)?;
+            match &statement.kind {
+                Kind::Use(name) => self.settle(part(&self.scope, name)?, inside_part(level), picks, depth + 1)?,
+                Kind::If { condition, then, otherwise } => {
+                    for branch in self.branches(condition, then, otherwise)? {
+                        self.settle(branch, level, picks, depth + 1)?;
+                    }
+                }
+                Kind::Choose { name, variants } => {
+                    let variant = self.choose(name, variants, picks)?;
+                    self.picked.insert(statement, variant);
+                    self.settle(&variant.body, level, picks, depth + 1)?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn choose(&mut self, name: &Name, variants: &'a [Variant], picks: &[usize]) -> Result<&'a Variant> {
+        let set = self.scope.facts.settings.get(&name.text).map(value::show);
+        let mut open = Vec::new();
+        for variant in variants.iter().filter(|variant| set.as_ref().is_none_or(|set| *set == variant.name.text)) {
+            let condition = variant.preferred_if.as_ref().filter(|_| !self.scope.facts.linting);
+            let preferred = condition.map(|condition| self.scope.holds(condition, &[])).transpose()?;
+            open.push((preferred.map_or(1, |preferred| if preferred { 0 } else { 2 }), variant));
+        }
+        open.sort_by_key(|(preference, _)| *preference);
+        let Some(&(_, variant)) = open.get(picks.get(self.branching.len()).copied().unwrap_or(0)) else {
+            let set = set.unwrap_or_default();
+            return Err(err!(Usage, "`{}` cannot be `{set}`", name.text)
+                .at(&name.span, "")
+                .help(text::suggest(&set, variants.iter().map(|variant| variant.name.text.as_str()))));
+        };
+        self.branching.push(open.len());
+        let chosen: Value = serde_json::from_str(&variant.name.text).unwrap_or_else(|_| variant.name.text.as_str().into());
+        if variants.iter().all(|variant| variant.preferred_if.is_none()) {
+            self.unconditional.push((name.text.clone(), chosen.clone()));
+        }
+        self.scope.chosen.insert(name.text.clone(), chosen);
+        Ok(variant)
+    }
+
+    fn collect(&mut self, body: &'a [Statement], around: &Surroundings<'a>) -> Result<()> {
+        let inner = || Surroundings { depth: around.depth + 1, ..around.clone() };
+        for statement in body {
+            self.visit(statement, around.depth)?;
+            let in_block = !around.left.is_empty();
+            match &statement.kind {
+                Kind::Use(name) => self.collect(part(&self.scope, name)?, &inner())?,
+                Kind::If { condition, then, otherwise } if in_block && self.mentions_capture(condition) => {
+                    for (branch, outcome) in [(then, true), (otherwise, false)] {
+                        let mut inner = Surroundings { conditional: true, ..inner() };
+                        inner.guards.push((condition, outcome));
+                        self.collect(branch, &inner)?;
+                    }
+                }
+                Kind::If { condition, then, otherwise } => {
+                    for branch in self.branches(condition, then, otherwise)? {
+                        self.collect(branch, &Surroundings { conditional: true, ..inner() })?;
+                    }
+                }
+                Kind::OnStage { end, body } => self.collect(body, &Surroundings { stage: Some(*end), ..inner() })?,
+                Kind::Block { left, right, ops, body } => self.collect(body, &inner().enter(left, right, ops))?,
+                Kind::Rule { left, right, ops } => self.rule(inner().enter(left, right, ops), None, &statement.span),
+                Kind::Empty(layer) => self.rule(inner().enter(layer, &None, &[]), Some(Purpose::EmptyLayer), &statement.span),
+                _ if in_block || around.stage.is_some() => {
+                    self.faults.push(err!(Map, "only rules and conditions can be inside a block").at(&statement.span, ""));
+                }
+                Kind::Choose { .. } => {
+                    if let Some(&variant) = self.picked.get(&std::ptr::from_ref(statement)) {
+                        self.collect(&variant.body, &inner())?;
+                    }
+                }
+                Kind::Store(name) => self.store = Some(name),
+                Kind::Stages(arguments) => self.stages = arguments,
+                Kind::CopyTies => self.copy_ties = true,
+                Kind::Assign { .. } | Kind::Link { .. } => self.assignments.push(statement),
+                Kind::Require { .. } | Kind::Warn(_) if self.scope.facts.linting => {}
+                Kind::Require { condition, message } => self.faults.extend(require(&self.scope, condition, message, &[]).err()),
+                Kind::Warn(message) => self.warnings.push(Diagnostic::warning(value::show(&self.scope.evaluate(message, &[])?))),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn mentions_capture(&self, condition: &Expr) -> bool {
+        condition.any(&mut |expr| expr.as_variable().is_some_and(|name| !self.scope.is_defined(name)))
+    }
+
+    fn rule(&mut self, around: Surroundings<'a>, purpose: Option<Purpose>, span: &'a Span) {
+        let rules = self.expand(around.clone(), purpose, span).unwrap_or_else(|fault| {
+            self.faults.push(fault);
+            let names_only = self.expand(Surroundings { ops: vec![], ..around }, Some(Purpose::Broken), span);
+            self.lost_rules |= names_only.is_err();
+            names_only.unwrap_or_default()
+        });
+        self.rules.extend(rules);
+    }
+
+    /// A rule once for each of its words, and for each member of a tuple that is never joined or split.
+    fn expand(&self, around: Surroundings<'a>, purpose: Option<Purpose>, span: &'a Span) -> Result<Vec<Rule<'a>>> {
+        let Surroundings { ops, guards, stage, conditional, .. } = around;
+        let outline = operation::outline(&ops, &self.scope)?;
+        let purpose = purpose.unwrap_or(if outline.drops { Purpose::Drop } else { Purpose::Move });
+        let sides = [Path::new(&around.left, span, &self.scope)?, Path::new(&around.right, span, &self.scope)?];
+        let any_words: Vec<&str> = sides.iter().flat_map(Path::any_words).collect();
+        let mut rules = Vec::new();
+        for words in word_combinations(sides.iter().flat_map(Path::word_lists), span)? {
+            let [left, right] = sides.each_ref().map(|side| side.templates(&self.scope, &words, &any_words));
+            let (left, right) = (left?, right?);
+            let rule = |left, right| Rule { left, right, ops: ops.clone(), guards: guards.clone(), words: words.clone(), stage, conditional, purpose, span };
+            if matches!(purpose, Purpose::Drop | Purpose::EmptyLayer) {
+                rules.extend(left.into_iter().map(|left| rule(vec![left], vec![])));
+            } else if outline.regroups || purpose == Purpose::Broken {
+                rules.push(rule(left, right));
+            } else if left.len() == right.len() {
+                rules.extend(left.into_iter().zip(right).map(|(left, right)| rule(vec![left], vec![right])));
+            } else {
+                return Err(err!(Map, "this rule takes {} and gives {}", text::count(left.len(), "tensor"), right.len())
+                    .at(span, "")
+                    .help("join them with concat(dim=...), or divide with split(dim=...), without `over`"));
+            }
+        }
+        Ok(rules)
+    }
+}
+
+impl<'a> Surroundings<'a> {
+    fn enter(mut self, left: &'a Pattern, right: &'a Option<Pattern>, ops: &'a [Op]) -> Self {
+        self.left.push(left);
+        self.right.push(right.as_ref().unwrap_or(left));
+        self.ops.extend(ops);
+        self
+    }
+}
+
+pub fn require(scope: &Scope, condition: &Expr, message: &Expr, locals: &super::scope::Locals) -> Result<()> {
+    if scope.holds(condition, locals)? {
+        return Ok(());
+    }
+    let error = err!(Map, "{}", value::show(&scope.evaluate(message, locals)?)).at(&condition.span, "required here");
+    Err(scope.config_behind([condition]).into_iter().fold(error, Error::note))
+}
+
+/// The picks that come after `picks`, given how many variants each choice had.
+pub fn next_picks(picks: &[usize], branching: &[usize]) -> Option<Vec<usize>> {
+    let mut next: Vec<usize> = (0..branching.len()).map(|choice| picks.get(choice).copied().unwrap_or(0)).collect();
+    while let Some(last) = next.pop() {
+        if last + 1 < branching[next.len()] {
+            next.push(last + 1);
+            return Some(next);
+        }
+    }
+    None
+}

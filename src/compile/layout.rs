@@ -1,0 +1,151 @@
+//! Writes a layout out for one config: every tensor's name and shape, in parameter order.
+
+use indexmap::IndexMap;
+
+use super::flatten::require;
+use super::program::{Program, part};
+use super::scope::{Locals, Scope};
+use super::template::{Captures, Path, Template, word_combinations};
+use crate::error::{Error, Result};
+use crate::syntax::ast::{Expr, Kind, Part, Pattern, Statement};
+use crate::{limits, text};
+
+#[derive(Debug, Clone)]
+pub struct Declared<'a> {
+    pub shape: Vec<u64>,
+    /// The tensor that this is another name for.
+    pub tied_to: Option<String>,
+    /// The head size, if rows are rotary pairs half a head apart.
+    pub rotary: Option<u64>,
+    /// When linting: whether only some configs have it.
+    pub conditional: bool,
+    pub statement: &'a Statement,
+}
+
+impl<'a> Declared<'a> {
+    pub fn sizes(&self) -> &'a [Expr] {
+        if let Kind::Tensor { shape, .. } = &self.statement.kind { shape } else { &[] }
+    }
+}
+
+pub type Layout<'a> = IndexMap<String, Declared<'a>>;
+
+pub fn expand<'a>(program: &Program<'a>, scope: &Scope<'a>) -> Result<Layout<'a>> {
+    let mut expander = Expander { scope, tensors: Layout::new(), visits: 0, conditions: 0 };
+    program.layouts.iter().try_for_each(|layout| expander.body(&layout.ast.body, "", &[], 0))?;
+    let mut tensors = expander.tensors;
+    for index in 0..tensors.len() {
+        let Some(owner) = tensors[index].tied_to.clone() else { continue };
+        let Some(declared) = tensors.get(&owner).filter(|owner| owner.tied_to.is_none()) else {
+            let near = text::nearest(&owner, tensors.keys().map(String::as_str)).map(|near| format!("did you mean {near}?"));
+            let error = err!(Map, "the layout has no {owner} to tie to").at(&tensors[index].statement.span, "");
+            return Err(error.help_or_keep(near));
+        };
+        tensors[index].shape = declared.shape.clone();
+    }
+    Ok(tensors)
+}
+
+struct Expander<'s, 'a> {
+    scope: &'s Scope<'a>,
+    tensors: Layout<'a>,
+    visits: usize,
+    conditions: usize,
+}
+
+type Bound = Vec<(String, serde_json::Value)>;
+
+impl<'a> Expander<'_, 'a> {
+    fn body(&mut self, body: &'a [Statement], prefix: &str, locals: &Locals, depth: usize) -> Result<()> {
+        let scope = self.scope;
+        for statement in body {
+            self.count(1, depth).map_err(|error| error.at(&statement.span, ""))?;
+            let conditional = self.conditions > 0;
+            let declared = |shape, tied_to, rotary| Declared { shape, tied_to, rotary, conditional, statement };
+            match &statement.kind {
+                Kind::Use(name) => self.body(part(scope, name)?, prefix, locals, depth + 1)?,
+                Kind::Require { .. } if scope.facts.linting => {}
+                Kind::Require { condition, message } => require(scope, condition, message, locals)?,
+                Kind::If { then, otherwise, .. } if scope.facts.linting => {
+                    self.conditions += 1;
+                    [then, otherwise].into_iter().try_for_each(|branch| self.body(branch, prefix, locals, depth + 1))?;
+                    self.conditions -= 1;
+                }
+                Kind::If { condition, then, otherwise } => {
+                    self.body(if scope.holds(condition, locals)? { then } else { otherwise }, prefix, locals, depth + 1)?;
+                }
+                Kind::Block { left, body, .. } => {
+                    for (name, locals) in self.names(left, prefix, locals)? {
+                        self.body(body, &format!("{name}."), &locals, depth + 1)?;
+                    }
+                }
+                Kind::Tensor { pattern, .. } | Kind::Tie { pattern, .. } if scope.facts.linting => {
+                    let names = self.names(pattern, prefix, locals)?;
+                    self.tensors.extend(names.into_iter().map(|(name, _)| (name, declared(vec![], None, None))));
+                }
+                Kind::Tensor { pattern, shape, rotary } => {
+                    for (name, locals) in self.names(pattern, prefix, locals)? {
+                        let shape = shape.iter().map(|size| scope.size(size, &locals)).collect::<Result<Vec<_>>>()?;
+                        limits::elements(&shape).map_err(|error| error.at(&statement.span, ""))?;
+                        let rotary = rotary.as_ref().map(|size| scope.size(size, &locals)).transpose()?;
+                        self.add(name, declared(shape, None, rotary))?;
+                    }
+                }
+                Kind::Tie { pattern, owner } => {
+                    for (name, locals) in self.names(pattern, prefix, locals)? {
+                        let owner = self.names(owner, "", &locals)?.pop().map(|(owner, _)| owner);
+                        self.add(name, declared(vec![], owner, None))?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, more: u64, depth: usize) -> Result<()> {
+        self.visits = self.visits.saturating_add(more as usize);
+        if self.visits > 8 * limits::TENSORS || self.tensors.len().max(more as usize) > limits::TENSORS || depth > 2 * limits::NESTING {
+            return Err(err!(Map, "the layout has more than {} tensors", limits::TENSORS).help("check the config's counts"));
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: String, declared: Declared<'a>) -> Result<()> {
+        let span = &declared.statement.span;
+        match self.tensors.insert(name.clone(), declared) {
+            Some(first) => Err(err!(Map, "the layout has {name} twice").at(&first.statement.span, "here").at(span, "and here")),
+            None => Ok(()),
+        }
+    }
+
+    /// Every name that `pattern` stands for, with the values of its captures.
+    fn names(&mut self, pattern: &'a Pattern, prefix: &str, locals: &Locals) -> Result<Vec<(String, Bound)>> {
+        let at = |error: Error| error.at(&pattern.span, "");
+        let path = Path::new(&[pattern], &pattern.span, self.scope)?;
+        let words = word_combinations(path.word_lists(), &pattern.span)?;
+        let mut bindings: Vec<Bound> = words.into_iter().map(|words| [locals, &words].concat()).collect();
+        for part in &pattern.parts {
+            let Part::Range { capture, start, end } = part else { continue };
+            let mut wider = Vec::new();
+            for bound in bindings {
+                let linting = self.scope.facts.linting;
+                let range = if linting { 0..1 } else { self.scope.size(start, &bound)?..self.scope.size(end, &bound)? };
+                self.count(range.end.saturating_sub(range.start), 0).map_err(at)?;
+                wider.extend(range.map(|index| [&bound[..], &[(capture.clone(), index.into())]].concat()));
+            }
+            bindings = wider;
+        }
+        let mut names = Vec::new();
+        for bound in bindings {
+            let templates: Vec<Template> = path.templates(self.scope, &bound, &[])?;
+            if let Some(capture) = templates[0].captures().next() {
+                let help = format!("give it values: {{{capture} in 0..count}}");
+                return Err(at(err!(Map, "`{capture}` has no values in this layout")).help(help));
+            }
+            self.count(templates.len() as u64, 0).map_err(at)?;
+            names.extend(templates.iter().map(|template| (format!("{prefix}{}", template.render(&Captures::new())), bound.clone())));
+        }
+        Ok(names)
+    }
+}

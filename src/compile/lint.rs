@@ -1,0 +1,175 @@
+//! What can be checked in a map without a config or a checkpoint.
+
+use std::collections::HashSet;
+
+use super::claims::one_sided;
+use super::faults::Faults;
+use super::flatten::{Flat, Purpose, flatten, next_picks};
+use super::layout::{self, Layout};
+use super::program::Program;
+use super::scope::{Namespace, Scope};
+use super::template::{Captured, Template};
+use super::{Facts, value};
+use crate::error::{Diagnostic, Error, Result, Span};
+use crate::syntax::ast::{Expr, ExprKind, Kind, Op, Part, Statement};
+use crate::{limits, text};
+
+/// Returns warnings, or fails with every fault found under any combination of choices.
+pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
+    let facts = Facts { linting: true, ..Facts::default() };
+    let (mut faults, mut errors, mut warnings) = (Faults::default(), Vec::<Error>::new(), Vec::new());
+    let mut next = Some(vec![]);
+    for _ in 0..limits::VARIANTS {
+        let Some(picks) = next else { break };
+        let mut flat = flatten(program, facts, &picks)?;
+        next = next_picks(&picks, &flat.branching);
+        errors.append(&mut flat.faults);
+        check_rules(&flat, &mut faults);
+        if picks.is_empty() {
+            errors.extend(undefined_names(program, &flat.scope));
+        }
+        if program.layout_name().is_some() && program.map().is_some() && !flat.lost_rules {
+            warnings.extend(check_layout(program, &flat, &layout::expand(program, &flat.scope)?, &mut faults));
+        }
+    }
+    errors.extend(faults.finish().0);
+    let mut seen = HashSet::new();
+    errors.retain(|error| seen.insert(error.to_string()));
+    warnings.retain(|warning: &Diagnostic| seen.insert(warning.render(false)));
+    Error::all(errors).map_err(|error| error.with(warnings.clone()))?;
+    Ok(warnings)
+}
+
+/// A name that `template` matches.
+fn example(template: &Template) -> String {
+    let indices = template.indices().map(|index| (index.name.clone(), Captured::Index(0)));
+    template.render(&indices.collect())
+}
+
+fn check_rules(flat: &Flat, faults: &mut Faults) {
+    let moves = flat.rules.iter().filter(|rule| rule.purpose == Purpose::Move);
+    for rule in moves {
+        let mentions = |name: &str| rule.ops.iter().any(|op| op_mentions(op, name, &flat.scope));
+        let mut lonely = one_sided(&rule.left, &rule.right).into_iter().chain(one_sided(&rule.right, &rule.left));
+        if let Some(name) = lonely.find(|name| !mentions(name)) {
+            let help = format!("put it on both, or use stack({name}) or unstack({name})");
+            faults.add(rule.span, "capture", name, || err!(Map, "`{name}` is on only one side of this rule").help(help));
+        }
+    }
+    let unconditional: Vec<_> = flat.rules.iter().filter(|rule| !rule.conditional).take(2000).collect();
+    for (position, second) in unconditional.iter().enumerate() {
+        for first in &unconditional[..position] {
+            let pairs = [(&first.left, &second.left), (&first.right, &second.right)];
+            let pairs = pairs.into_iter().flat_map(|(a, b)| a.iter().flat_map(move |a| b.iter().map(move |b| (a, b))));
+            let clash = |a: &Template, b: &Template| (a.precedence() == b.precedence() && b.matches(&example(a)).is_some()).then(|| a.to_string());
+            // Offsets and ranges are not evaluated here, so numbered names cannot be told apart.
+            let is_plain = |template: &Template| template.indices().all(|index| index.offset == 0);
+            if let Some(name) = pairs.filter(|(a, b)| is_plain(a) && is_plain(b)).find_map(|(a, b)| clash(a, b).or_else(|| clash(b, a))) {
+                faults.overlap(first, second, &name);
+            }
+        }
+    }
+}
+
+fn op_mentions(op: &Op, name: &str, scope: &Scope) -> bool {
+    let inner = if let Some(Kind::Op { ops, .. }) = scope.definition(Namespace::Op, &op.name.text) { ops.as_slice() } else { &[] };
+    op.over.as_ref().is_some_and(|axis| axis.text == name)
+        || op.arguments.iter().any(|argument| argument.value.as_variable() == Some(name))
+        || inner.iter().any(|op| op_mentions(op, name, scope))
+}
+
+fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Faults) -> Vec<Diagnostic> {
+    let gives = |rule: &super::flatten::Rule, name: &str| rule.side(program.anchor).iter().any(|template| template.matches(name).is_some());
+    let names = || layout.keys().map(String::as_str);
+    let own = program.map().map(|map| &map.span);
+    let is_own = |span: &Span| own.is_some_and(|own| std::sync::Arc::ptr_eq(&own.file, &span.file) && span.start > own.start);
+    // A rule for a tensor that the layout lacks is skipped, which is meant for families that extend this one.
+    let idle = flat.rules.iter().filter(|rule| rule.purpose == Purpose::Move && is_own(rule.span));
+    let mut warnings = Vec::new();
+    let uncovered: Vec<&str> = names().filter(|name| !flat.rules.iter().any(|rule| gives(rule, name))).collect();
+    for rule in idle.filter(|rule| !flat.rules.iter().any(|other| other.span == rule.span && names().any(|name| gives(other, name)))) {
+        let name = example(&rule.side(program.anchor)[0]);
+        match text::nearest(&name, uncovered.iter().copied()) {
+            Some(near) => faults.add(rule.span, "target", &name, || err!(Map, "the layout has no {name}").help(format!("did you mean {near}?"))),
+            None => warnings.push(err!(Map, "the layout has no {name}, under any config").at(rule.span, "").into_warning()),
+        }
+    }
+    let (optional, needed): (Vec<&str>, Vec<&str>) = uncovered.iter().partition(|name| layout[**name].conditional);
+    let no_rule = |names: &[&str]| {
+        let first = &layout[*names.first()?].statement.span;
+        Some(err!(Map, "no rule of {} gives {}", program.name(), text::list_folded(names.iter().copied(), 8)).at(first, ""))
+    };
+    warnings.extend(no_rule(&optional).map(|error| error.help("configs that have it will be refused").into_warning()));
+    if let Some(error) = no_rule(&needed) {
+        faults.add(&layout[needed[0]].statement.span, "unwritten", needed[0], || error);
+    }
+    warnings
+}
+
+fn undefined_names<'a>(program: &Program<'a>, scope: &Scope<'a>) -> Vec<Error> {
+    let definitions = program.modules().into_iter().flat_map(|module| &module.file.definitions);
+    let statements: Vec<&Statement> = program.statements(scope).into_iter().chain(definitions).collect();
+    let (mut names, mut exprs) = (HashSet::new(), Vec::<&Expr>::new());
+    for statement in statements {
+        let (mut patterns, mut calls) = (vec![], &[][..]);
+        match &statement.kind {
+            Kind::Let { name, parameters, value } => {
+                names.extend(parameters.iter().chain([&name.text]).map(String::as_str));
+                exprs.push(value);
+            }
+            Kind::Option { name, default } => {
+                names.insert(name.text.as_str());
+                exprs.push(default);
+            }
+            Kind::Op { parameters, ops, .. } => {
+                names.extend(parameters.iter().map(String::as_str));
+                calls = ops;
+            }
+            Kind::Choose { name, variants } => {
+                names.insert(name.text.as_str());
+                exprs.extend(variants.iter().filter_map(|variant| variant.preferred_if.as_ref()));
+            }
+            Kind::Block { left, right, ops, .. } | Kind::Rule { left, right, ops } => (patterns, calls) = ([left].into_iter().chain(right).collect(), ops),
+            Kind::Tensor { pattern, shape, rotary } => {
+                patterns.push(pattern);
+                exprs.extend(shape.iter().chain(rotary));
+            }
+            Kind::Alias { pattern, .. } => patterns.push(pattern),
+            Kind::Require { condition, message } => exprs.extend([condition, message]),
+            Kind::If { condition: expr, .. } | Kind::Assign { value: expr, .. } | Kind::Warn(expr) => exprs.push(expr),
+            Kind::Recognise(expr) | Kind::Evidence(expr) => exprs.push(expr),
+            Kind::Stages(arguments) => exprs.extend(arguments.iter().map(|argument| &argument.value)),
+            _ => {}
+        }
+        for op in calls.iter().filter(|op| op.name.text != "cast") {
+            exprs.extend(op.arguments.iter().map(|argument| &argument.value).chain(&op.condition));
+        }
+        for part in patterns.into_iter().flat_map(|pattern| &pattern.parts) {
+            match part {
+                Part::Range { capture, start, end } => {
+                    names.insert(capture);
+                    exprs.extend([start, end]);
+                }
+                Part::Words { capture, .. } | Part::AnyWord(capture) | Part::Placed { capture, .. } => drop(names.insert(capture)),
+                Part::Braces(expr) => names.extend(expr.operands().first().unwrap_or(&expr).as_variable()),
+                _ => {}
+            }
+        }
+    }
+    let mut errors = Vec::new();
+    while let Some(expr) = exprs.pop() {
+        match &*expr.kind {
+            ExprKind::Comprehension { variable, .. } => drop(names.insert(variable)),
+            ExprKind::Variable(name) | ExprKind::Call(name, _) => {
+                let is_function = matches!(*expr.kind, ExprKind::Call(..)) && value::FUNCTIONS.contains(&name.as_str());
+                if !is_function && !scope.is_defined(name) && !names.contains(name.as_str()) {
+                    errors.push(scope.unknown_name(name, &[]).at(&expr.span, ""));
+                }
+            }
+            _ => {}
+        }
+        exprs.extend(expr.operands());
+    }
+    errors.reverse();
+    errors
+}

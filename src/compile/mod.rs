@@ -1,0 +1,231 @@
+//! From a map's syntax, a config and degrees to a circuit. It sees names and shapes, never files or bytes.
+//!
+//! A map is always built from the side whose shapes are known: the layout if there is one, or else the
+//! checkpoint. To read into a layout, the circuit that would write the checkpoint is compared with it
+//! and inverted.
+
+mod arguments;
+mod bind;
+mod bundle;
+mod claims;
+mod faults;
+mod flatten;
+mod gates;
+mod layout;
+mod library;
+mod lint;
+mod operation;
+mod placement;
+mod program;
+mod rearrange;
+mod records;
+mod scope;
+mod template;
+pub mod value;
+
+use std::collections::{BTreeMap, HashSet};
+
+use globset::GlobSet;
+use indexmap::IndexMap;
+use serde_json::Value;
+
+pub use library::{Library, beside};
+pub use lint::lint;
+pub use program::{Hand, Program};
+pub use records::{check_agreement, derive_config};
+
+use crate::error::{Diagnostic, Error, Result, Span};
+use crate::mesh::{Mesh, Rank, Slot};
+use crate::plan::Circuit;
+use crate::{limits, text};
+use bind::Binder;
+use flatten::{Flat, flatten, next_picks};
+
+/// The built-in map that keeps every tensor as it is.
+pub const IDENTITY: &str = "hf";
+
+pub type Settings = serde_json::Map<String, Value>;
+
+/// The names and shapes of a set of tensors, on each rank that has them.
+#[derive(Debug, Clone, Default)]
+pub struct Listing {
+    pub mesh: Mesh,
+    pub tensors: IndexMap<String, BTreeMap<Rank, Vec<u64>>>,
+}
+
+impl Listing {
+    pub fn new<'a>(mesh: Mesh, tensors: impl IntoIterator<Item = (&'a Slot, &'a [u64])>) -> Self {
+        let mut listing = Self { mesh, tensors: IndexMap::new() };
+        for (slot, shape) in tensors {
+            listing.tensors.entry(slot.name.clone()).or_default().insert(slot.rank, shape.to_vec());
+        }
+        listing
+    }
+
+    pub fn shape(&self, slot: &Slot) -> Option<&[u64]> {
+        self.tensors.get(&slot.name)?.get(&slot.rank).map(Vec::as_slice)
+    }
+}
+
+/// What a map's expressions can refer to.
+#[derive(Debug, Clone, Copy)]
+pub struct Facts<'a> {
+    pub config: &'a Value,
+    /// The framework's own record of the model, such as `params.json`.
+    pub args: &'a Value,
+    pub settings: &'a Settings,
+    pub degrees: Mesh,
+    pub reading: bool,
+    pub store: Option<&'a str>,
+    pub format: Option<&'a str>,
+    /// The checkpoint being read.
+    pub listing: Option<&'a Listing>,
+    /// There is no config: both branches of every condition are taken, and nothing is evaluated.
+    pub linting: bool,
+}
+
+impl Default for Facts<'_> {
+    fn default() -> Self {
+        static NO_SETTINGS: std::sync::LazyLock<Settings> = std::sync::LazyLock::new(Settings::new);
+        let (config, args, settings) = (&Value::Null, &Value::Null, &*NO_SETTINGS);
+        let degrees = Mesh::WHOLE;
+        Self { config, args, settings, degrees, reading: false, store: None, format: None, listing: None, linting: false }
+    }
+}
+
+/// What to do with tensors that no rule claims.
+#[derive(Debug, Clone, Default)]
+pub struct Leftovers {
+    pub keep: GlobSet,
+    pub drop: GlobSet,
+}
+
+/// What a layout says of one tensor, beyond its shape.
+#[derive(Debug, Clone)]
+pub struct Parameter {
+    pub name: String,
+    pub rotary: Option<u64>,
+}
+
+/// A circuit and all that was learnt in making it. With faults, the circuit is incomplete.
+#[derive(Debug, Clone, Default)]
+pub struct Compiled {
+    pub circuit: Circuit,
+    pub faults: Vec<Error>,
+    /// How many tensors the faults concern, to tell the nearest miss.
+    pub misfits: usize,
+    /// The layout's tensors that the faults concern.
+    pub faulty: HashSet<String>,
+    pub warnings: Vec<Diagnostic>,
+    /// Tensors of the checkpoint that no rule claims and that [`Leftovers`] provides for.
+    pub leftovers: Vec<String>,
+    pub choices: Settings,
+    /// The choices that resharding keeps.
+    pub lasting_choices: Settings,
+    pub store: Option<(String, Span)>,
+    /// The layout in order, without tied names.
+    pub parameters: Vec<Parameter>,
+    /// When writing, the output's config and `args`.
+    pub config: Value,
+    pub args: Value,
+}
+
+impl Compiled {
+    pub fn checked(mut self) -> Result<Self> {
+        Error::all(std::mem::take(&mut self.faults)).map_err(|error| error.with(self.warnings.clone()))?;
+        Ok(self)
+    }
+
+    fn describe(mut self, flat: Flat) -> Self {
+        self.faults.splice(0..0, flat.faults);
+        self.warnings.splice(0..0, flat.warnings);
+        self.choices = flat.scope.chosen.into_iter().collect();
+        self.lasting_choices = flat.unconditional.into_iter().collect();
+        self.store = flat.store.map(|store| (store.text.clone(), store.span.clone()));
+        self
+    }
+}
+
+/// Tells the mesh that a store's files have, given the store that a map asks for.
+pub type MeshOfStore<'a> = &'a dyn Fn(Option<&str>) -> Mesh;
+
+/// The circuit from the layout to the framework's tensors, with default choices.
+pub fn write(program: &Program, facts: Facts, mesh: MeshOfStore) -> Result<Compiled> {
+    let flat = flatten(program, facts, &[])?;
+    let layout = layout::expand(program, &flat.scope)?;
+    let mesh = mesh(flat.store.map(|store| store.text.as_str()));
+    let mut compiled = Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&Leftovers::default(), false);
+    (compiled.config, compiled.args) = records::written(&flat)?;
+    Ok(compiled.describe(flat))
+}
+
+/// The circuit from `listing` to the layout, under the choices that fit it.
+pub fn read(program: &Program, facts: Facts, listing: &Listing, leftovers: &Leftovers, explain: bool) -> Result<Compiled> {
+    best_fit(program, facts, explain, |flat, hasty| {
+        let layout = layout::expand(program, &flat.scope)?;
+        let mut compiled = Binder::from_layout(flat, program.anchor, &layout, listing.mesh, Some(listing)).run(leftovers, hasty);
+        compiled.circuit = compiled.circuit.inverse();
+        Ok(compiled)
+    })
+}
+
+/// The circuit of a map without a layout, from `listing` on its `from` side to `mesh` on the other.
+pub fn unchecked(program: &Program, facts: Facts, listing: &Listing, from: Hand, mesh: Mesh, leftovers: &Leftovers) -> Result<Compiled> {
+    let bind = |flat: &Flat, hasty| {
+        let mut compiled = Binder::from_checkpoint(flat, from, listing, mesh).run(leftovers, hasty);
+        (compiled.config, compiled.args) = records::written(flat)?;
+        Ok(compiled)
+    };
+    if from == Hand::Left {
+        return best_fit(program, facts, true, bind);
+    }
+    let flat = flatten(program, facts, &[])?;
+    Ok(bind(&flat, false)?.describe(flat))
+}
+
+/// Tries every combination of choices. Unless `explain` is set, a misfit has only its first fault.
+fn best_fit<'a>(
+    program: &Program<'a>,
+    facts: Facts<'a>,
+    explain: bool,
+    bind: impl Fn(&Flat<'a>, bool) -> Result<Compiled>,
+) -> Result<Compiled> {
+    let attempts = |hasty: bool| {
+        let (mut attempts, mut next) = (Vec::new(), Some(vec![]));
+        while let Some(picks) = next {
+            if attempts.len() == limits::VARIANTS {
+                bail!(Map, "the map's choices have more than {} combinations", limits::VARIANTS);
+            }
+            let flat = flatten(program, facts, &picks)?;
+            next = next_picks(&picks, &flat.branching);
+            attempts.push(bind(&flat, hasty)?.describe(flat));
+        }
+        Ok(attempts)
+    };
+    let (fits, mut misfits): (Vec<_>, Vec<_>) = attempts(true)?.into_iter().partition(|attempt| attempt.faults.is_empty());
+    let mut fits = fits.into_iter();
+    let Some(first) = fits.next() else {
+        if explain {
+            misfits = attempts(false)?;
+        }
+        return Ok(misfits.into_iter().min_by_key(|attempt| (attempt.misfits, attempt.faults.len())).unwrap_or_default());
+    };
+    for other in fits {
+        if !same_bytes(&first.circuit, &other.circuit)? {
+            let differing = |one: &Compiled| {
+                let choices = one.choices.iter().filter(|(key, _)| first.choices.get(*key) != other.choices.get(*key));
+                text::list(choices.map(|(key, variant)| format!("--from-set {key}={}", value::show(variant))), 4)
+            };
+            return Err(err!(Usage, "the checkpoint fits two variants of {}, which give different weights", program.name())
+                .help(format!("say which it is: {}, or {}", differing(&first), differing(&other))));
+        }
+    }
+    Ok(first)
+}
+
+/// Whether two circuits over the same inputs give the same outputs.
+pub fn same_bytes(a: &Circuit, b: &Circuit) -> Result<bool> {
+    let alike = (&a.inputs, &a.outputs, &a.shapes, a.gates.len()) == (&b.inputs, &b.outputs, &b.shapes, b.gates.len())
+        && a.gates.iter().zip(&b.gates).all(|(a, b)| (&a.op, &a.from, &a.to) == (&b.op, &b.from, &b.to));
+    Ok(alike || a.fingerprints()? == b.fingerprints()?)
+}

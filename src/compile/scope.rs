@@ -1,0 +1,274 @@
+//! What names mean in one compilation, and the evaluation of expressions.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+
+use indexmap::{IndexMap, IndexSet};
+use serde_json::Value;
+
+use super::{Facts, value};
+use crate::error::{Error, Result};
+use crate::syntax::ast::{Expr, ExprKind, Kind, Statement};
+use crate::{limits, text};
+
+pub const BUILT_IN_NAMES: [&str; 10] = ["config", "args", "tp", "pp", "ep", "vp", "reading", "writing", "store", "format"];
+
+/// Captures and parameters. Later entries hide earlier ones.
+pub type Locals = [(String, Value)];
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Namespace {
+    Value,
+    Alias,
+    Op,
+    Part,
+}
+
+pub struct Scope<'a> {
+    pub facts: Facts<'a>,
+    /// Each with the level that it was defined at: a map overrides what it extends.
+    definitions: IndexMap<(Namespace, &'a str), (usize, &'a Statement)>,
+    pub chosen: IndexMap<String, Value>,
+    cache: RefCell<HashMap<String, Value>>,
+    depth: Cell<usize>,
+    steps: Cell<usize>,
+}
+
+pub fn defined_name(statement: &Statement) -> Option<(Namespace, &str)> {
+    match &statement.kind {
+        Kind::Let { name, .. } | Kind::Option { name, .. } => Some((Namespace::Value, &name.text)),
+        Kind::Alias { name, .. } => Some((Namespace::Alias, &name.text)),
+        Kind::Op { name, .. } => Some((Namespace::Op, &name.text)),
+        Kind::Part { name, .. } => Some((Namespace::Part, &name.text)),
+        _ => None,
+    }
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(facts: Facts<'a>) -> Self {
+        let (definitions, chosen, cache) = Default::default();
+        Self { facts, definitions, chosen, cache, depth: Cell::new(0), steps: Cell::new(0) }
+    }
+
+    /// Takes in the definitions that are directly in `body`.
+    pub fn define(&mut self, body: &'a [Statement], level: usize) -> Result<()> {
+        let mut here = HashMap::new();
+        for statement in body {
+            let Some(key) = defined_name(statement) else { continue };
+            if let Some(first) = here.insert(key, statement) {
+                return Err(err!(Map, "`{}` is defined twice", key.1).at(&first.span, "here").at(&statement.span, "and here"));
+            }
+            if key.0 == Namespace::Value && BUILT_IN_NAMES.contains(&key.1) {
+                return Err(err!(Map, "`{}` is a built-in name", key.1).at(&statement.span, "").help("choose another"));
+            }
+            if self.definitions.get(&key).is_none_or(|(old, _)| *old <= level) {
+                self.definitions.insert(key, (level, statement));
+                self.cache.get_mut().clear();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn definition(&self, namespace: Namespace, name: &str) -> Option<&'a Kind> {
+        let found = self.definitions.iter().find(|(key, _)| **key == (namespace, name));
+        found.map(|(_, (_, statement))| &statement.kind)
+    }
+
+    pub fn names(&self, namespace: Namespace) -> impl Iterator<Item = &'a str> {
+        self.definitions.keys().filter(move |key| key.0 == namespace).map(|key| key.1)
+    }
+
+    pub fn is_defined(&self, name: &str) -> bool {
+        BUILT_IN_NAMES.contains(&name) || self.chosen.contains_key(name) || self.definition(Namespace::Value, name).is_some()
+    }
+
+    pub fn unknown_name(&self, name: &str, locals: &Locals) -> Error {
+        let known = self.names(Namespace::Value).chain(self.chosen.keys().map(String::as_str));
+        let known = known.chain(locals.iter().map(|(name, _)| name.as_str())).chain(BUILT_IN_NAMES);
+        let near = text::nearest(name, known).map(|near| format!("did you mean `{near}`?"));
+        err!(Map, "`{name}` is not defined").help(near.unwrap_or_else(|| format!("add `let {name} = ...`")))
+    }
+
+    pub fn evaluate(&self, expr: &Expr, locals: &Locals) -> Result<Value> {
+        let depth = self.depth.replace(self.depth.get() + 1);
+        self.steps.set(if depth == 0 { 0 } else { self.steps.get() + 1 });
+        let result = if depth > 4 * limits::NESTING || self.steps.get() > limits::EVALUATION_STEPS {
+            Err(err!(Map, "this expression depends on itself, or is too large"))
+        } else {
+            self.compute(expr, locals)
+        };
+        self.depth.set(depth);
+        result.map_err(|error| if error.span().is_some() { error } else { self.blame(error, expr) })
+    }
+
+    pub fn holds(&self, expr: &Expr, locals: &Locals) -> Result<bool> {
+        Ok(value::is_true(&self.evaluate(expr, locals)?))
+    }
+
+    pub fn integer(&self, expr: &Expr, locals: &Locals) -> Result<i64> {
+        let found = self.evaluate(expr, locals)?;
+        value::as_integer(&found).ok_or_else(|| self.blame(err!(Map, "expected a whole number, found {found}"), expr))
+    }
+
+    pub fn size(&self, expr: &Expr, locals: &Locals) -> Result<u64> {
+        let found = self.integer(expr, locals)?;
+        let size = u64::try_from(found).ok().filter(|size| *size <= limits::ELEMENTS);
+        size.ok_or_else(|| self.blame(err!(Map, "{found} is not a possible size"), expr))
+    }
+
+    /// Points at `expr`, and says which fields of the config went into it.
+    fn blame(&self, error: Error, expr: &Expr) -> Error {
+        let missing = self.missing_field(expr, 0);
+        match missing.filter(|_| error.message().contains("null")) {
+            Some(field) if self.facts.config.is_null() => err!(Map, "this needs the model's config, and none was found")
+                .at(&field.span, "")
+                .help("put config.json in or beside the checkpoint, or pass --config FILE"),
+            Some(field) => {
+                let name = field.span.text().trim_start_matches("config.");
+                let near = self.facts.config.as_object().and_then(|all| text::nearest(name, all.keys().map(String::as_str)));
+                let help = near.map_or("add it to the config, or pass another with --config".into(), |near| {
+                    format!("it has `{near}`: is one of the two misspelt?")
+                });
+                err!(Map, "the config has no `{name}`").at(&field.span, "needed here").help(help)
+            }
+            None => self.config_behind([expr]).into_iter().fold(error.at(&expr.span, ""), Error::note),
+        }
+    }
+
+    /// The field of the config that makes `expr`, or one of its operands, null.
+    fn missing_field<'e>(&self, expr: &'e Expr, depth: usize) -> Option<&'e Expr>
+    where
+        'a: 'e,
+    {
+        let is_null = |expr: &Expr| self.compute_quietly(expr).is_some_and(|found| found.is_null());
+        match &*expr.kind {
+            _ if depth > limits::NESTING => None,
+            ExprKind::Field(of, _) if of.as_variable() == Some("config") => is_null(expr).then_some(expr),
+            ExprKind::Variable(name) => match self.definition(Namespace::Value, name)? {
+                Kind::Let { value, .. } => self.missing_field(value, depth + 1),
+                _ => None,
+            },
+            _ => self.missing_field(expr.operands().into_iter().find(|operand| is_null(operand))?, depth + 1),
+        }
+    }
+
+    /// The value of a name or field that is known without further work.
+    fn compute_quietly(&self, expr: &Expr) -> Option<Value> {
+        match &*expr.kind {
+            ExprKind::Variable(name) => self.cache.borrow().get(name).cloned(),
+            ExprKind::Field(of, field) if of.as_variable() == Some("config") => Some(self.facts.config[field].clone()),
+            _ => None,
+        }
+    }
+
+    /// "the config has hidden_size = 32, ...", for the fields that `exprs` depend on.
+    pub fn config_behind<'e>(&self, exprs: impl IntoIterator<Item = &'e Expr>) -> Option<String>
+    where
+        'a: 'e,
+    {
+        let (mut pending, mut seen, mut fields) = (exprs.into_iter().collect::<Vec<_>>(), IndexSet::new(), IndexSet::new());
+        while let Some(expr) = pending.pop() {
+            match &*expr.kind {
+                ExprKind::Field(of, field) if of.as_variable() == Some("config") => drop(fields.insert(field)),
+                ExprKind::Variable(name) | ExprKind::Call(name, _) if seen.insert(name) => {
+                    if let Some(Kind::Let { value, .. }) = self.definition(Namespace::Value, name) {
+                        pending.push(value);
+                    }
+                }
+                _ => {}
+            }
+            pending.extend(expr.operands());
+        }
+        let present = fields.into_iter().rev().filter(|field| !self.facts.config[field].is_null());
+        let present: Vec<_> = present.map(|field| format!("{field} = {}", self.facts.config[field])).collect();
+        (!present.is_empty()).then(|| format!("the config has {}", text::list(present, 6)))
+    }
+
+    fn compute(&self, expr: &Expr, locals: &Locals) -> Result<Value> {
+        let of = |operand: &Expr| self.evaluate(operand, locals);
+        let all = |operands: &[Expr]| operands.iter().map(of).collect::<Result<Vec<_>>>();
+        Ok(match &*expr.kind {
+            ExprKind::Literal(value) => value.clone(),
+            ExprKind::Variable(name) => self.variable(name, locals)?,
+            ExprKind::Text(parts) => value::bounded(all(parts)?.iter().map(value::show).collect::<String>().into())?,
+            ExprKind::List(items) => value::bounded(all(items)?.into())?,
+            ExprKind::Table(fields) => {
+                let fields = fields.iter().map(|(key, value)| Ok((key.clone(), of(value)?)));
+                value::bounded(Value::Object(fields.collect::<Result<_>>()?))?
+            }
+            ExprKind::Comprehension { item, variable, start, end } => {
+                let indices = self.integer(start, locals)?..self.integer(end, locals)?;
+                let at = |index: i64| self.evaluate(item, &[locals, &[(variable.clone(), index.into())]].concat());
+                value::bounded(indices.map(at).collect::<Result<Vec<_>>>()?.into())?
+            }
+            ExprKind::Field(record, field) => match record.as_variable() {
+                Some("config") => self.facts.config[field].clone(),
+                Some("args") => self.facts.args[field].clone(),
+                _ => of(record)?[field].clone(),
+            },
+            ExprKind::Index(list, index) => match (of(list)?, of(index)?) {
+                (record, Value::String(key)) => record[key].clone(),
+                (list, _) => list[usize::try_from(self.integer(index, locals)?).unwrap_or(usize::MAX)].clone(),
+            },
+            ExprKind::Call(function, arguments) => self.call(function, all(arguments)?)?,
+            ExprKind::Not(operand) => (!self.holds(operand, locals)?).into(),
+            ExprKind::Negate(operand) => value::binary(&0.into(), "-", &of(operand)?)?,
+            ExprKind::Binary(a, operator, b) => match (of(a)?, operator.as_str()) {
+                (a, "or") if value::is_true(&a) => a,
+                (a, "and") if !value::is_true(&a) => a,
+                (_, "or" | "and") => of(b)?,
+                (a, operator) => value::binary(&a, operator, &of(b)?)?,
+            },
+            ExprKind::Conditional { then, condition, otherwise } => {
+                of(if self.holds(condition, locals)? { then } else { otherwise })?
+            }
+        })
+    }
+
+    pub fn variable(&self, name: &str, locals: &Locals) -> Result<Value> {
+        let facts = &self.facts;
+        let local = locals.iter().rev().find(|(local, _)| local == name).map(|(_, value)| value);
+        if let Some(value) = local.or_else(|| self.chosen.get(name)) {
+            return Ok(value.clone());
+        }
+        if let Some(value) = self.cache.borrow().get(name) {
+            return Ok(value.clone());
+        }
+        let value = match (name, self.definition(Namespace::Value, name)) {
+            (_, Some(Kind::Option { .. })) if facts.settings.contains_key(name) => facts.settings[name].clone(),
+            (_, Some(Kind::Option { default, .. })) => self.evaluate(default, &[])?,
+            (_, Some(_)) => self.call(name, vec![])?,
+            ("config", _) => facts.config.clone(),
+            ("args", _) => facts.args.clone(),
+            ("tp", _) => facts.degrees.tp.into(),
+            ("pp", _) => facts.degrees.pp.into(),
+            ("ep", _) => facts.degrees.ep.into(),
+            ("vp", _) => facts.degrees.vp.into(),
+            ("reading", _) => facts.reading.into(),
+            ("writing", _) => (!facts.reading).into(),
+            ("store", _) => facts.store.into(),
+            ("format", _) => facts.format.into(),
+            _ => return Err(self.unknown_name(name, locals)),
+        };
+        self.cache.borrow_mut().insert(name.into(), value.clone());
+        Ok(value)
+    }
+
+    fn call(&self, function: &str, arguments: Vec<Value>) -> Result<Value> {
+        if let Some(Kind::Let { parameters, value, .. }) = self.definition(Namespace::Value, function) {
+            if parameters.len() != arguments.len() {
+                bail!(Map, "`{function}` takes {}, not {}", text::count(parameters.len(), "argument"), arguments.len());
+            }
+            return self.evaluate(value, &parameters.iter().cloned().zip(arguments).collect::<Vec<_>>());
+        }
+        let tensors = self.facts.listing.map(|listing| &listing.tensors);
+        match (function, arguments.as_slice()) {
+            ("has", [Value::String(end)]) => Ok(tensors.is_some_and(|all| all.keys().any(|name| name.ends_with(end))).into()),
+            ("shape", [Value::String(name)]) => Ok(tensors.and_then(|all| all.get(name)?.values().next()).cloned().into()),
+            _ if !value::FUNCTIONS.contains(&function) => {
+                Err(err!(Map, "there is no function `{function}`").help(text::suggest(function, value::FUNCTIONS)))
+            }
+            _ => value::call(function, &arguments).ok_or_else(|| err!(Map, "`{function}` cannot take {}", text::list(&arguments, 4))),
+        }
+    }
+}

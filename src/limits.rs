@@ -1,0 +1,38 @@
+//! Bounds on untrusted input, each far above real use. `docs/guarantees.md` lists them.
+
+use crate::error::Result;
+
+pub const MAP_BYTES: u64 = 4 << 20;
+pub const CONFIG_BYTES: u64 = 64 << 20;
+pub const PLAN_BYTES: u64 = 1 << 30;
+pub const PICKLE_BYTES: u64 = 1 << 30;
+pub const SAFETENSORS_HEADER_BYTES: u64 = 100_000_000;
+pub const NAME_BYTES: usize = 4096;
+/// Brackets, indentation, imports, definitions that use others, and containers in a pickle.
+pub const NESTING: usize = 48;
+pub const AXES: usize = 16;
+pub const ELEMENTS: u64 = 1 << 48;
+/// The product of all parallel degrees.
+pub const RANKS: u64 = 1 << 16;
+/// In a layout, a file, or the range of one capture.
+pub const TENSORS: usize = 500_000;
+/// Tensors in a plan, on all ranks, intermediate ones included.
+pub const WIRES: usize = 4_000_000;
+/// Rules in a map, once its parts, word lists and tuples are written out.
+pub const RULES: usize = 100_000;
+pub const PIECES: usize = 1_000_000;
+/// Combinations of `choose` variants in one map.
+pub const VARIANTS: usize = 256;
+/// Operations in one expression's evaluation.
+pub const EVALUATION_STEPS: usize = 1_000_000;
+
+/// The number of elements in `shape`, if it is within the limits.
+pub fn elements(shape: &[u64]) -> Result<u64> {
+    if shape.len() > AXES {
+        bail!(Checkpoint, "a tensor has {} axes, and the limit is {AXES}", shape.len());
+    }
+    match shape.iter().try_fold(1u64, |n, &size| n.checked_mul(size.max(1))) {
+        Some(bound) if bound <= ELEMENTS => Ok(shape.iter().product()),
+        _ => bail!(Checkpoint, "the shape {shape:?} exceeds the limit of 2^48 elements"),
+    }
+}

@@ -1,0 +1,235 @@
+//! A plan's operations as a circuit: wires are tensors of known shape, and every gate has an inverse.
+//!
+//! Each wire is produced once and consumed once, and each gate accounts for every element on both of
+//! its sides. So [`Circuit::validate`] proves, from shapes alone, that every output element is written
+//! once and every input element is read or dropped.
+
+use std::collections::{HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::limits;
+use crate::mesh::{Mesh, Slot};
+use crate::tensor::Step;
+use crate::view::inverse_order;
+
+pub type Wire = usize;
+
+/// Sizes come from the shapes of the gate's wires.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Op {
+    Concat(usize),
+    Split(usize),
+    Reshape,
+    Permute(Vec<usize>),
+    /// Replicas in, which must be equal, and one tensor out.
+    Same,
+    Repeat,
+    Trim(usize),
+    Pad(usize),
+    Apply(Step),
+    /// With the values that its inverse computes, if the map gives them.
+    Drop(Option<Vec<f64>>),
+    Restore(Option<Vec<f64>>),
+}
+
+impl Op {
+    pub fn inverse(self) -> Self {
+        match self {
+            Self::Concat(dim) => Self::Split(dim),
+            Self::Split(dim) => Self::Concat(dim),
+            Self::Reshape => Self::Reshape,
+            Self::Permute(order) => Self::Permute(inverse_order(&order)),
+            Self::Same => Self::Repeat,
+            Self::Repeat => Self::Same,
+            Self::Trim(dim) => Self::Pad(dim),
+            Self::Pad(dim) => Self::Trim(dim),
+            Self::Apply(step) => Self::Apply(step.inverse()),
+            Self::Drop(values) => Self::Restore(values),
+            Self::Restore(values) => Self::Drop(values),
+        }
+    }
+
+    fn conserves(&self, from: &[&[u64]], to: &[&[u64]]) -> bool {
+        let agree_off = |dim: usize, a: &[u64], b: &[u64]| {
+            a.len() == b.len() && dim < a.len() && (0..a.len()).all(|axis| axis == dim || a[axis] == b[axis])
+        };
+        match (self, from, to) {
+            (Self::Concat(dim), parts @ [_, ..], [whole]) | (Self::Split(dim), [whole], parts @ [_, ..]) => {
+                parts.iter().all(|part| agree_off(*dim, part, whole))
+                    && parts.iter().try_fold(0u64, |sum, part| sum.checked_add(part[*dim])) == Some(whole[*dim])
+            }
+            (Self::Reshape, [a], [b]) => a.iter().product::<u64>() == b.iter().product::<u64>(),
+            (Self::Permute(order), [a], [b]) => {
+                (order.len(), b.len()) == (a.len(), a.len())
+                    && (0..a.len()).all(|axis| order.contains(&axis))
+                    && order.iter().zip(*b).all(|(&axis, size)| a[axis] == *size)
+            }
+            (Self::Same, copies @ [_, ..], [one]) | (Self::Repeat, [one], copies @ [_, ..]) => {
+                copies.iter().all(|copy| copy == one)
+            }
+            (Self::Trim(dim), [long], [short]) | (Self::Pad(dim), [short], [long]) => {
+                agree_off(*dim, short, long) && short[*dim] <= long[*dim]
+            }
+            (Self::Apply(step), [a], [b]) => a == b && step.result(crate::DType::F32).is_castable(),
+            (Self::Drop(_), [_], []) => true,
+            (Self::Restore(Some(values)), [], [shape]) => values.len() as u64 == shape.iter().product::<u64>(),
+            _ => false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Gate {
+    pub op: Op,
+    pub from: Vec<Wire>,
+    pub to: Vec<Wire>,
+    /// An index into [`Circuit::rules`].
+    pub rule: usize,
+}
+
+/// An entry of a state dict that is not a tensor.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Object {
+    None,
+    /// A pipeline layer without tensors, which still has a file.
+    EmptyLayer,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Side {
+    pub mesh: Mesh,
+    pub tensors: Vec<(Slot, Wire)>,
+    pub objects: Vec<(Slot, Object)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RuleText {
+    pub location: String,
+    pub text: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Circuit {
+    pub inputs: Side,
+    pub outputs: Side,
+    /// The shape of each wire.
+    pub shapes: Vec<Vec<u64>>,
+    /// In an order in which they can run.
+    pub gates: Vec<Gate>,
+    pub rules: Vec<RuleText>,
+}
+
+impl Circuit {
+    pub fn wire(&mut self, shape: Vec<u64>) -> Wire {
+        self.shapes.push(shape);
+        self.shapes.len() - 1
+    }
+
+    /// Carries a tensor from `from` to each of `to`, unchanged. All of `from` must be equal.
+    pub fn pass_through(&mut self, from: Vec<Slot>, to: Vec<Slot>, shape: &[u64], why: &str) {
+        let rule = self.rule(why);
+        let mut wires = |n: usize| (0..n).map(|_| self.wire(shape.to_vec())).collect::<Vec<_>>();
+        let (inputs, middle, outputs) = (wires(from.len()), wires(1), wires(to.len()));
+        self.inputs.tensors.extend(from.into_iter().zip(inputs.iter().copied()));
+        self.outputs.tensors.extend(to.into_iter().zip(outputs.iter().copied()));
+        self.gates.push(Gate { op: Op::Same, from: inputs, to: middle.clone(), rule });
+        self.gates.push(Gate { op: Op::Repeat, from: middle, to: outputs, rule });
+    }
+
+    /// The index of a rule that comes from an option and not from a map.
+    fn rule(&mut self, why: &str) -> usize {
+        self.rules.iter().position(|rule| rule.text == why).unwrap_or_else(|| {
+            self.rules.push(RuleText { location: "options".into(), text: why.into() });
+            self.rules.len() - 1
+        })
+    }
+
+    pub fn inverse(self) -> Self {
+        let flip = |gate: Gate| Gate { op: gate.op.inverse(), from: gate.to, to: gate.from, rule: gate.rule };
+        Self { inputs: self.outputs, outputs: self.inputs, gates: self.gates.into_iter().rev().map(flip).collect(), ..self }
+    }
+
+    /// This circuit, feeding `next`.
+    pub fn then(mut self, next: Self) -> Result<Self> {
+        let made: HashMap<Slot, Wire> = std::mem::take(&mut self.outputs.tensors).into_iter().collect();
+        let mut renamed: Vec<Wire> = (self.shapes.len()..self.shapes.len() + next.shapes.len()).collect();
+        for (slot, wire) in &next.inputs.tensors {
+            match made.get(slot) {
+                Some(&from) if self.shapes[from] == next.shapes[*wire] => renamed[*wire] = from,
+                other => {
+                    let found = other.map_or("nothing".into(), |&from| format!("{:?}", self.shapes[from]));
+                    let needed = &next.shapes[*wire];
+                    return Err(err!(Map, "the output needs {} as {needed:?}, but the input gives {found}", slot.name)
+                        .help("--set changes only the output; to correct the input's config, use --from-set"));
+                }
+            }
+        }
+        if made.len() != next.inputs.tensors.len() {
+            let wanted: HashSet<&Slot> = next.inputs.tensors.iter().map(|(slot, _)| slot).collect();
+            let lost = made.keys().filter(|slot| !wanted.contains(slot)).map(|slot| slot.name.as_str());
+            return Err(err!(Map, "the output has no place for {}", crate::text::list_folded(lost, 4))
+                .help("--set changes only the output; to correct the input's config, use --from-set"));
+        }
+        let rename = |wires: Vec<Wire>| wires.into_iter().map(|wire| renamed[wire]).collect();
+        let first_rule = self.rules.len();
+        self.gates.extend(next.gates.into_iter().map(|gate| Gate {
+            from: rename(gate.from),
+            to: rename(gate.to),
+            rule: first_rule + gate.rule,
+            op: gate.op,
+        }));
+        self.shapes.extend(next.shapes);
+        self.rules.extend(next.rules);
+        self.outputs = next.outputs;
+        self.outputs.tensors.iter_mut().for_each(|(_, wire)| *wire = renamed[*wire]);
+        Ok(self)
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        #[derive(Clone, Copy, PartialEq)]
+        enum State {
+            Unused,
+            Live,
+            Consumed,
+        }
+        let broken = |what: &str| err!(Map, "the plan is inconsistent: {what}").help("compile it again");
+        self.shapes.iter().try_for_each(|shape| limits::elements(shape).map(drop))?;
+        for side in [&self.inputs, &self.outputs] {
+            let mesh = side.mesh.checked()?;
+            let mut slots = side.tensors.iter().map(|(slot, _)| slot).chain(side.objects.iter().map(|(slot, _)| slot));
+            let mut seen = HashSet::new();
+            if let Some(slot) = slots.find(|slot| !mesh.contains(slot.rank) || !seen.insert(*slot)) {
+                return Err(broken(&format!("{} is listed twice, or on a rank that does not exist", slot.name)));
+            }
+        }
+        let mut states = vec![State::Unused; self.shapes.len()];
+        let mut advance = |wire: Wire, from: State, to: State| match states.get_mut(wire) {
+            Some(state) if *state == from => {
+                *state = to;
+                Ok(self.shapes[wire].as_slice())
+            }
+            _ => Err(broken("a tensor is not made once and used once")),
+        };
+        self.inputs.tensors.iter().try_for_each(|(_, wire)| advance(*wire, State::Unused, State::Live).map(drop))?;
+        for gate in &self.gates {
+            let from = gate.from.iter().map(|&wire| advance(wire, State::Live, State::Consumed)).collect::<Result<Vec<_>>>()?;
+            let to = gate.to.iter().map(|&wire| advance(wire, State::Unused, State::Live)).collect::<Result<Vec<_>>>()?;
+            if !gate.op.conserves(&from, &to) || gate.rule >= self.rules.len() {
+                return Err(broken(&format!("{:?} does not lead from {from:?} to {to:?}", gate.op)));
+            }
+        }
+        self.outputs.tensors.iter().try_for_each(|(_, wire)| advance(*wire, State::Live, State::Consumed).map(drop))?;
+        if states.contains(&State::Live) { Err(broken("a tensor is neither written nor dropped")) } else { Ok(()) }
+    }
+
+    /// The inputs that are dropped, in order.
+    pub fn dropped(&self) -> impl Iterator<Item = &Slot> {
+        let drops = self.gates.iter().filter(|gate| matches!(gate.op, Op::Drop(_)));
+        let wires: HashSet<Wire> = drops.map(|gate| gate.from[0]).collect();
+        self.inputs.tensors.iter().filter(move |(_, wire)| wires.contains(wire)).map(|(slot, _)| slot)
+    }
+}

@@ -1,0 +1,10 @@
+//! Plans as plain data: reversible circuits, their lowering to views, and their file format.
+
+mod circuit;
+pub mod file;
+mod lower;
+mod symbolic;
+
+pub use circuit::{Circuit, Gate, Object, Op, RuleText, Side, Wire};
+pub use lower::{Comparison, Lowering, Role};
+pub use symbolic::{Symbol, Symbolic};
