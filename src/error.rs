@@ -192,6 +192,12 @@ impl Error {
         self
     }
 
+    /// Puts the subject in front of a message that is only a predicate.
+    pub(crate) fn about(mut self, subject: &str) -> Self {
+        self.diagnostics[0].message = format!("{subject} {}", self.diagnostics[0].message);
+        self
+    }
+
     pub(crate) fn with(mut self, more: impl IntoIterator<Item = Diagnostic>) -> Self {
         self.diagnostics.extend(more);
         self

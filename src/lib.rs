@@ -1,13 +1,45 @@
+//! Moves a model's weights between frameworks and parallel layouts.
+//!
+//! - [`convert()`] and [`Map::apply`] convert checkpoints, as the `mapc` command does.
+//! - A [`Plan`] is a map compiled for one model. In a trainer it loads, saves and reshards [`Live`] tensors.
+//!
+//! ```
+//! let mut options = mapc::Options::default();
+//! options.dry_run = true;
+//! let report = mapc::convert("examples/collie-llama", "hf", &options)?;
+//! assert_eq!((report.from.as_str(), report.from_mesh.tp), ("collie.llama", 2));
+//! # Ok::<(), mapc::Error>(())
+//! ```
+
+#[cfg(target_endian = "big")]
+compile_error!("checkpoints are little-endian, and mapc copies their bytes as they are");
+
 #[macro_use]
 mod error;
+
+mod cli;
 mod compile;
+mod convert;
 mod dtype;
+mod format;
+mod io;
 mod limits;
 mod mesh;
+mod output;
 mod plan;
+mod runtime;
+mod store;
 mod syntax;
 mod tensor;
 mod text;
+mod threads;
+mod tools;
 mod view;
+
+pub use cli::run_command;
+pub use convert::{Map, Options, Plan, Report, convert, read_config};
 pub use dtype::DType;
-pub use error::Error;
+pub use error::{Diagnostic, Error, ErrorKind, Result};
+pub use mesh::{Mesh, Rank, Slot};
+pub use output::Worker;
+pub use runtime::{Device, Progress, Resources};

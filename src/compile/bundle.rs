@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::gates::Builder;
-use super::operation::{Along, Operation};
+use super::operation::{Along, Located, Operation};
 use crate::error::Result;
 use crate::mesh::Mesh;
 use crate::plan::Wire;
@@ -27,7 +27,8 @@ pub fn degree(mesh: Mesh, along: &Along) -> Option<u64> {
 
 impl Bundle {
     /// `mesh` is the one that divisions spread tensors over.
-    pub fn apply(mut self, operation: &Operation, mesh: Mesh, builder: &mut Builder) -> Result<Self> {
+    pub fn apply(mut self, located: &Located, mesh: Mesh, builder: &mut Builder) -> Result<Self> {
+ let operation = &located.operation;
         match operation {
             Operation::Join(Along::Tuple, joint, parts) => {
                 for tuple in self.cells.values_mut() {
@@ -74,8 +75,9 @@ impl Bundle {
                 }
             }
             _ => {
-                for wire in self.cells.values_mut().flatten() {
-                    *wire = builder.transform(operation, *wire)?;
+                for (member, wire) in self.cells.values_mut().flat_map(|tuple| tuple.iter_mut().enumerate()) {
+ if located.only.as_ref().is_none_or(|only| only.contains(&member)) {
+                    *wire = builder.transform(operation, *wire)?; }
                 }
             }
         }

@@ -18,6 +18,8 @@ pub struct Rule<'a> {
     pub left: Vec<Template>,
     pub right: Vec<Template>,
     pub ops: Vec<&'a Op>,
+    /// For each operation with `on {...}`, the positions that it names in the tuple.
+    pub only: Vec<Option<Vec<usize>>>,
     /// Conditions on captures, each with the outcome that this rule needs.
     pub guards: Vec<(&'a Expr, bool)>,
     /// The word that each `{p in ...}` stands for.
@@ -202,7 +204,10 @@ impl<'a> Flat<'a> {
                 Kind::Block { left, right, ops, body } => self.collect(body, &inner().enter(left, right, ops))?,
                 Kind::Rule { left, right, ops } => self.rule(inner().enter(left, right, ops), None, &statement.span),
                 Kind::Empty(layer) => self.rule(inner().enter(layer, &None, &[]), Some(Purpose::EmptyLayer), &statement.span),
-                _ if in_block || around.stage.is_some() => {
+                Kind::Tensor { .. } | Kind::Tie { .. } => {
+ self.faults.push(err!(Map, "a map has rules, and cannot use a layout's part").at(&statement.span, ""));
+}
+_ if in_block || around.stage.is_some() => {
                     self.faults.push(err!(Map, "only rules and conditions can be inside a block").at(&statement.span, ""));
                 }
                 Kind::Choose { .. } => {
@@ -244,17 +249,22 @@ impl<'a> Flat<'a> {
         let purpose = purpose.unwrap_or(if outline.drops { Purpose::Drop } else { Purpose::Move });
         let sides = [Path::new(&around.left, span, &self.scope)?, Path::new(&around.right, span, &self.scope)?];
         let any_words: Vec<&str> = sides.iter().flat_map(Path::any_words).collect();
+        let only = ops.iter().map(|op| positions(&op.only, &sides)).collect::<Result<Vec<_>>>()?;
         let mut rules = Vec::new();
         for words in word_combinations(sides.iter().flat_map(Path::word_lists), span)? {
             let [left, right] = sides.each_ref().map(|side| side.templates(&self.scope, &words, &any_words));
             let (left, right) = (left?, right?);
-            let rule = |left, right| Rule { left, right, ops: ops.clone(), guards: guards.clone(), words: words.clone(), stage, conditional, purpose, span };
+            let rule = |left, right| Rule { left, right, ops: ops.clone(), only: only.clone(), guards: guards.clone(), words: words.clone(), stage, conditional, purpose, span };
             if matches!(purpose, Purpose::Drop | Purpose::EmptyLayer) {
                 rules.extend(left.into_iter().map(|left| rule(vec![left], vec![])));
             } else if outline.regroups || purpose == Purpose::Broken {
                 rules.push(rule(left, right));
             } else if left.len() == right.len() {
-                rules.extend(left.into_iter().zip(right).map(|(left, right)| rule(vec![left], vec![right])));
+                for (member, (left, right)) in left.into_iter().zip(right).enumerate() {
+ let own = ops.iter().zip(&only).filter(|(_, only)| only.as_ref().is_none_or(|only| only.contains(&member)));
+ let (ops, only) = own.map(|(op, _)| (*op, None)).unzip();
+ rules.push(Rule { ops, only, ..rule(vec![left], vec![right]) });
+}
             } else {
                 return Err(err!(Map, "this rule takes {} and gives {}", text::count(left.len(), "tensor"), right.len())
                     .at(span, "")
@@ -272,6 +282,14 @@ impl<'a> Surroundings<'a> {
         self.ops.extend(ops);
         self
     }
+}
+
+/// Where `names` are in the first of the rule's tuples that has them all.
+fn positions(names: &[Name], sides: &[Path; 2]) -> Result<Option<Vec<usize>>> {
+    let Some(first) = names.first() else { return Ok(None) };
+    let within = |side: &Path| names.iter().map(|name| side.members().iter().position(|member| *member == name.text)).collect();
+    let found = sides.iter().find_map(within);
+    found.map(Some).ok_or_else(|| err!(Map, "`on` takes members of one of this rule's tuples").at(&first.span, ""))
 }
 
 pub fn require(scope: &Scope, condition: &Expr, message: &Expr, locals: &super::scope::Locals) -> Result<()> {

@@ -71,6 +71,11 @@ impl Builder<'_> {
                 order.swap(axis(*a, shape.len())?, axis(*b, shape.len())?);
                 self.permute(wire, order)
             }
+            Operation::Reorder { dim, order, groups } => {
+ let joint = Joint::Concat { dim: *dim, groups: *groups, distinct: None };
+ let blocks = self.divide(wire, &joint, &Parts::Unstated, Some(order.len() as u64))?;
+ self.join(&order.iter().map(|&block| blocks[block]).collect::<Vec<_>>(), &joint, &Parts::Unstated)
+}
             Operation::Reshape { to: None, .. } => Err(err!(Map, "this reshape has to be undone, and the shape before it is unknown")
                 .help("add it: reshape([...], from=[...])")),
             Operation::Reshape { from, to: Some(to) } => {

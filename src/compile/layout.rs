@@ -97,6 +97,9 @@ impl<'a> Expander<'_, 'a> {
                         self.add(name, declared(vec![], owner, None))?;
                     }
                 }
+                Kind::Rule { .. } => {
+ return Err(err!(Map, "a layout declares shapes, and cannot use a part that has rules").at(&statement.span, ""));
+}
                 _ => {}
             }
         }

@@ -165,3 +165,7 @@ pub fn beside(file: &str, relative: &str) -> String {
     }
     parts.join("/")
 }
+
+pub fn is_built_in(file: &str) -> bool {
+    file.starts_with(BUILT_IN_ROOT)
+}

@@ -94,14 +94,11 @@ fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Fa
             None => warnings.push(err!(Map, "the layout has no {name}, under any config").at(rule.span, "").into_warning()),
         }
     }
-    let (optional, needed): (Vec<&str>, Vec<&str>) = uncovered.iter().partition(|name| layout[**name].conditional);
-    let no_rule = |names: &[&str]| {
-        let first = &layout[*names.first()?].statement.span;
-        Some(err!(Map, "no rule of {} gives {}", program.name(), text::list_folded(names.iter().copied(), 8)).at(first, ""))
-    };
-    warnings.extend(no_rule(&optional).map(|error| error.help("configs that have it will be refused").into_warning()));
-    if let Some(error) = no_rule(&needed) {
-        faults.add(&layout[needed[0]].statement.span, "unwritten", needed[0], || error);
+    // A tensor that only some configs have may be meant for another family, or refused by a `require`.
+    let needed: Vec<&str> = uncovered.into_iter().filter(|name| !layout[*name].conditional).collect();
+    if let Some(first) = needed.first() {
+        let error = || err!(Map, "no rule of {} gives {}", program.name(), text::list_folded(needed.iter().copied(), 8));
+        faults.add(&layout[*first].statement.span, "unwritten", first, error);
     }
     warnings
 }

@@ -29,7 +29,7 @@ use globset::GlobSet;
 use indexmap::IndexMap;
 use serde_json::Value;
 
-pub use library::{Library, beside};
+pub use library::{Library, beside, is_built_in};
 pub use lint::lint;
 pub use program::{Hand, Program};
 pub use records::{check_agreement, derive_config};
@@ -78,6 +78,8 @@ pub struct Facts<'a> {
     pub reading: bool,
     pub store: Option<&'a str>,
     pub format: Option<&'a str>,
+    /// The kind of optimizer state that is read along with the weights.
+    pub optimizer: Option<&'a str>,
     /// The checkpoint being read.
     pub listing: Option<&'a Listing>,
     /// There is no config: both branches of every condition are taken, and nothing is evaluated.
@@ -89,7 +91,7 @@ impl Default for Facts<'_> {
         static NO_SETTINGS: std::sync::LazyLock<Settings> = std::sync::LazyLock::new(Settings::new);
         let (config, args, settings) = (&Value::Null, &Value::Null, &*NO_SETTINGS);
         let degrees = Mesh::WHOLE;
-        Self { config, args, settings, degrees, reading: false, store: None, format: None, listing: None, linting: false }
+        Self { config, args, settings, degrees, reading: false, store: None, format: None, optimizer: None, listing: None, linting: false }
     }
 }
 
@@ -157,6 +159,15 @@ pub fn write(program: &Program, facts: Facts, mesh: MeshOfStore) -> Result<Compi
     let mut compiled = Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&Leftovers::default(), false);
     (compiled.config, compiled.args) = records::written(&flat)?;
     Ok(compiled.describe(flat))
+}
+
+/// Whether [`write`] would succeed, found out with little work if it would not.
+pub fn can_write(program: &Program, facts: Facts) -> bool {
+    let binds = |flat: &Flat| {
+        let layout = layout::expand(program, &flat.scope);
+        layout.is_ok_and(|layout| Binder::from_layout(flat, program.anchor, &layout, facts.degrees, None).run(&Leftovers::default(), true).faults.is_empty())
+    };
+    flatten(program, facts, &[]).is_ok_and(|flat| flat.faults.is_empty() && binds(&flat))
 }
 
 /// The circuit from `listing` to the layout, under the choices that fit it.

@@ -5,6 +5,7 @@ use std::fmt;
 use serde_json::Value;
 
 use super::arguments::Arguments;
+use super::flatten::Rule;
 use super::rearrange::Rearrangement;
 use super::scope::{Locals, Namespace, Scope};
 use crate::error::{Error, Result, Span};
@@ -13,7 +14,7 @@ use crate::tensor::Step;
 use crate::text;
 
 /// Each built-in operation with its parameters, in order.
-const SIGNATURES: [(&str, &[&str]); 15] = [
+const SIGNATURES: [(&str, &[&str]); 16] = [
     ("rename", &[]),
     ("concat", &["dim", "parts", "sizes", "groups", "distinct"]),
     ("split", &["dim", "parts", "sizes", "groups", "distinct"]),
@@ -22,6 +23,7 @@ const SIGNATURES: [(&str, &[&str]); 15] = [
     ("same", &[]),
     ("rearrange", &["pattern", "*"]),
     ("transpose", &["dim0", "dim1"]),
+    ("reorder", &["dim", "order", "groups"]),
     ("reshape", &["to", "from"]),
     ("trim", &["dim", "to", "from", "multiple"]),
     ("pad", &["dim", "to", "from", "multiple"]),
@@ -95,6 +97,8 @@ pub enum Operation {
     Divide(Along, Joint, Parts),
     Rearrange(Rearrangement),
     Transpose(i64, i64),
+    /// Block `k` of the result is block `order[k]`, within each of `groups`.
+    Reorder { dim: i64, order: Vec<usize>, groups: u64 },
     Reshape { from: Option<Vec<i64>>, to: Option<Vec<i64>> },
     Trim(Padding),
     Pad(Padding),
@@ -109,7 +113,8 @@ impl Operation {
             Self::Join(along, joint, parts) => Self::Divide(along, joint, parts),
             Self::Divide(along, joint, parts) => Self::Join(along, joint, parts),
             Self::Rearrange(pattern) => Self::Rearrange(pattern.inverse()),
-            Self::Reshape { from, to } => Self::Reshape { from: to, to: from },
+            Self::Reorder { dim, order, groups } => Self::Reorder { dim, order: crate::view::inverse_order(&order), groups },
+Self::Reshape { from, to } => Self::Reshape { from: to, to: from },
             Self::Trim(padding) => Self::Pad(padding),
             Self::Pad(padding) => Self::Trim(padding),
             Self::Apply(step) => Self::Apply(step.inverse()),
@@ -122,6 +127,8 @@ impl Operation {
 #[derive(Debug, Clone)]
 pub struct Located<'a> {
     pub operation: Operation,
+    /// The members of the tuple that it is for, if not all.
+    pub only: Option<Vec<usize>>,
     pub call: &'a Span,
     pub definition: &'a Span,
 }
@@ -158,7 +165,10 @@ pub fn outline<'a>(ops: &[&'a Op], scope: &Scope<'a>) -> Result<Outline> {
                 let help = "only concat, split, stack, unstack and same work over an axis";
                 return Err(err!(Map, "`{name}` takes no `over`").at(&axis.span, "").help(help));
             }
-            (Some(Kind::Op { ops, .. }), ..) => ops.iter().try_for_each(|inner| visit(inner, scope, outline))?,
+            (Some(Kind::Op { ops, .. }), ..) if ops.iter().any(|inner| !inner.only.is_empty()) => {
+ return Err(err!(Map, "`on` belongs in a rule, not in the definition of `{}`", op.name.text).at(&op.span, ""));
+}
+(Some(Kind::Op { ops, .. }), ..) => ops.iter().try_for_each(|inner| visit(inner, scope, outline))?,
             (_, "drop", _) if op.condition.is_some() => {
                 return Err(err!(Map, "`drop` takes no `if`").at(&op.span, "").help("put the rule under `if ...:`"));
             }
@@ -182,14 +192,23 @@ fn parameters<'a>(op: &Op, scope: &Scope<'a>) -> Result<Vec<&'a str>> {
     })
 }
 
-/// Evaluates `ops`, which [`outline`] has accepted, for a rule from a tuple of `left` to one of `right`.
-pub fn resolve<'a>(ops: &[&'a Op], [left, right]: [usize; 2], scope: &Scope<'a>, locals: &Locals) -> Result<Vec<Located<'a>>> {
+/// Evaluates a rule's operations, which [`outline`] has accepted.
+pub fn resolve<'a>(rule: &Rule<'a>, scope: &Scope<'a>, locals: &Locals) -> Result<Vec<Located<'a>>> {
+ let (left, right) = (rule.left.len(), rule.right.len());
     let mut resolved = Vec::new();
-    ops.iter().try_for_each(|op| inline(op, &op.span, scope, locals, &mut resolved))?;
+    for (op, only) in rule.ops.iter().zip(&rule.only) {
+ let first = resolved.len();
+ inline(op, &op.span, scope, locals, &mut resolved)?;
+ resolved[first..].iter_mut().for_each(|located| located.only = only.clone());
+}
     // Each join learns how many tensors it takes, so that its inverse knows how many to make.
     let (mut members, mut last_parts) = (left as u64, Parts::Count(left as u64));
     for located in &mut resolved {
         let fault = match &mut located.operation {
+ Operation::Join(..) | Operation::Divide(..) if located.only.is_some() => Some(err!(Map, "joins and divisions take no `on`")),
+ _ if located.only.iter().flatten().any(|member| members == 1 || *member as u64 >= members) => {
+   Some(err!(Map, "the members that `on` names are not apart at this point"))
+ }
             Operation::Divide(Along::Tuple, _, parts) if members == 1 => {
                 if *parts == Parts::Unstated {
                     *parts = Parts::Count(right as u64);
@@ -215,7 +234,7 @@ pub fn resolve<'a>(ops: &[&'a Op], [left, right]: [usize; 2], scope: &Scope<'a>,
             return Err(located.blame(fault));
         }
     }
-    if members != right as u64 && !resolved.iter().any(|located| matches!(located.operation, Operation::Drop(_))) {
+    if members != right as u64 && right > 0 {
         bail!(Map, "the operations give {}, and the target names {right}", text::count(members as usize, "tensor"));
     }
     Ok(resolved)
@@ -232,7 +251,7 @@ fn inline<'a>(op: &'a Op, call: &'a Span, scope: &Scope<'a>, locals: &Locals, re
         return ops.iter().try_for_each(|inner| inline(inner, call, scope, &locals, resolved));
     }
     let operation = built_in(op, &arguments).map_err(|error| error.or_at(&op.span))?;
-    resolved.extend(operation.map(|operation| Located { operation, call, definition: &op.span }));
+    resolved.extend(operation.map(|operation| Located { operation, only: None, call, definition: &op.span }));
     Ok(())
 }
 
@@ -265,6 +284,15 @@ fn built_in(op: &Op, arguments: &Arguments) -> Result<Option<Operation>> {
             Operation::Rearrange(Rearrangement::parse(&pattern, arguments.other_counts()?)?)
         }
         "transpose" => Operation::Transpose(arguments.integer("dim0")?.unwrap_or(-2), arguments.integer("dim1")?.unwrap_or(-1)),
+        "reorder" => {
+ let order: Vec<usize> = arguments.required("order", Arguments::integers)?.into_iter().map(|block| block as usize).collect();
+ let mut sorted = order.clone();
+ sorted.sort_unstable();
+ if order.is_empty() || !sorted.into_iter().eq(0..order.len()) {
+   bail!(Map, "`order` must have each block's number once, counting from 0");
+ }
+ Operation::Reorder { dim: dim()?, order, groups: arguments.count("groups")?.unwrap_or(1) }
+}
         "reshape" => Operation::Reshape { from: arguments.integers("from")?, to: Some(arguments.required("to", Arguments::integers)?) },
         "trim" | "pad" => {
             let (to, from) = (arguments.count("to")?, arguments.count("from")?);

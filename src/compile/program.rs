@@ -139,6 +139,10 @@ impl<'a> Program<'a> {
         self.last_condition(bodies, facts, false, |kind| if let Kind::Recognise(test) = kind { Some(test) } else { None })
     }
 
+    pub fn has_recognition(&self) -> bool {
+        self.layouts.iter().flat_map(|layout| &layout.ast.body).any(|statement| matches!(statement.kind, Kind::Recognise(_)))
+    }
+
     /// Whether the map is for the `args` in `facts`, which matters when there is no config.
     pub fn map_recognises(&self, facts: Facts<'a>) -> Result<bool> {
         let bodies = self.maps.iter().map(|map| map.ast.body.as_slice());
@@ -146,9 +150,10 @@ impl<'a> Program<'a> {
     }
 
     /// Whether the checkpoint looks enough like this map's for it to be tried without `--from`.
-    pub fn has_evidence(&self, facts: Facts<'a>) -> Result<bool> {
+    /// A map that asks for no evidence gives `default`.
+    pub fn has_evidence(&self, facts: Facts<'a>, default: bool) -> Result<bool> {
         let bodies = self.maps.iter().map(|map| map.ast.body.as_slice());
-        self.last_condition(bodies, facts, true, |kind| if let Kind::Evidence(test) = kind { Some(test) } else { None })
+        self.last_condition(bodies, facts, default, |kind| if let Kind::Evidence(test) = kind { Some(test) } else { None })
     }
 
     fn last_condition(

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::syntax::ast::{Expr, ExprKind, Kind, Statement};
 use crate::{limits, text};
 
-pub const BUILT_IN_NAMES: [&str; 10] = ["config", "args", "tp", "pp", "ep", "vp", "reading", "writing", "store", "format"];
+pub const BUILT_IN_NAMES: [&str; 11] = ["config", "args", "tp", "pp", "ep", "vp", "reading", "writing", "store", "format", "optimizer"];
 
 /// Captures and parameters. Later entries hide earlier ones.
 pub type Locals = [(String, Value)];
@@ -248,6 +248,7 @@ impl<'a> Scope<'a> {
             ("writing", _) => (!facts.reading).into(),
             ("store", _) => facts.store.into(),
             ("format", _) => facts.format.into(),
+("optimizer", _) => facts.optimizer.into(),
             _ => return Err(self.unknown_name(name, locals)),
         };
         self.cache.borrow_mut().insert(name.into(), value.clone());

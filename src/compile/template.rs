@@ -214,6 +214,11 @@ impl<'a> Path<'a> {
         self.parts.iter().flatten().filter_map(|part| if let Part::AnyWord(name) = part { Some(name.as_str()) } else { None })
     }
 
+    /// The members of its tuple, if it has one.
+    pub fn members(&self) -> &'a [String] {
+        self.parts.iter().flatten().find_map(|part| if let Part::Tuple(all) = part { Some(&all[..]) } else { None }).unwrap_or(&[])
+    }
+
     /// One template for each member of the tuple, or just one.
     pub fn templates(&self, scope: &Scope, bound: &Locals, any_words: &[&str]) -> Result<Vec<Template>> {
         let mut tuples = self.parts.iter().flatten().filter_map(|part| if let Part::Tuple(all) = part { Some(all) } else { None });

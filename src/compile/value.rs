@@ -104,8 +104,8 @@ pub fn call(function: &str, arguments: &[Value]) -> Option<Value> {
     Some(match (function, arguments, integers.as_deref()) {
         ("min", _, Some(all)) => (*all.iter().min()?).into(),
         ("max", _, Some(all)) => (*all.iter().max()?).into(),
-        ("round_up", _, Some(&[n @ 0.., step @ 1..])) => (n as u64).checked_next_multiple_of(step as u64)?.into(),
-        ("gcd", _, Some(&[mut a @ 0.., mut b @ 0..])) => {
+        ("round_up", _, Some(&[n @ (0..), step @ (1..)])) => (n as u64).checked_next_multiple_of(step as u64)?.into(),
+        ("gcd", _, Some(&[mut a @ (0..), mut b @ (0..)])) => {
             while b != 0 {
                 (a, b) = (b, a % b);
             }

@@ -5,6 +5,7 @@
 //! once and every input element is read or dropped.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
@@ -224,6 +225,22 @@ impl Circuit {
         }
         self.outputs.tensors.iter().try_for_each(|(_, wire)| advance(*wire, State::Live, State::Consumed).map(drop))?;
         if states.contains(&State::Live) { Err(broken("a tensor is neither written nor dropped")) } else { Ok(()) }
+    }
+
+    /// Equal for circuits with the same wires and gates, wherever their rules were written.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (&self.inputs.tensors, &self.outputs.tensors, &self.shapes).hash(&mut hasher);
+        for Gate { op, from, to, .. } in &self.gates {
+            (std::mem::discriminant(op), from, to).hash(&mut hasher);
+            match op {
+                Op::Concat(dim) | Op::Split(dim) | Op::Trim(dim) | Op::Pad(dim) => dim.hash(&mut hasher),
+                Op::Permute(order) => order.hash(&mut hasher),
+                Op::Apply(_) | Op::Restore(_) => format!("{op:?}").hash(&mut hasher),
+                Op::Reshape | Op::Same | Op::Repeat | Op::Drop(_) => {}
+            }
+        }
+        hasher.finish()
     }
 
     /// The inputs that are dropped, in order.

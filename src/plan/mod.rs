@@ -5,6 +5,6 @@ pub mod file;
 mod lower;
 mod symbolic;
 
-pub use circuit::{Circuit, Gate, Object, Op, RuleText, Side, Wire};
-pub use lower::{Comparison, Lowering, Role};
-pub use symbolic::{Symbol, Symbolic};
+pub use circuit::{Circuit, Gate, Object, Op, RuleText, Wire};
+pub use lower::Role;
+pub use symbolic::Symbol;

@@ -125,6 +125,8 @@ pub struct Op {
     pub name: Name,
     pub arguments: Vec<Argument>,
     pub over: Option<Name>,
+    /// The members of the tuple that it is for. Empty means all.
+    pub only: Vec<Name>,
     pub condition: Option<Expr>,
     pub span: Span,
 }

@@ -98,6 +98,7 @@ pub(super) fn ops(node: Node) -> Result<Vec<Op>> {
             name: parts.take_one()?.name(),
             arguments: parts.take_if(Rule::arguments).map_or(Ok(vec![]), arguments)?,
             over: parts.take_if(Rule::over).and_then(|over| over.children().next()).map(|axis| axis.name()),
+            only: parts.take_if(Rule::only).iter().flat_map(Node::children).map(|member| member.name()).collect(),
             condition: parts.next().and_then(|condition| condition.children().next()).map(expr).transpose()?,
             span: node.span(),
         })

@@ -105,7 +105,10 @@ impl Builder {
                 name: alias_name(&next()?),
                 pattern: parts.next().map_or(Ok(Pattern { parts: vec![], span: node.span() }), pattern)?,
             },
-            Rule::part_def => Kind::Part { name: next()?.name(), body: self.block(line, context)? },
+            Rule::part_def => {
+ let context = parts.take_if(Rule::of_layout).map_or(context, |_| Rule::layout_line);
+ Kind::Part { name: parts.take_one()?.name(), body: self.block(line, context)? }
+}
             Rule::use_part => Kind::Use(next()?.name()),
             Rule::if_head => Kind::If { condition: expr(next()?)?, then: self.block(line, context)?, otherwise: vec![] },
             Rule::choose => Kind::Choose { name: next()?.name(), variants: self.variants(parts, line)? },

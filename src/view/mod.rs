@@ -87,6 +87,14 @@ impl<S: Clone> View<S> {
         window.unwrap_or_else(|| self.clone())
     }
 
+    /// The pieces of that box, with their sources borrowed.
+    pub fn borrowed_window(&self, start: &[u64], shape: &[u64]) -> Vec<Piece<&S>> {
+        let may_reach = |piece: &&Piece<S>| piece.start.iter().zip(start).zip(shape).all(|((at, start), size)| *at < start + size);
+        let pieces = self.pieces.iter().filter(may_reach);
+        let pieces = pieces.map(|p| Piece { source: &p.source, start: p.start.clone(), offset: p.offset, loops: p.loops.clone() });
+        View { shape: self.shape.clone(), pieces: pieces.collect() }.window(start, shape).pieces
+    }
+
     /// Axis `k` of the result is axis `order[k]` of this view.
     pub fn permute(self, order: &[usize]) -> Self {
         let renamed = inverse_order(order);

@@ -126,8 +126,7 @@ impl<'b, 'a> Binder<'b, 'a> {
             return Ok(operations.clone());
         }
         let rule = &self.flat.rules[index];
-        let members = [rule.left.len(), rule.right.len()];
-        let mut operations = resolve(&rule.ops, members, &self.flat.scope, &locals(&rule.words, captures))?;
+                let mut operations = resolve(rule, &self.flat.scope, &locals(&rule.words, captures))?;
         if self.hand == Hand::Right {
             let invert = |located: Located<'a>| Located { operation: located.operation.inverse(), ..located };
             operations = operations.into_iter().rev().map(invert).collect();
@@ -196,7 +195,7 @@ impl<'b, 'a> Binder<'b, 'a> {
         let (mut bundle, known) = self.gather(index, captures, items, operations)?;
         let mut builder = Builder { circuit: &mut self.circuit, rule: index, observed_padding: padding, padded: None };
         for located in operations {
-            bundle = bundle.apply(&located.operation, self.mesh, &mut builder).map_err(|error| {
+            bundle = bundle.apply(located, self.mesh, &mut builder).map_err(|error| {
                 let way = if self.hand == Hand::Right { "working backwards from" } else { "starting from" };
                 let error = located.blame(error).note(format!("{way} {} {:?}", items[0].name, items[0].shape));
                 let sizes = self.layout.map_or(&[][..], |layout| layout[items[0].name].sizes());

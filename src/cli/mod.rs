@@ -1,0 +1,189 @@
+//! The `mapc` command: it fills in [`Options`], calls the library, and prints.
+
+mod arguments;
+mod terminal;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use clap::{CommandFactory, Parser};
+
+use crate::error::{Error, Result};
+use crate::io::Location;
+use crate::tools::{self, Subject, Tolerance};
+use crate::{Map, Options, Plan, Report};
+use arguments::{Cli, Command};
+use terminal::Terminal;
+
+/// Runs the command line, whose first word is the program's name, and returns its exit status.
+pub fn run_command(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let cli = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(error) => {
+            drop(error.print());
+            return error.exit_code() as u8;
+        }
+    };
+    let terminal = Terminal { json: cli.json, quiet: cli.quiet };
+    match run(cli.command, terminal) {
+        Ok(is_clean) => u8::from(!is_clean),
+        Err(error) => {
+            terminal.error(&error);
+            2
+        }
+    }
+}
+
+/// Whether nothing was found to differ or to be faulty.
+fn run(command: Command, terminal: Terminal) -> Result<bool> {
+    let mut options = Options::default();
+    let progress = &options.resources.progress.clone();
+    match command {
+        Command::Convert { checkpoint, to, from, job } => {
+            job.fill(&mut options)?;
+            options.from = from.from;
+            summarise(&terminal.watch(progress, || crate::convert(&checkpoint, &to, &options))?, &options, terminal);
+        }
+        Command::Apply { map, checkpoint, reverse, job } => {
+            job.fill(&mut options)?;
+            options.reverse = reverse;
+            let apply = || match subject(&map)? {
+                Subject::Map(map) => map.apply(&checkpoint, &options),
+                Subject::Plan(plan) => plan.apply(&checkpoint, &options),
+            };
+            summarise(&terminal.watch(progress, apply)?, &options, terminal);
+        }
+        Command::Compile { map, config, output, reverse, force, shape } => {
+            shape.fill(&mut options);
+            refuse_to_replace(&output, force || Plan::is_at(&output))?;
+            let config = config.map(crate::read_config).transpose()?.unwrap_or_default();
+            let plan = Plan::compile(&Map::open(map)?, &config, options.mesh, &options.set)?;
+            terminal.diagnostics(plan.warnings());
+            if reverse { plan.inverse() } else { plan }.write(&output)?;
+            terminal.result(&Written { output });
+        }
+        Command::Inspect { checkpoint, input } => {
+            input.fill(&mut options)?;
+            let inspection = tools::inspect(&checkpoint, &options)?;
+            terminal.diagnostics(&inspection.warnings);
+            terminal.result(&inspection);
+        }
+        Command::Check { paths, optimizer, from, input, limits } => {
+            input.fill(&mut options)?;
+            limits.fill(&mut options);
+            (options.from, options.optimizer) = (from.from, optimizer);
+            return paths.iter().try_fold(true, |is_clean, path| Ok(check(path, &options, terminal)? && is_clean));
+        }
+        Command::Diff { a, b, map, reverse, atol, rtol, from, input, limits } => {
+            input.fill(&mut options)?;
+            limits.fill(&mut options);
+            (options.from, options.reverse) = (from.from, reverse);
+            let (map, tolerance) = (map.map(Map::open).transpose()?, Tolerance { absolute: atol, relative: rtol });
+            let diff = terminal.watch(progress, || tools::diff([&a, &b], map.as_ref(), tolerance, &options))?;
+            terminal.diagnostics(&diff.warnings);
+            terminal.result(&diff);
+            return Ok(diff.equal);
+        }
+        Command::Infer { a, b, output, force, input, limits } => {
+            input.fill(&mut options)?;
+            limits.fill(&mut options);
+            output.iter().try_for_each(|output| refuse_to_replace(output, force))?;
+            let inference = terminal.watch(progress, || tools::infer([&a, &b], &options))?;
+            match (&inference.map, output) {
+                (Some(map), None) if !terminal.json => {
+                    terminal.print(map.trim_end());
+                    terminal.remark(&inference);
+                    return Ok(inference.exact);
+                }
+                (Some(map), Some(output)) => Location::parse(&output)?.write(map.as_bytes(), true)?,
+                _ => {}
+            }
+            terminal.result(&inference);
+            return Ok(inference.exact);
+        }
+        Command::Explain { map, checkpoint, reverse, element, html, shape, input } => {
+            input.fill(&mut options)?;
+            shape.fill(&mut options);
+            options.reverse = reverse;
+            let explanation = tools::explain(&subject(&map)?, checkpoint.as_deref(), &options)?;
+            if let Some(output) = &html {
+                refuse_to_replace(output, output.extension().is_some_and(|extension| extension == "html" || extension == "htm"))?;
+                Location::parse(output)?.write(explanation.html()?.as_bytes(), true)?;
+            }
+            match (element, html) {
+                (Some(element), _) => terminal.result(&explanation.trace(&element)?),
+                (None, Some(output)) => terminal.result(&Written { output }),
+                (None, None) => terminal.result(&explanation),
+            }
+        }
+        Command::Fmt { paths, check } => return format(&paths, check, terminal),
+        Command::List => terminal.result(&tools::list()?),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "mapc", &mut script);
+            terminal.print(String::from_utf8_lossy(&script));
+        }
+        Command::Man { folder: Some(folder) } => {
+            crate::io::local::create_folder(&folder)?;
+            clap_mangen::generate_to(Cli::command(), &folder).map_err(|error| Error::io("write to", &folder, error))?;
+        }
+        Command::Man { folder: None } => drop(clap_mangen::Man::new(Cli::command()).render(&mut std::io::stdout())),
+    }
+    Ok(true)
+}
+
+#[derive(serde::Serialize)]
+struct Written {
+    output: PathBuf,
+}
+
+impl std::fmt::Display for Written {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "wrote {}", self.output.display())
+    }
+}
+
+fn subject(path: &Path) -> Result<Subject> {
+    if Plan::is_at(path) { Plan::read(path).map(Box::new).map(Subject::Plan) } else { Map::open(path).map(Subject::Map) }
+}
+
+fn refuse_to_replace(path: &Path, is_allowed: bool) -> Result<()> {
+    if path.exists() && !is_allowed {
+        return Err(err!(Usage, "{} exists", path.display()).help("choose another name, or add --force where the command has it"));
+    }
+    Ok(())
+}
+
+/// Among several workers, the leader speaks for all.
+fn summarise(report: &Report, options: &Options, terminal: Terminal) {
+    let is_leader = options.worker.rank == 0;
+    let own: Vec<_> = report.warnings.iter().filter(|warning| is_leader || warning.message.starts_with("the copies of")).cloned().collect();
+    terminal.diagnostics(&own);
+    if is_leader {
+        terminal.result(report);
+    }
+}
+
+fn check(path: &Path, options: &Options, terminal: Terminal) -> Result<bool> {
+    let is_map = path.extension().is_some_and(|extension| extension == "map") || !path.exists() && Map::open(path).is_ok();
+    let findings = if is_map { tools::lint(path)? } else { terminal.watch(&options.resources.progress, || tools::check(path, options))? };
+    terminal.diagnostics(&findings.faults);
+    terminal.diagnostics(&findings.warnings);
+    terminal.result(&findings);
+    Ok(findings.faults.is_empty())
+}
+
+fn format(paths: &[PathBuf], only_check: bool, terminal: Terminal) -> Result<bool> {
+    let mut is_clean = true;
+    for path in paths {
+        if path.is_dir() {
+            let inside = Location::Local(path.clone()).list()?.into_iter().map(|entry| (path.join(&entry.name), entry));
+            let wanted = inside.filter(|(path, entry)| !entry.name.starts_with('.') && !path.is_symlink() && (entry.is_folder || entry.name.ends_with(".map")));
+            is_clean &= format(&wanted.map(|(path, _)| path).collect::<Vec<_>>(), only_check, terminal)?;
+        } else if tools::format_file(path, !only_check)? {
+            terminal.remark(format_args!("{} {}", path.display(), if only_check { "is not formatted" } else { "was formatted" }));
+            is_clean &= !only_check;
+        }
+    }
+    Ok(is_clean)
+}

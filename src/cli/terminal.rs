@@ -1,0 +1,75 @@
+//! Results to stdout; progress and diagnostics to stderr.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use crate::{Diagnostic, Error, Progress};
+
+#[derive(Clone, Copy)]
+pub struct Terminal {
+    pub json: bool,
+    pub quiet: bool,
+}
+
+impl Terminal {
+    /// A reader that has gone away is no failure.
+    pub fn print(self, text: impl Display) {
+        drop(writeln!(std::io::stdout(), "{text}"));
+    }
+
+    pub fn remark(self, text: impl Display) {
+        drop(writeln!(std::io::stderr(), "{text}"));
+    }
+
+    pub fn diagnostics(self, diagnostics: &[Diagnostic]) {
+        let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+        diagnostics.iter().for_each(|diagnostic| self.remark(diagnostic.render(colour).trim_end()));
+    }
+
+    pub fn result(self, result: &(impl Display + Serialize)) {
+        if self.json {
+            self.print(serde_json::to_string_pretty(result).unwrap_or_default());
+        } else if !self.quiet {
+            self.print(result);
+        }
+    }
+
+    pub fn error(self, error: &Error) {
+        self.diagnostics(error.diagnostics());
+        if self.json {
+            self.print(format_args!("{:#}", serde_json::json!({"error": error.kind(), "diagnostics": error.diagnostics()})));
+        }
+    }
+
+    /// Runs `work` with a bar on a terminal. The first interrupt cancels it cleanly, and a second ends the process.
+    pub fn watch<T>(self, progress: &Progress, work: impl FnOnce() -> T) -> T {
+        let cancel = progress.clone();
+        drop(ctrlc::set_handler(move || if cancel.check().is_ok() { cancel.cancel() } else { std::process::exit(2) }));
+        if self.quiet || !std::io::stderr().is_terminal() {
+            return work();
+        }
+        let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}");
+        let (bar, is_done) = (ProgressBar::no_length().with_style(style.unwrap_or(ProgressStyle::default_bar())), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            let drawer = scope.spawn(|| {
+                while !is_done.load(Ordering::Relaxed) {
+                    if let (done, total @ 1..) = progress.bytes() {
+                        bar.set_length(total);
+                        bar.set_position(done.min(total));
+                    }
+                    std::thread::park_timeout(Duration::from_millis(100));
+                }
+                bar.finish_and_clear();
+            });
+            let result = work();
+            is_done.store(true, Ordering::Relaxed);
+            drawer.thread().unpark();
+            result
+        })
+    }
+}

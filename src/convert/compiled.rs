@@ -1,0 +1,156 @@
+//! A map compiled for one model and mesh.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use serde_json::Value;
+
+use super::options::{Options, apply_settings, check_settings};
+use super::{Map, route};
+use crate::compile::{self, Facts, Hand, Settings};
+use crate::error::{Diagnostic, Result, SourceFile};
+use crate::io::Location;
+use crate::limits;
+use crate::mesh::{Mesh, Rank, Slot};
+use crate::plan::Circuit;
+use crate::plan::file::{self, PlanFile};
+use crate::store::Checkpoint;
+
+/// A map with every name and number concrete. It knows no files, so it can be stored, embedded and inverted.
+#[derive(Debug, Clone)]
+pub struct Plan {
+    pub(crate) map: Map,
+    pub(crate) config: Value,
+    pub(crate) mesh: Mesh,
+    pub(crate) settings: Settings,
+    pub(crate) reverse: bool,
+    /// From the layout to the framework's ranks. A map without a layout has none until it meets tensors.
+    pub(crate) outward: Option<Arc<Circuit>>,
+    warnings: Vec<Diagnostic>,
+    bytes: OnceLock<Vec<u8>>,
+}
+
+impl Plan {
+    /// `mesh` is the framework's, and `settings` are as `--set` takes them.
+    pub fn compile(map: &Map, config: &Value, mesh: Mesh, settings: &Settings) -> Result<Self> {
+        let (program, mut config) = (map.program()?, config.clone());
+        if !config.is_null() && !config.is_object() {
+            bail!(Usage, "a config has keys and values, unlike {config}");
+        }
+        check_settings(&program, settings, &config, "--set")?;
+        let settings = apply_settings(&program, settings, &mut config)?;
+        let facts = Facts { config: &config, settings: &settings, degrees: mesh.checked()?, ..Facts::default() };
+        let (outward, warnings) = match program.layout_name() {
+            Some(_) => route::write(&program, facts).map(|(compiled, _)| (Some(Arc::new(compiled.circuit)), compiled.warnings))?,
+            None => (None, compile::lint(&program)?),
+        };
+        outward.iter().try_for_each(|circuit| circuit.validate())?;
+        Ok(Self { map: map.clone(), config, mesh, settings, reverse: false, outward, warnings, bytes: OnceLock::new() })
+    }
+
+    /// The plan that goes the other way.
+    pub fn inverse(&self) -> Self {
+        Self { reverse: !self.reverse, bytes: OnceLock::new(), ..self.clone() }
+    }
+
+    /// The framework's degrees.
+    pub fn mesh(&self) -> Mesh {
+        self.mesh
+    }
+
+    /// What compiling it warned of.
+    pub fn warnings(&self) -> &[Diagnostic] {
+        &self.warnings
+    }
+
+    /// The names and shapes of the tensors that the framework has on `rank`, in all its virtual stages.
+    pub fn tensors(&self, rank: Rank) -> Vec<(Slot, Vec<u64>)> {
+        let all = self.outward.iter().flat_map(|circuit| circuit.outputs.tensors.iter().map(|(slot, wire)| (slot, &circuit.shapes[*wire])));
+        all.filter(|(slot, _)| Rank { vp: rank.vp, ..slot.rank } == rank).map(|(slot, shape)| (slot.clone(), shape.clone())).collect()
+    }
+
+    /// The contents of a `.plan` file.
+    pub fn to_bytes(&self) -> Result<&[u8]> {
+        if let Some(bytes) = self.bytes.get() {
+            return Ok(bytes);
+        }
+        let sources = self.map.sources()?.into_iter().map(|source| SourceFile { name: source.name.clone(), text: source.text.clone() });
+        let bytes = file::encode(&PlanFile {
+            map: self.map.name.clone(),
+            file: self.map.file.clone(),
+            sources: sources.collect(),
+            config: self.config.clone(),
+            mesh: self.mesh,
+            settings: self.settings.clone(),
+            reverse: self.reverse,
+            circuit: self.outward.clone(),
+        })?;
+        Ok(self.bytes.get_or_init(|| bytes))
+    }
+
+    /// Reads the contents of a `.plan` file, as from `include_bytes!`.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let PlanFile { map, file, sources, config, mesh, settings, reverse, circuit } = file::decode(bytes)?;
+        let map = Map::from_sources(&sources, file.as_deref(), Some(&map))?;
+        Ok(Self { map, config, mesh, settings, reverse, outward: circuit, warnings: vec![], bytes: bytes.to_vec().into() })
+    }
+
+    /// Reads a `.plan` file.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let location = Location::parse(path.as_ref())?;
+        Self::from_bytes(&location.read(limits::PLAN_BYTES)?).map_err(|error| error.context(location))
+    }
+
+    /// Writes a `.plan` file, all or nothing.
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        Location::parse(path.as_ref())?.write(self.to_bytes()?, true)
+    }
+
+    /// Whether a path means a plan, rather than a map.
+    pub(crate) fn is_at(path: &Path) -> bool {
+        let mut start = [0; 16];
+        let has_magic = path.is_file() && std::fs::File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut start)).is_ok();
+        path.extension().is_some_and(|extension| extension == "plan") || has_magic && start.starts_with(file::MAGIC.as_bytes())
+    }
+
+    /// The side of the map that is the framework's.
+    fn framework_side(&self) -> Hand {
+        self.map.program().map_or(Hand::Left, |program| program.anchor.other())
+    }
+
+    /// Whether, applied with `options`, it starts from the framework's tensors.
+    pub(crate) fn gathers(&self, options: &Options) -> bool {
+        (self.reverse == options.reverse) == (self.framework_side() == Hand::Left)
+    }
+
+    /// `options`, for reading the framework's tensors by this plan.
+    pub(crate) fn reading_options(&self, options: &Options) -> Options {
+        let from_set = self.settings.clone().into_iter().chain(options.from_set.clone()).collect();
+        Options { from_set, reverse: self.framework_side() == Hand::Right, ..options.clone() }
+    }
+
+    /// `options` and `checkpoint`, for applying its map as it was compiled. Anything that contradicts it is refused.
+    pub(crate) fn bind(&self, checkpoint: &mut Checkpoint, options: &Options) -> Result<Options> {
+        let recompile = "compile the map again for this checkpoint, or apply the map itself";
+        if checkpoint.config.is_null() {
+            checkpoint.config = self.config.clone();
+        } else if !self.config.is_null() {
+            let facts = Facts { config: &self.config, settings: &self.settings, ..Facts::default() };
+            compile::check_agreement(&self.map.program()?, facts, &checkpoint.config).map_err(|error| error.context("the plan is for another model").help(recompile))?;
+        }
+        if !self.gathers(options) {
+            if options.mesh != Mesh::WHOLE && options.mesh != self.mesh {
+                return Err(err!(Usage, "the plan is for {}, not {}", self.mesh, options.mesh).help(recompile));
+            }
+            let set = self.settings.clone().into_iter().chain(options.set.clone()).collect();
+            return Ok(Options { set, mesh: self.mesh, reverse: self.framework_side() == Hand::Left, ..options.clone() });
+        }
+        if checkpoint.tp_is_open && checkpoint.mesh.tp.is_multiple_of(self.mesh.tp) {
+            *checkpoint = checkpoint.with_tp(self.mesh.tp)?;
+        }
+        if (Mesh { vp: self.mesh.vp, ..checkpoint.degrees }) != self.mesh {
+            return Err(err!(Usage, "the plan is for {}, and the checkpoint has {}", self.mesh, checkpoint.degrees).help(recompile));
+        }
+        Ok(self.reading_options(options))
+    }
+}

@@ -1,0 +1,146 @@
+//! A route applied to its checkpoint's tensors: the outputs as copies to be made, and the comparisons to go with them.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Mutex;
+
+use indexmap::IndexMap;
+
+use super::{Options, Route};
+use crate::error::{Diagnostic, Error, Result};
+use crate::format::Stored;
+use crate::mesh::Slot;
+use crate::plan::{Circuit, Role};
+use crate::runtime::{Task, cpu};
+use crate::store::{Checkpoint, MOMENTS, Optimizer, Tensors};
+use crate::text;
+use crate::threads::lock;
+
+/// Two stored tensors that have to be equal.
+pub struct Equality {
+    pub name: String,
+    tensors: [Stored; 2],
+    /// The message if they are not, and whether they are tied under two names.
+    complaint: String,
+    is_tie: bool,
+}
+
+impl Equality {
+    pub fn error(&self) -> Error {
+        err!(Checkpoint, "{}", self.complaint).help(if self.is_tie {
+            "if they were trained apart, add --from-set tie_word_embeddings=false; --replicas first keeps the tie"
+        } else {
+            "the files may be from different steps, or the ranks drifted apart; --replicas first takes the first and reports the difference"
+        })
+    }
+
+    pub fn task<'a>(&self, differs: impl Fn(&[u8], &[u8]) -> Result<()> + Send + Sync + 'a) -> Task<'a> {
+        Task::Compare { tensors: self.tensors.clone(), differs: Box::new(differs) }
+    }
+
+    /// Those that the store found, for the tensors that `matters`.
+    pub fn of_replicas(tensors: &Tensors, matters: impl Fn(&str) -> bool) -> impl Iterator<Item = Self> {
+        tensors.replicas.iter().filter(move |replica| matters(&replica.name)).map(|replica| Self {
+            name: replica.name.clone(),
+            tensors: replica.tensors.clone(),
+            complaint: format!("the copies of {} differ: the one in {} is not like the first", replica.name, replica.place),
+            is_tie: false,
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Lowered {
+    pub outputs: Vec<(Slot, Stored)>,
+    pub optimizer: Option<Optimizer>,
+    pub equalities: Vec<Equality>,
+    pub cast: usize,
+    /// The largest difference between the replicas of each tensor, where they may differ.
+    drift: Mutex<IndexMap<String, f64>>,
+}
+
+impl Lowered {
+    pub fn weights(circuit: &Circuit, checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
+        let (mut lowered, weights) = (Self::default(), &checkpoint.weights);
+        (lowered.outputs, lowered.cast) = lowered.lower(circuit, |slot| weights.tensors.get(slot), Role::Weights, options)?;
+        if lowered.outputs.len() != circuit.outputs.tensors.len() {
+            bail!(Map, "the plan needs tensors that the checkpoint lacks");
+        }
+        let used: HashSet<&str> = circuit.inputs.tensors.iter().filter(|_| !weights.replicas.is_empty()).map(|(slot, _)| slot.name.as_str()).collect();
+        lowered.equalities.extend(Equality::of_replicas(weights, |name| used.contains(name)));
+        Ok(lowered)
+    }
+
+    pub fn new(route: &Route, options: &Options) -> Result<Self> {
+        let mut lowered = Self::weights(&route.circuit, &route.checkpoint, options)?;
+        if let Some(optimizer) = route.checkpoint.optimizer.clone() {
+            lowered.optimizer = Some(lowered.moments(route, optimizer)?);
+        }
+        Ok(lowered)
+    }
+
+    fn lower<'t>(&mut self, circuit: &Circuit, find: impl Fn(&Slot) -> Option<&'t Stored>, role: Role, options: &Options) -> Result<(Vec<(Slot, Stored)>, usize)> {
+        let inputs = &circuit.inputs;
+        let lowering = circuit.lower(inputs.tensors.iter().map(|(slot, _)| find(slot).cloned()).collect(), role, options.dtype)?;
+        for comparison in lowering.comparisons.into_iter().filter(|comparison| !comparison.tensors[0].is_alias_of(&comparison.tensors[1])) {
+            let [first, second] = comparison.inputs.map(|input| &inputs.tensors[input].0);
+            let (is_tie, what) = (first.name != second.name, if role == Role::Moments { "the moments of " } else { "" });
+            let relation = if is_tie { "are tied, but differ" } else { "should be copies, but differ" };
+            let complaint = format!("{what}{} and {} {relation}", inputs.mesh.label(first), inputs.mesh.label(second));
+            self.equalities.push(Equality { name: second.name.clone(), tensors: comparison.tensors, complaint, is_tie });
+        }
+        let outputs = circuit.outputs.tensors.iter().zip(lowering.outputs).filter_map(|((slot, _), tensor)| Some((slot.clone(), tensor?)));
+        Ok((outputs.collect(), lowering.cast))
+    }
+
+    fn moments(&mut self, route: &Route, optimizer: Optimizer) -> Result<Optimizer> {
+        let weights = &route.checkpoint.weights;
+        let declared = route.parameters.iter().map(|parameter| parameter.name.as_str());
+        let order: Vec<&str> = if route.parameters.is_empty() { weights.names().collect() } else { declared.collect() };
+        let source = optimizer.resolve(weights, &order)?;
+        let mut carried = Optimizer { moments: Tensors::default(), ..source.clone() };
+        let mut by_weight = HashMap::<Slot, Vec<(Slot, Stored)>>::new();
+        for moment in MOMENTS {
+            for (slot, tensor) in self.lower(&route.circuit, |slot| source.get(slot, moment), Role::Moments, &Options::default())?.0 {
+                let named = Slot::new(format!("{}.{moment}", slot.name), slot.rank);
+                by_weight.entry(slot).or_default().push((named, tensor));
+            }
+        }
+        carried.moments.tensors.extend(self.outputs.iter().flat_map(|(slot, _)| by_weight.remove(slot).unwrap_or_default()));
+        self.equalities.extend(Equality::of_replicas(&source.moments, |_| true));
+
+        // Groups list their members by name, which means nothing once the names change.
+        let names: HashSet<&str> = self.outputs.iter().map(|(slot, _)| slot.name.as_str()).collect();
+        if carried.groups.iter().flat_map(|group| &group.members).any(|member| !names.contains(member.as_str())) {
+            carried.groups.truncate(usize::from(carried.groups.len() == 1));
+            carried.groups.iter_mut().for_each(|group| group.members.clear());
+        }
+        Ok(carried)
+    }
+
+    /// With `first_replica`, differences are noted and do not fail.
+    pub fn checks(&self, first_replica: bool) -> Vec<Task<'_>> {
+        let check = |equality| {
+            Equality::task(equality, move |a, b| {
+                if !first_replica {
+                    return Err(equality.error());
+                }
+                let dtype = equality.tensors[0].dtype;
+                let largest = cpu::numbers(a, dtype).zip(cpu::numbers(b, dtype)).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+                let mut drift = lock(&self.drift);
+                let known = drift.entry(equality.name.clone()).or_default();
+                *known = known.max(largest);
+                Ok(())
+            })
+        };
+        self.equalities.iter().map(check).collect()
+    }
+
+    /// After the checks have run.
+    pub fn drift(&self) -> Option<Diagnostic> {
+        let mut drift = lock(&self.drift);
+        drift.sort_keys();
+        let (worst, largest) = drift.iter().max_by(|a, b| a.1.total_cmp(b.1))?;
+        let names = text::list_folded(drift.keys().map(String::as_str), 6);
+        Some(Diagnostic::warning(format!("the copies of {names} differ, by up to {largest:.3e} in {worst}; the first of each was taken")))
+    }
+}

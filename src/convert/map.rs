@@ -1,0 +1,111 @@
+//! A map that a user names: a built-in one, a file, or text.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::compile::{self, Library, Program};
+use crate::error::{Error, Result, SourceFile};
+use crate::io::Location;
+use crate::{limits, text};
+
+/// A parsed map, with all that it imports and extends.
+#[derive(Debug, Clone)]
+pub struct Map {
+    pub(crate) library: Arc<Library>,
+    /// The file that it is in, unless it is found by name.
+    pub(crate) file: Option<String>,
+    /// Its left side.
+    pub(crate) name: String,
+}
+
+impl Map {
+    /// A built-in name such as `collie.llama`, a file's path, or `path#name` for one of a file's several maps.
+    pub fn open(name: impl AsRef<Path>) -> Result<Self> {
+        let name = name.as_ref();
+        let text = name.to_str().ok_or_else(|| err!(Usage, "{} is not valid UTF-8", name.display()).help("rename the map's file or folder"))?;
+        let (path, chosen) = text.rsplit_once('#').filter(|_| !name.exists()).map_or((text, None), |(path, chosen)| (path, Some(chosen)));
+        if Path::new(path).exists() && !Path::new(path).is_dir() {
+            return Self::in_file(Self::library_around(path)?, path, chosen);
+        }
+        let library = Library::built_in()?;
+        let names = || library.maps().map(|map| map.ast.left.text.as_str()).chain(library.layouts().map(|layout| layout.ast.name.text.as_str()));
+        if !names().any(|name| name == text) {
+            let near = text::nearest(text, names()).map_or("`mapc list` shows the built-in maps".into(), |near| format!("did you mean `{near}`?"));
+            return Err(err!(Usage, "`{text}` is neither a map's file nor a built-in map").help(near));
+        }
+        Ok(Self { library: Arc::new(library.clone()), file: None, name: text.into() })
+    }
+
+    /// The one map in `text`, which can import and extend the built-in ones.
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::from_sources(&[SourceFile { name: "<text>".into(), text: text::decode(text.as_bytes()) }], Some("<text>"), None)
+    }
+
+    /// A file, the layout in the `hf.map` beside it, and the built-in files.
+    pub(crate) fn library_around(path: &str) -> Result<Library> {
+        let read = |name: &str| match Path::new(name) {
+            _ if compile::is_built_in(name) => Ok(None),
+            file if file.is_file() => Location::Local(file.into()).read_text(limits::MAP_BYTES).map(Some),
+            // A pipe, as from a shell's process substitution.
+            file if name == path => read_stream(file).map(Some),
+            _ => Ok(None),
+        };
+        Library::load(&[path.into(), compile::beside(path, "hf.map")], &read)?.with_built_in()
+    }
+
+    pub(crate) fn from_sources(sources: &[SourceFile], file: Option<&str>, name: Option<&str>) -> Result<Self> {
+        let names: Vec<String> = sources.iter().map(|source| source.name.clone()).collect();
+        let read = |name: &str| Ok(sources.iter().find(|source| source.name == name).map(|source| source.text.clone()));
+        let library = Library::load(&names, &read)?.with_built_in()?;
+        match file {
+            Some(file) => Self::in_file(library, file, name),
+            None => Ok(Self { library: Arc::new(library), file: None, name: name.unwrap_or_default().into() }),
+        }
+    }
+
+    fn in_file(library: Library, file: &str, chosen: Option<&str>) -> Result<Self> {
+        let maps: Vec<_> = library.maps().filter(|map| map.module.source.name == file).map(|map| map.ast).collect();
+        let between_two: Vec<_> = maps.iter().copied().filter(|map| map.left.text != map.right.text).collect();
+        let names = || maps.iter().map(|map| map.left.text.as_str());
+        let name = match (chosen, &maps[..], &between_two[..]) {
+            (Some(chosen), ..) if names().any(|name| name == chosen) => chosen,
+            (Some(chosen), ..) => return Err(err!(Usage, "{file} has no map `{chosen}`").help(text::suggest(chosen, names()))),
+            (None, [only], _) | (None, _, [only]) => &only.left.text,
+            (None, [], _) => return Err(err!(Map, "{file} has no map").help("a map begins `source -> target:`")),
+            (None, [first, ..], _) => {
+                return Err(err!(Usage, "{file} has several maps: {}", text::list(names(), 8)).help(format!("name one, as in {file}#{}", first.left.text)));
+            }
+        };
+        Ok(Self { name: name.into(), file: Some(file.into()), library: Arc::new(library) })
+    }
+
+    pub(crate) fn program(&self) -> Result<Program<'_>> {
+        let in_file = |name: &String| self.file.as_ref().is_none_or(|file| file == name);
+        match self.library.maps().find(|map| map.ast.left.text == self.name && in_file(&map.module.source.name)) {
+            Some(map) => Program::new(&self.library, map),
+            None => Program::native(&self.library, &self.name),
+        }
+    }
+
+    /// The files that it needs, each before those whose definitions it hides.
+    pub(crate) fn sources(&self) -> Result<Vec<&SourceFile>> {
+        let program = self.program()?;
+        let mut needed = program.modules();
+        if let Some(layout) = program.layout_name() {
+            needed.extend(Program::native(&self.library, layout)?.modules());
+        }
+        let mut seen = std::collections::HashSet::new();
+        let modules = self.library.modules().iter().filter(|module| needed.iter().any(|other| Arc::ptr_eq(module, other)));
+        Ok(modules.map(|module| &*module.source).filter(|source| seen.insert(&source.name)).collect())
+    }
+}
+
+fn read_stream(path: &Path) -> Result<String> {
+    use std::io::Read;
+    let mut bytes = Vec::new();
+    std::fs::File::open(path).and_then(|file| file.take(limits::MAP_BYTES + 1).read_to_end(&mut bytes)).map_err(|error| Error::io("read", path, error))?;
+    if bytes.len() as u64 > limits::MAP_BYTES {
+        bail!(Map, "{} is longer than a map may be", path.display());
+    }
+    Ok(text::decode(&bytes))
+}

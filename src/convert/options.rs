@@ -1,0 +1,152 @@
+//! What a conversion can be told.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use globset::{Glob, GlobSet};
+use serde_json::Value;
+
+use crate::compile::{Leftovers, Program, Settings};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::io::Inputs;
+use crate::mesh::Mesh;
+use crate::output::Worker;
+use crate::runtime::Resources;
+use crate::store::Request;
+use crate::text;
+
+/// The command line's options, under the same names. Start from `Options::default()`.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// By default a new folder beside the input.
+    pub output: Option<PathBuf>,
+    /// Applies a map from its right side to its left.
+    pub reverse: bool,
+    /// The framework whose model class the input's tensors belong to.
+    pub from: Option<String>,
+    /// The output's degrees.
+    pub mesh: Mesh,
+    /// The input's tensor-parallel degree, where its files cannot tell.
+    pub from_tp: Option<u32>,
+    /// The same for pipeline stages.
+    pub from_pp: Option<u32>,
+    /// The same for expert ranks.
+    pub from_ep: Option<u32>,
+    /// The output's store, if not the framework's usual one.
+    pub format: Option<String>,
+    /// In place of the config in or beside the checkpoint.
+    pub config: Option<Value>,
+    /// Config values, options and choices for the output.
+    pub set: Settings,
+    /// The same for the input.
+    pub from_set: Settings,
+    /// Globs of unclaimed tensors to carry over.
+    pub keep: Vec<String>,
+    /// Globs of unclaimed tensors to leave out.
+    pub drop: Vec<String>,
+    /// The key in a trainer's dict under which the weights are.
+    pub select: Option<String>,
+    /// Takes the first of replicas that differ, and warns, instead of refusing.
+    pub first_replica: bool,
+    /// Casts floating-point weights.
+    pub dtype: Option<DType>,
+    /// Carries Adam's state too.
+    pub optimizer: bool,
+    /// Bytes; 5 GB by default.
+    pub max_shard_size: u64,
+    /// Checks all that headers can tell, and writes nothing.
+    pub dry_run: bool,
+    /// Replaces an earlier checkpoint at the output.
+    pub force: bool,
+    /// Flushes the output to storage before it appears; on by default.
+    pub sync: bool,
+    /// This process's place among those that convert together.
+    pub worker: Worker,
+    /// How long another worker may be silent.
+    pub timeout: Duration,
+    /// Memory, threads and device.
+    pub resources: Resources,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            output: None,
+            reverse: false,
+            from: None,
+            mesh: Mesh::WHOLE,
+            from_tp: None,
+            from_pp: None,
+            from_ep: None,
+            format: None,
+            config: None,
+            set: Settings::new(),
+            from_set: Settings::new(),
+            keep: vec![],
+            drop: vec![],
+            select: None,
+            first_replica: false,
+            dtype: None,
+            optimizer: false,
+            max_shard_size: 5_000_000_000,
+            dry_run: false,
+            force: false,
+            sync: true,
+            worker: Worker::ALONE,
+            timeout: Duration::from_secs(120),
+            resources: Resources::default(),
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Some(dtype) = self.dtype.filter(|dtype| !dtype.is_castable()) {
+            return Err(err!(Usage, "cannot cast weights to {dtype}").help("--dtype takes float64, float32, float16 or bfloat16"));
+        }
+        self.mesh.checked()?;
+        self.worker.checked()?;
+        self.resources.check()
+    }
+
+    pub(crate) fn request<'a>(&'a self, inputs: &'a Inputs) -> Request<'a> {
+        Request { inputs, optimizer: self.optimizer, select: self.select.as_deref(), stated: [self.from_tp, self.from_pp, self.from_ep] }
+    }
+
+    pub(crate) fn leftovers(&self) -> Result<Leftovers> {
+        let set = |globs: &[String]| {
+            let globs = globs.iter().map(|glob| Glob::new(glob)).collect::<Result<Vec<_>, _>>();
+            globs.and_then(GlobSet::new).map_err(|error| err!(Usage, "{error}").help("a glob looks like 'v_head.*'"))
+        };
+        Ok(Leftovers { keep: set(&self.keep)?, drop: set(&self.drop)? })
+    }
+}
+
+/// Puts the values that are no options or choices of `program` into `config`, and returns the others.
+pub(crate) fn apply_settings(program: &Program, given: &Settings, config: &mut Value) -> Result<Settings> {
+    let own = if given.is_empty() { vec![] } else { program.settings()?.0 };
+    let (settings, fields): (Settings, Settings) = given.clone().into_iter().partition(|(key, _)| own.contains(&key.as_str()));
+    for (key, value) in fields.into_iter().filter(|_| config.is_object() || config.is_null()).collect::<Vec<_>>() {
+        // transformers 5 reads this one from its new place.
+        if let Some(nested) = config.get_mut("rope_parameters").and_then(|nested| nested.get_mut(&key)) {
+            *nested = value.clone();
+        }
+        config[key] = value;
+    }
+    Ok(settings)
+}
+
+/// A key that nothing reads is most likely misspelt.
+pub(crate) fn check_settings(program: &Program, given: &Settings, config: &Value, flag: &str) -> Result<()> {
+    let (own, fields) = program.settings()?;
+    let known = || own.iter().chain(&fields).copied().chain(config.as_object().into_iter().flatten().map(|(key, _)| key.as_str()));
+    let Some(key) = given.keys().find(|key| !known().any(|known| known == *key)) else { return Ok(()) };
+    let help = match text::nearest(key, known()) {
+        Some(near) => format!("did you mean `{near}`?"),
+        None if own.is_empty() => "to add a field, pass a config that has it with --config".into(),
+        None => format!("its options are {}", text::list(own.iter().collect::<indexmap::IndexSet<_>>(), 12)),
+    };
+    Err(err!(Usage, "{flag} {key}: neither {} nor the config has that", program.name()).help(help))
+}

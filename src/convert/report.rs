@@ -1,0 +1,101 @@
+//! What a conversion did.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::{Lowered, Options, Route};
+use crate::compile::{Settings, value};
+use crate::error::{Diagnostic, printable};
+use crate::io::Location;
+use crate::mesh::Mesh;
+use crate::text;
+
+/// What a conversion did, or would do. It prints as the command's closing summary.
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// What the input's files are.
+    pub input: String,
+    /// The reading that was chosen, such as `collie.llama`.
+    pub from: String,
+    /// The input's degrees.
+    pub from_mesh: Mesh,
+    /// The variants that the input turned out to have.
+    pub choices: Settings,
+    /// The same as `from`, for the output.
+    pub to: String,
+    /// The output's degrees.
+    pub mesh: Mesh,
+    /// The output's store.
+    pub format: String,
+    /// Where it is.
+    pub output: String,
+    /// Whether a layout vouches for every name and shape.
+    pub shapes_checked: bool,
+    /// Tensors written, counted on each rank.
+    pub tensors: usize,
+    /// How many of them `dtype` changed.
+    pub cast: usize,
+    /// Optimizer moments written.
+    pub moments: usize,
+    /// The input's tensors that were left out.
+    pub dropped: Vec<String>,
+    /// Files written.
+    pub files: usize,
+    /// How many of this worker's files an earlier run had finished.
+    pub files_reused: usize,
+    /// The size of all files.
+    pub bytes: u64,
+    /// From opening the input to the end.
+    pub seconds: f64,
+    /// Whether nothing was written.
+    pub dry_run: bool,
+    /// What the user should know.
+    pub warnings: Vec<Diagnostic>,
+}
+
+impl Report {
+    pub(super) fn new(route: &Route, lowered: &Lowered, output: &Location, options: &Options) -> Self {
+        let dropped: indexmap::IndexSet<&String> = route.circuit.dropped().map(|slot| &slot.name).chain(&route.left_out).collect();
+        Self {
+            input: route.checkpoint.description.clone(),
+            from: route.source.clone(),
+            from_mesh: route.checkpoint.degrees,
+            choices: route.choices.clone(),
+            to: route.target.clone(),
+            mesh: options.mesh,
+            format: route.kind.describe().into(),
+            output: output.to_string(),
+            shapes_checked: !route.parameters.is_empty(),
+            tensors: lowered.outputs.len(),
+            cast: lowered.cast,
+            moments: lowered.optimizer.as_ref().map_or(0, |optimizer| optimizer.moments.tensors.len()),
+            dropped: dropped.into_iter().cloned().collect(),
+            dry_run: options.dry_run,
+            warnings: route.warnings.clone(),
+            ..Self::default()
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let degrees = |mesh: Mesh| if mesh == Mesh::WHOLE { String::new() } else { format!(" at {mesh}") };
+        let choices = self.choices.iter().map(|(key, variant)| format!("{key}={}", value::show(variant)));
+        let choices = if self.choices.is_empty() { String::new() } else { format!(" ({})", text::list(choices, 8)) };
+        let mut lines = vec![
+            format!("read     {} as {}{}{choices}", self.input, self.from, degrees(self.from_mesh)),
+            format!("{} {}{} as {}", if self.dry_run { "planned " } else { "wrote   " }, self.to, degrees(self.mesh), self.format),
+            format!("tensors  {} written, {} dropped, {} cast", self.tensors, self.dropped.len(), self.cast),
+        ];
+        if self.moments > 0 {
+            lines[2] += &format!(", and {} of Adam's moments", self.moments);
+        }
+        lines.extend((!self.dropped.is_empty()).then(|| format!("dropped  {}", text::list_folded(self.dropped.iter().map(String::as_str), 4))));
+        lines.extend((self.files_reused > 0).then(|| format!("kept     {} from an earlier run", text::count(self.files_reused, "file"))));
+        let end = if self.dry_run { "not written, as this is a dry run".into() } else { format!("{:.2} s", self.seconds) };
+        lines.push(format!("output   {} ({} in {}, {end})", self.output, text::size(self.bytes), text::count(self.files, "file")));
+        f.write_str(&lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))
+    }
+}

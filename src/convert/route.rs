@@ -1,0 +1,232 @@
+//! The whole way from one checkpoint's tensors to another's, as one circuit: a reading, and then a writing.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+use super::options::{Options, apply_settings, check_settings};
+use super::reading::{self, Reading, framework};
+use super::{Map, Plan};
+use crate::compile::{self, Compiled, Facts, Hand, Library, Parameter, Program, Settings};
+use crate::error::{Diagnostic, Error, Result};
+use crate::mesh::{Mesh, Slot};
+use crate::plan::Circuit;
+use crate::store::{Checkpoint, Kind};
+use crate::text;
+
+pub struct Route<'a> {
+    pub checkpoint: Cow<'a, Checkpoint>,
+    pub circuit: Circuit,
+    /// The names of the map's sides, such as `collie.llama` and `hf.llama`.
+    pub source: String,
+    pub target: String,
+    pub kind: Kind,
+    /// The output's.
+    pub config: Value,
+    pub args: Value,
+    /// Empty if there is no layout, and shapes were not checked.
+    pub parameters: Vec<Parameter>,
+    /// The variants that the input turned out to have.
+    pub choices: Settings,
+    /// Unclaimed tensors that were left out on request.
+    pub left_out: Vec<String>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+impl<'a> Route<'a> {
+    /// By the built-in maps, to the framework `to`.
+    pub fn convert(checkpoint: &'a Checkpoint, saved_with: Option<&'a Plan>, to: &str, options: &Options) -> Result<Self> {
+        let library = saved_with.map_or(Library::built_in(), |plan| Ok(&*plan.map.library))?;
+        let programs = reading::programs(library)?;
+        let frameworks: indexmap::IndexSet<&str> = programs.iter().map(|program| framework(program.name())).collect();
+        if !frameworks.contains(framework(to)) {
+            return Err(err!(Usage, "there is no framework `{to}`").help(text::suggest(to, frameworks)));
+        }
+        let reading = match saved_with {
+            Some(plan) if plan.map.program()?.layout_name().is_none() => return Self::apply(checkpoint, &plan.map, &plan.reading_options(options)),
+            Some(plan) => Some(read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options))?),
+            None => reading::choose(library, checkpoint, options, None)?,
+        };
+        let Some(reading) = reading else {
+            if to != compile::IDENTITY {
+                return Err(match checkpoint.config {
+                    Value::Null => err!(Usage, "--to {to} needs the model's config, and none was found").help("pass it with --config FILE"),
+                    _ => reading::no_map(to, &checkpoint.config, &[]),
+                });
+            }
+            refuse_degrees(compile::IDENTITY, options.mesh)?;
+            return Self::without_layout(checkpoint, &Program::native(library, compile::IDENTITY)?, Hand::Left, options);
+        };
+        let for_model: Vec<Program> = programs.into_iter().filter(|program| program.layout_name() == reading.program.layout_name()).collect();
+        let is_target = |program: &&Program| framework(program.name()) == to || program.name() == to;
+        // A layout is the way to Hugging Face, whatever its own name is.
+        let writer = for_model.iter().find(is_target).or(for_model.first().filter(|_| to == compile::IDENTITY));
+        let writer = writer.ok_or_else(|| reading::no_map(to, &reading.config, &for_model))?;
+        Self::join(reading, writer, options)
+    }
+
+    /// By one map, in the direction that `options` says.
+    pub fn apply(checkpoint: &'a Checkpoint, map: &'a Map, options: &Options) -> Result<Self> {
+        let (program, from) = (map.program()?, if options.reverse { Hand::Right } else { Hand::Left });
+        let Some(layout) = program.layout_name() else { return Self::without_layout(checkpoint, &program, from, options) };
+        let native = Program::native(&map.library, layout)?;
+        let (reader, writer) = if from == program.anchor { (&native, &program) } else { (&program, &native) };
+        let mut route = Self::join(read_with(reader, checkpoint, options)?, writer, options)?;
+        let facts = Facts { config: &route.config, ..Facts::default() };
+        if route.config["model_type"].is_string() && program.has_recognition() && !program.layout_recognises(facts).unwrap_or(true) {
+            let message = format!("the config, of a {} model, is not one that {layout} is meant for", route.config["model_type"]);
+            route.warnings.push(Diagnostic::warning(message));
+        }
+        Ok(route)
+    }
+
+    pub fn join(reading: Reading<'a>, writer: &Program, options: &Options) -> Result<Self> {
+        if Some(writer.name()) == writer.layout_name() {
+            refuse_degrees(writer.name(), options.mesh)?;
+        }
+        check_settings(writer, &options.set, &reading.config, "--set")?;
+        // Resharding keeps what the checkpoint says about itself.
+        let is_same = reading.program.name() == writer.name();
+        let (mut config, args) = (reading.config.clone(), if is_same { &reading.checkpoint.args } else { &Value::Null });
+        let mut settings = if is_same { reading.compiled.lasting_choices.clone() } else { Settings::new() };
+        settings.extend(apply_settings(writer, &options.set, &mut config)?);
+        let facts = Facts { config: &config, args, settings: &settings, degrees: options.mesh, format: options.format.as_deref(), ..Facts::default() };
+        let (mut written, kind) = write(writer, facts)?;
+
+        let Reading { program, checkpoint, compiled: read, .. } = reading;
+        let circuit = read.circuit.then(std::mem::take(&mut written.circuit))?;
+        let warnings = [read.warnings, written.warnings].concat();
+        let (source, target) = (program.name().into(), writer.name().into());
+        let (config, args, parameters, choices) = (written.config, written.args, read.parameters, read.choices);
+        Self { checkpoint, circuit, source, target, kind, config, args, parameters, choices, left_out: read.leftovers, warnings }.completed(options)
+    }
+
+    fn without_layout(checkpoint: &'a Checkpoint, program: &Program, from: Hand, options: &Options) -> Result<Self> {
+        let (listing, mut config) = (checkpoint.listing(), checkpoint.config.clone());
+        let mut settings = Settings::new();
+        for (given, flag) in [(&options.from_set, "--from-set"), (&options.set, "--set")] {
+            check_settings(program, given, &checkpoint.config, flag)?;
+            settings.extend(apply_settings(program, given, &mut config)?);
+        }
+        let degrees = if from == Hand::Left && options.mesh == Mesh::WHOLE { checkpoint.degrees } else { options.mesh };
+        let facts = reading::facts(checkpoint, &listing, &config, &settings);
+        let facts = Facts { degrees, reading: from == Hand::Left, format: options.format.as_deref(), ..facts };
+        let compiled = compile::unchecked(program, facts, &listing, from, options.mesh, &options.leftovers()?)?.checked()?;
+
+        let store = compiled.store.as_ref().filter(|_| from == Hand::Right).map(|(name, _)| name.as_str());
+        let kind = Kind::choose(store, options.format.as_deref(), options.mesh)?;
+        let mut sides = program.map().map_or([compile::IDENTITY; 2], |map| [&map.left.text, &map.right.text]).map(String::from);
+        sides.rotate_left(usize::from(from == Hand::Right));
+        let ([source, target], Compiled { circuit, config, args, choices, leftovers, mut warnings, .. }) = (sides, compiled);
+        let why = if source == compile::IDENTITY && target == source { "no layout is known for this model, so names stay as they are" } else { "the map has no layout" };
+        warnings.push(Diagnostic::warning(format!("shapes were not checked: {why}")));
+        let checkpoint = Cow::Borrowed(checkpoint);
+        Self { checkpoint, circuit, source, target, kind, config, args, parameters: vec![], choices, left_out: leftovers, warnings }.completed(options)
+    }
+
+    /// Adds the tensors to keep, and proves the circuit whole and its inputs sound.
+    fn completed(mut self, options: &Options) -> Result<Self> {
+        let (leftovers, mesh) = (options.leftovers()?, self.circuit.outputs.mesh);
+        let unused = |globs: &[String], set: &globset::GlobSet| {
+            let used: std::collections::HashSet<usize> = self.left_out.iter().flat_map(|name| set.matches(name)).collect();
+            let unused = globs.iter().enumerate().filter(|(index, _)| !used.contains(index));
+            unused.map(|(_, glob)| Diagnostic::warning(format!("'{glob}' matches no tensor that the map leaves unclaimed"))).collect::<Vec<_>>()
+        };
+        let idle = [if self.parameters.is_empty() { vec![] } else { unused(&options.keep, &leftovers.keep) }, unused(&options.drop, &leftovers.drop)];
+        self.warnings.extend(idle.concat());
+
+        let kept: Vec<String> = self.left_out.extract_if(.., |name| !leftovers.drop.is_match(name)).collect();
+        let listing = if kept.is_empty() { Default::default() } else { self.checkpoint.listing() };
+        for (name, copies) in kept.iter().map(|name| (name, &listing.tensors[name])) {
+            let shape = copies.values().next().cloned().unwrap_or_default();
+            if copies.values().any(|other| *other != shape) || self.circuit.outputs.tensors.iter().any(|(slot, _)| slot.name == *name) {
+                return Err(err!(Usage, "cannot keep {name}: ranks have it in different shapes, or the output has one of that name").help("give it a rule, or use --drop"));
+            }
+            let last_stage = mesh.processes().filter(|rank| rank.pp + 1 == mesh.pp).map(|rank| Slot::new(name, crate::Rank { vp: mesh.vp - 1, ..rank }));
+            self.circuit.pass_through(copies.keys().map(|&rank| Slot::new(name, rank)).collect(), last_stage.collect(), &shape, "--keep");
+        }
+        self.circuit.validate()?;
+
+        if !self.checkpoint.weights.faults.is_empty() {
+            let dropped: std::collections::HashSet<&Slot> = self.circuit.dropped().collect();
+            let used = self.circuit.inputs.tensors.iter().filter(|(slot, wire)| {
+                !dropped.contains(slot) && !(self.circuit.shapes[*wire] == [0] && leftovers.keep.is_match(&slot.name))
+            });
+            let used: std::collections::HashSet<&str> = used.map(|(slot, _)| slot.name.as_str()).collect();
+            Error::all(self.checkpoint.faults(|name| used.contains(name)))?;
+        }
+        self.warnings.splice(0..0, self.checkpoint.warnings.clone());
+        Ok(self)
+    }
+}
+
+fn refuse_degrees(layout: &str, mesh: Mesh) -> Result<()> {
+    if mesh == Mesh::WHOLE {
+        return Ok(());
+    }
+    Err(err!(Usage, "the output is {layout}, which is never split, so {mesh} does not apply")
+        .help("--tp and its kin are the output's degrees: add --reverse or another --to, or state the input's with --from-tp"))
+}
+
+/// Reads with one given map, and warns if that poses as a built-in one.
+pub fn read_with<'a>(program: &Program<'a>, checkpoint: &'a Checkpoint, options: &Options) -> Result<Reading<'a>> {
+    let listing = checkpoint.listing();
+    let mut reading = Reading::attempt(program, checkpoint, &listing, options, true)?;
+    if let Some(built_in) = namesake(program)?
+        && let Ok(theirs) = Reading::attempt(&built_in, checkpoint, &listing, options, false)
+    {
+        let warning = theirs.fits().then(|| divergence(program, &reading.compiled, &theirs.compiled)).flatten();
+        reading.compiled.warnings.extend(warning);
+    }
+    reading.checked(options)
+}
+
+/// The circuit from the layout to `program`'s framework, and the store for it.
+pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, Kind)> {
+    let kind = |store: Option<&str>| Kind::choose(store, facts.format, facts.degrees);
+    let mesh = |store: Option<&str>| kind(store).map_or(facts.degrees, |kind| kind.mesh(facts.degrees));
+    let mut compiled = compile::write(program, facts, &mesh)?;
+    if let Some(built_in) = namesake(program)?
+        && let Ok(theirs) = compile::write(&built_in, facts, &mesh).and_then(Compiled::checked)
+    {
+        let inverse = |compiled: &Compiled| Compiled { circuit: compiled.circuit.clone().inverse(), faulty: compiled.faulty.clone(), ..Compiled::default() };
+        compiled.warnings.extend(divergence(program, &inverse(&compiled), &inverse(&theirs)));
+    }
+    let compiled = compiled.checked().map_err(|error| error.help_or_keep(working_degrees(program, facts)))?;
+    let kind = kind(compiled.store.as_ref().map(|(name, _)| name.as_str()))?;
+    Ok((compiled, kind))
+}
+
+/// If one degree is at fault, the values that it could have.
+fn working_degrees(program: &Program, facts: Facts) -> Option<String> {
+    type Field = fn(&mut Mesh) -> &mut u32;
+    let axes: [(&str, Field); 4] = [("tp", |mesh| &mut mesh.tp), ("pp", |mesh| &mut mesh.pp), ("ep", |mesh| &mut mesh.ep), ("vp", |mesh| &mut mesh.vp)];
+    let advice = axes.into_iter().filter(|(_, field)| *field(&mut { facts.degrees }) > 1).filter_map(|(name, field)| {
+        let works = |base: Mesh, degree: u32| {
+            let mut degrees = base;
+            *field(&mut degrees) = degree;
+            compile::can_write(program, Facts { degrees, ..facts })
+        };
+        let base = [facts.degrees, Mesh::WHOLE].into_iter().find(|base| works(*base, 1) && !works(*base, *field(&mut { facts.degrees })))?;
+        Some(format!("--{name} can be {}", text::list((1..=128).filter(|degree| works(base, *degree)).take(17), 16)))
+    });
+    Some(advice.collect::<Vec<_>>().join("; ")).filter(|advice| !advice.is_empty())
+}
+
+/// The built-in map that a user's has the header of.
+fn namesake(program: &Program) -> Result<Option<Program<'static>>> {
+    let Some(own) = program.maps.last().filter(|map| !compile::is_built_in(&map.module.source.name)) else { return Ok(None) };
+    let library = Library::built_in()?;
+    let built_in = library.map(&own.ast.left.text).filter(|map| map.ast.right.text == own.ast.right.text);
+    built_in.map(|map| Program::new(library, map)).transpose()
+}
+
+/// Names the layout's tensors that two readings of one checkpoint give differently.
+fn divergence(program: &Program, ours: &Compiled, theirs: &Compiled) -> Option<Diagnostic> {
+    let (own, built_in) = (ours.circuit.fingerprints().ok()?, theirs.circuit.fingerprints().ok()?);
+    let slots = theirs.circuit.outputs.tensors.iter().map(|(slot, _)| slot);
+    let differing = slots.filter(|slot| !ours.faulty.contains(&slot.name) && own.get(slot).is_some_and(|own| Some(own) != built_in.get(slot)));
+    let names = Some(text::list_folded(differing.map(|slot| slot.name.as_str()), 8)).filter(|names| !names.is_empty())?;
+    let warning = err!(Map, "this map gives other bytes than the built-in {} for {names}", program.name()).at(program.header()?, "");
+    Some(warning.help(format!("a model with such weights loads and is wrong; `mapc explain {}` shows what the built-in map does", program.name())).into_warning())
+}

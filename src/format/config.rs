@@ -1,0 +1,99 @@
+//! Configs and indexes, in JSON or YAML, as people save them.
+
+use serde_json::Value;
+
+use crate::error::Result;
+use crate::io::Location;
+use crate::limits;
+
+/// The mapping in a file.
+pub fn read(location: &Location) -> Result<Value> {
+    let text = location.read_text(limits::CONFIG_BYTES)?;
+    if text.trim().is_empty() || text.starts_with("version https://git-lfs") {
+        return Err(super::not_a_checkpoint(&location.to_string(), text.trim().as_bytes()));
+    }
+    let is_json = location.name().to_lowercase().ends_with(".json");
+    match parse(&text, is_json) {
+        Ok(value) if value.is_object() => Ok(value),
+        Ok(_) => Err(err!(Map, "{location} does not hold keys and values").help("a config is a JSON object or a YAML mapping")),
+        Err(cause) => Err(err!(Map, "cannot read {location}: {cause}").help("correct the file at that place")),
+    }
+}
+
+fn parse(text: &str, is_json: bool) -> Result<Value, String> {
+    match serde_json::from_str(&without_non_finite(text)) {
+        Ok(value) => Ok(value),
+        Err(error) if is_json => Err(error.to_string()),
+        // The YAML scanner takes time quadratic in the depth of brackets.
+        Err(_) if depth(text) > 4 * limits::NESTING => Err("it is nested too deeply".into()),
+        Err(_) => {
+            let mut value: serde_yaml::Value = serde_yaml::from_str(text).map_err(|error| error.to_string())?;
+            value.apply_merge().map_err(|error| error.to_string())?;
+            serde_json::to_value(value).map_err(|error| error.to_string())
+        }
+    }
+}
+
+fn depth(text: &str) -> usize {
+    let step = |depth: &mut usize, byte: u8| {
+        *depth = (*depth + usize::from(b"[{".contains(&byte))).saturating_sub(usize::from(b"]}".contains(&byte)));
+        Some(*depth)
+    };
+    text.bytes().scan(0, step).max().unwrap_or(0)
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks. They are held as marked strings, and restored on writing.
+const NON_FINITE: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
+const MARK: &str = "\u{2060}";
+
+fn without_non_finite(text: &str) -> String {
+    let (mut result, mut rest, mut quoted) = (String::with_capacity(text.len()), text, false);
+    while let Some(c) = rest.chars().next() {
+        let mut length = c.len_utf8();
+        if let Some(word) = NON_FINITE.iter().find(|word| !quoted && rest.starts_with(**word)) {
+            result += &format!("\"{MARK}{word}\"");
+            rest = &rest[word.len()..];
+            continue;
+        }
+        quoted ^= c == '"';
+        if quoted && c == '\\' {
+            length += rest[1..].chars().next().map_or(0, char::len_utf8);
+        }
+        result += &rest[..length];
+        rest = &rest[length..];
+    }
+    result
+}
+
+pub fn to_bytes(value: &Value) -> Vec<u8> {
+    let restore = |text: String, word: &&str| text.replace(&format!("\"{MARK}{word}\""), word);
+    NON_FINITE.iter().fold(format!("{value:#}\n"), restore).into_bytes()
+}
+
+/// The value of `--set key=value`: JSON, Python's spelling of a constant, or else a string.
+pub fn scalar(text: &str) -> Value {
+    match text.trim() {
+        "True" => true.into(),
+        "False" => false.into(),
+        "None" | "none" => Value::Null,
+        other => serde_json::from_str(other).unwrap_or_else(|_| other.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_mean_the_same_in_json_and_yaml() {
+        let json = parse(r#"{"eps": 1e-05, "theta": 5.0E+5, "n": 32}"#, true);
+        assert_eq!(json, parse("eps: 1e-5\ntheta: 500000.0  # comment\nn: 32\n", false));
+        assert_eq!(json.unwrap()["eps"], 0.00001);
+    }
+
+    #[test]
+    fn pythons_infinity_survives() {
+        let text = "{\n  \"limit\": Infinity,\n  \"name\": \"a \\\" NaN\"\n}\n";
+        assert_eq!(to_bytes(&parse(text, true).unwrap()), text.as_bytes());
+    }
+}

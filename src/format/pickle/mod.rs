@@ -1,0 +1,199 @@
+//! Pickles as inert data. A call is recorded and never made, so any class may appear.
+
+mod read;
+mod write;
+
+use serde_json::Value;
+
+pub use read::Stop;
+pub use write::Py;
+
+type Id = u32;
+
+#[derive(Debug)]
+enum Node {
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(Box<str>),
+    /// Bytes, or an integer too wide for 64 bits.
+    Opaque,
+    /// A tuple, list or set.
+    Sequence(Vec<Id>),
+    /// Keys and values in turn.
+    Dict(Vec<Id>),
+    /// `module.name`.
+    Global(Box<str>),
+    Object(Box<Object>),
+    Persistent(Id),
+}
+
+#[derive(Debug, Default)]
+struct Object {
+    class: Id,
+    arguments: Id,
+    state: Option<Id>,
+    /// What was set on it as on a dict, or appended as to a list.
+    pairs: Vec<Id>,
+    items: Vec<Id>,
+}
+
+/// Objects refer to each other by index, so cycles and deep nesting cost nothing to hold or free.
+#[derive(Debug)]
+pub struct Pickle {
+    nodes: Vec<Node>,
+    root: Id,
+}
+
+impl Pickle {
+    pub fn root(&self) -> Ref<'_> {
+        Ref { pickle: self, id: self.root }
+    }
+
+    pub fn persistent_ids(&self) -> impl Iterator<Item = Ref<'_>> {
+        self.nodes.iter().filter_map(|node| if let Node::Persistent(id) = *node { Some(Ref { pickle: self, id }) } else { None })
+    }
+}
+
+/// One object. Asking for a part that it lacks gives `None`, Python's, so that lookups can be chained.
+#[derive(Clone, Copy)]
+pub struct Ref<'a> {
+    pickle: &'a Pickle,
+    id: Id,
+}
+
+impl<'a> Ref<'a> {
+    fn node(self) -> &'a Node {
+        &self.pickle.nodes[self.id as usize]
+    }
+
+    /// The first node is always `None`.
+    fn to(self, id: Option<&Id>) -> Self {
+        Self { id: id.copied().unwrap_or(0), ..self }
+    }
+
+    fn object(self) -> Option<&'a Object> {
+        if let Node::Object(object) = self.node() { Some(object) } else { None }
+    }
+
+    pub fn identity(self) -> u32 {
+        self.id
+    }
+
+    pub fn is_none(self) -> bool {
+        matches!(self.node(), Node::None)
+    }
+
+    pub fn is_true(self) -> bool {
+        matches!(self.node(), Node::Bool(true))
+    }
+
+    /// An enumeration's member counts as its value.
+    pub fn count(self) -> Option<u64> {
+        let value = if self.object().is_some() { self.arguments().at(0) } else { self };
+        match value.node() {
+            Node::Int(n) => u64::try_from(*n).ok(),
+            Node::Float(x) if x.fract() == 0.0 && *x >= 0.0 => Some(*x as u64),
+            _ => None,
+        }
+    }
+
+    pub fn text(self) -> Option<&'a str> {
+        if let Node::Text(text) = self.node() { Some(text) } else { None }
+    }
+
+    /// A dict's key, as part of a name.
+    pub fn key(self) -> Option<String> {
+        if let Node::Int(n) = self.node() { Some(n.to_string()) } else { self.text().map(String::from) }
+    }
+
+    pub fn global(self) -> Option<&'a str> {
+        if let Node::Global(name) = self.node() { Some(name) } else { None }
+    }
+
+    /// The class or function that made it, with its module.
+    pub fn class(self) -> &'a str {
+        self.to(self.object().map(|object| &object.class)).global().unwrap_or_default()
+    }
+
+    /// The same without its module, which changes between releases.
+    pub fn class_name(self) -> &'a str {
+        self.class().rsplit('.').next().unwrap_or_default()
+    }
+
+    pub fn arguments(self) -> Self {
+        self.to(self.object().map(|object| &object.arguments))
+    }
+
+    pub fn state(self) -> Self {
+        self.to(self.object().and_then(|object| object.state.as_ref()))
+    }
+
+    pub fn persistent_id(self) -> Self {
+        self.to(if let Node::Persistent(id) = self.node() { Some(id) } else { None })
+    }
+
+    fn ids(self) -> &'a [Id] {
+        match self.node() {
+            Node::Sequence(items) => items,
+            Node::Object(object) => &object.items,
+            _ => &[],
+        }
+    }
+
+    pub fn items(self) -> impl ExactSizeIterator<Item = Self> {
+        self.ids().iter().map(move |id| self.to(Some(id)))
+    }
+
+    pub fn at(self, index: usize) -> Self {
+        self.to(self.ids().get(index))
+    }
+
+    pub fn pairs(self) -> impl ExactSizeIterator<Item = (Self, Self)> {
+        let ids: &[Id] = match self.node() {
+            Node::Dict(ids) => ids,
+            Node::Object(object) => &object.pairs,
+            _ => &[],
+        };
+        ids.as_chunks().0.iter().map(move |[key, value]| (self.to(Some(key)), self.to(Some(value))))
+    }
+
+    /// A dict's value or an object's attribute. With `__slots__`, state is a pair of dicts.
+    pub fn get(self, key: &str) -> Self {
+        let holders = [self, self.state(), self.state().at(0), self.state().at(1)];
+        let found = holders.into_iter().flat_map(Self::pairs).filter(|(name, _)| name.text() == Some(key)).last();
+        found.map_or(self.to(None), |(_, value)| value)
+    }
+
+    /// The numbers of a tuple, a list or a `torch.Size`.
+    pub fn counts(self) -> Option<Vec<u64>> {
+        let list = if self.class() == "torch.Size" { self.arguments().at(0) } else { self };
+        matches!(list.node(), Node::Sequence(_)).then(|| list.items().map(Self::count).collect())?
+    }
+
+    /// Its fields or keys that have [plain](Self::plain) values.
+    pub fn plain_fields(self) -> serde_json::Map<String, Value> {
+        let fields = self.pairs().chain(self.state().pairs()).take(4096);
+        fields.filter_map(|(key, value)| Some((key.scalar()?.as_str()?.to_owned(), value.plain()?))).collect()
+    }
+
+    /// A constant, a number, a short string, or a short list of those.
+    pub fn plain(self) -> Option<Value> {
+        match self.node() {
+            Node::Sequence(items) if items.len() <= 128 => self.items().map(Self::scalar).collect(),
+            _ => self.scalar(),
+        }
+    }
+
+    fn scalar(self) -> Option<Value> {
+        match self.node() {
+            Node::None => Some(Value::Null),
+            Node::Bool(flag) => Some((*flag).into()),
+            Node::Int(n) => Some((*n).into()),
+            Node::Float(x) => x.is_finite().then(|| (*x).into()),
+            Node::Text(text) => (text.len() <= 256).then(|| text[..].into()),
+            _ => None,
+        }
+    }
+}

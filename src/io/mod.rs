@@ -1,0 +1,123 @@
+//! Bytes in local files and object storage, and the checks that they stay what they were.
+
+mod checksum;
+mod inputs;
+pub mod local;
+mod location;
+#[cfg(feature = "s3")]
+pub mod s3;
+mod striped;
+
+use std::sync::Arc;
+
+pub use checksum::{Checksum, Run};
+pub use inputs::{Coverage, Inputs};
+pub use location::{Listed, Location};
+pub use striped::Striped;
+
+use crate::error::Result;
+use crate::text;
+
+/// Bytes that any thread can read at any offset.
+pub trait Blob: Send + Sync {
+    /// How messages refer to it.
+    fn name(&self) -> &str;
+
+    fn size(&self) -> u64;
+
+    /// Fills all of `buffer`, or fails.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()>;
+
+    /// Whether each read is a request over the network.
+    fn is_remote(&self) -> bool;
+}
+
+/// A blob that is a whole file or object.
+pub trait File: Blob {
+    /// Differs after any change to its contents.
+    fn stamp(&self) -> &str;
+
+    fn check_unchanged(&self) -> Result<()>;
+}
+
+impl dyn Blob + '_ {
+    pub fn read_range(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
+        check_range(self, offset, length)?;
+        let mut bytes = vec![0; length as usize];
+        self.read_at(&mut bytes, offset)?;
+        Ok(bytes)
+    }
+
+    pub fn read_all(&self, limit: u64) -> Result<Vec<u8>> {
+        if self.size() > limit {
+            bail!(Checkpoint, "{} is {}, and the limit is {}", self.name(), text::size(self.size()), text::size(limit));
+        }
+        self.read_range(0, self.size())
+    }
+}
+
+pub fn check_range(blob: &(impl Blob + ?Sized), offset: u64, length: u64) -> Result<()> {
+    match offset.checked_add(length) {
+        Some(end) if end <= blob.size() => Ok(()),
+        _ => Err(err!(Checkpoint, "{} is truncated: it has {} bytes, and {length} are needed at {offset}", blob.name(), blob.size())
+            .help("copy or download it again")),
+    }
+}
+
+pub fn changed(name: &str) -> crate::Error {
+    err!(Io, "{name} changed while it was being read").help("wait until whatever writes it has finished, and run again")
+}
+
+/// A range of another blob.
+pub struct Slice {
+    name: String,
+    whole: Arc<dyn Blob>,
+    start: u64,
+    size: u64,
+}
+
+impl Slice {
+    pub fn new(name: String, whole: Arc<dyn Blob>, start: u64, size: u64) -> Result<Self> {
+        check_range(&*whole, start, size)?;
+        Ok(Self { name, whole, start, size })
+    }
+}
+
+impl Blob for Slice {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        check_range(self, offset, buffer.len() as u64)?;
+        self.whole.read_at(buffer, self.start + offset)
+    }
+
+    fn is_remote(&self) -> bool {
+        self.whole.is_remote()
+    }
+}
+
+impl Blob for Vec<u8> {
+    fn name(&self) -> &str {
+        "the data"
+    }
+
+    fn size(&self) -> u64 {
+        self.len() as u64
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        check_range(self, offset, buffer.len() as u64)?;
+        buffer.copy_from_slice(&self[offset as usize..][..buffer.len()]);
+        Ok(())
+    }
+
+    fn is_remote(&self) -> bool {
+        false
+    }
+}

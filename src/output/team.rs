@@ -1,0 +1,188 @@
+//! Workers that share nothing but storage. Each keeps rewriting a small file with its state.
+//!
+//! The leader, rank 0, watches all the others, and they watch the leader. A state counts only once its file
+//! has been seen to change, so those of an earlier attempt are ignored, and no clocks need agree.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::Job;
+use crate::error::{Error, Result};
+use crate::io::{Coverage, Location};
+use crate::threads::{self, lock};
+use crate::{limits, text};
+
+/// One of several processes that do a conversion together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Worker {
+    /// From 0.
+    pub rank: u32,
+    /// How many there are.
+    pub count: u32,
+}
+
+impl Worker {
+    /// The only one.
+    pub const ALONE: Self = Self { rank: 0, count: 1 };
+
+    /// As torchrun, Open MPI or Slurm has numbered this process.
+    pub fn from_environment() -> Result<Self> {
+        // A launcher that runs inside another comes first.
+        let launchers = [("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("SLURM_PROCID", "SLURM_NTASKS")];
+        let number = |name: &str| std::env::var(name).ok()?.trim().parse().ok();
+        let found = launchers.iter().find_map(|(rank, count)| Some(Self { rank: number(rank)?, count: number(count)? }));
+        let help = "start it with torchrun --no-python, srun or mpirun, or set RANK and WORLD_SIZE";
+        found.ok_or_else(|| err!(Usage, "--distributed finds no rank in the environment").help(help))?.checked()
+    }
+
+    pub(crate) fn checked(self) -> Result<Self> {
+        if self.rank >= self.count || u64::from(self.count) > limits::RANKS {
+            bail!(Usage, "there is no worker {} among {}, or those are too many", self.rank, self.count);
+        }
+        Ok(self)
+    }
+}
+
+/// For the leader, `Written` means that all is verified, and `InPlace` that it is published.
+#[derive(Debug, Clone, Copy, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub enum Phase {
+    #[default]
+    Working,
+    Written,
+    InPlace,
+    Left,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct State {
+    job: String,
+    /// Differs with every writing.
+    beat: u64,
+    phase: Phase,
+    failure: Option<String>,
+    coverage: Coverage,
+}
+
+struct Peer {
+    rank: u32,
+    state: Option<State>,
+    is_live: bool,
+    changed: Instant,
+}
+
+pub struct Team<'a> {
+    board: Location,
+    job: Job<'a>,
+    own: Mutex<State>,
+    peers: Mutex<Vec<Peer>>,
+    failure: Mutex<Option<Error>>,
+}
+
+impl<'a> Team<'a> {
+    /// Runs `work` while keeping in touch. If a peer fails or falls silent, the job is cancelled with that cause.
+    pub fn work<T>(board: Location, job: Job<'a>, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let own = State { job: format!("{} of {}", job.id, job.worker.count), ..State::default() };
+        let team = Self { board, job, own: own.into(), peers: Mutex::default(), failure: Mutex::default() };
+        if job.worker.count == 1 {
+            return work(&team);
+        }
+        team.board.create_folder()?;
+        let ranks = if job.worker.rank == 0 { 1..job.worker.count } else { 0..1 };
+        *lock(&team.peers) = ranks.map(|rank| Peer { rank, state: team.read(rank), is_live: false, changed: Instant::now() }).collect();
+        let is_over = AtomicBool::new(false);
+        let outcome = std::thread::scope(|scope| {
+            let watcher = scope.spawn(|| team.keep_in_touch(&is_over));
+            let outcome = work(&team).map_err(|error| lock(&team.failure).clone().unwrap_or(error));
+            if outcome.is_ok() && job.worker.rank == 0 {
+                // The board can go only when all have read it. The result stands whether or not they do.
+                drop(team.wait_for(Phase::Left));
+            }
+            is_over.store(true, Ordering::Relaxed);
+            watcher.thread().unpark();
+            outcome
+        });
+        match &outcome {
+            Ok(_) if job.worker.rank == 0 => drop(team.board.remove()),
+            Ok(_) => drop(team.announce(Phase::Left, Coverage::new())),
+            Err(error) => drop(team.update(|state| state.failure = Some(error.message().into()))),
+        }
+        outcome
+    }
+
+    fn file(&self, rank: u32) -> Location {
+        self.board.join(&format!("worker-{rank}.json"))
+    }
+
+    fn read(&self, rank: u32) -> Option<State> {
+        serde_json::from_slice(&self.file(rank).read(limits::CONFIG_BYTES).ok()?).ok()
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) -> Result<()> {
+        let mut state = lock(&self.own);
+        change(&mut state);
+        state.beat = fastrand::u64(..);
+        self.file(self.job.worker.rank).write(serde_json::json!(*state).to_string().as_bytes(), false)
+    }
+
+    pub fn announce(&self, phase: Phase, coverage: Coverage) -> Result<()> {
+        if self.job.worker.count == 1 { Ok(()) } else { self.update(|state| (state.phase, state.coverage) = (phase, coverage)) }
+    }
+
+    fn keep_in_touch(&self, is_over: &AtomicBool) {
+        let pause = Duration::from_millis(20 * u64::from(self.job.worker.count)).min(self.job.timeout / 10).min(Duration::from_secs(1));
+        while !is_over.load(Ordering::Relaxed) {
+            // A beat that storage drops is made up for by the next.
+            drop(self.update(|_| ()));
+            if let Err(error) = self.watch() {
+                *lock(&self.failure) = Some(error);
+                return self.job.resources.progress.cancel();
+            }
+            std::thread::park_timeout(pause);
+        }
+    }
+
+    fn watch(&self) -> Result<()> {
+        let ranks: Vec<u32> = lock(&self.peers).iter().map(|peer| peer.rank).collect();
+        let (states, job) = (threads::map(&ranks, |rank| Ok(self.read(*rank)))?, lock(&self.own).job.clone());
+        let mut peers = lock(&self.peers);
+        for (peer, state) in peers.iter_mut().zip(states) {
+            let Some(state) = state.filter(|state| Some(state) != peer.state.as_ref()) else { continue };
+            if let Some(failure) = &state.failure {
+                bail!(Io, "worker {} failed: {failure}", peer.rank);
+            }
+            if state.job != job {
+                return Err(err!(Usage, "worker {} has another plan, input or worker count", peer.rank).help("give every worker the same command and paths"));
+            }
+            (peer.state, peer.is_live, peer.changed) = (Some(state), true, Instant::now());
+        }
+        let is_silent = |peer: &&Peer| peer.changed.elapsed() > self.job.timeout && !peer.has_reached(Phase::Left);
+        let silent: Vec<String> = peers.iter().filter(is_silent).map(|peer| format!("worker {}", peer.rank)).collect();
+        if silent.is_empty() {
+            return Ok(());
+        }
+        Err(err!(Timeout, "there has been no sign of {} for {} s", text::list(silent, 16), self.job.timeout.as_secs_f64())
+            .help("it died, never started, or does not see this storage; run again, and finished files are kept"))
+    }
+
+    /// Waits until all whom this worker watches have reached `phase`, and returns what they have read.
+    pub fn wait_for(&self, phase: Phase) -> Result<Vec<Coverage>> {
+        loop {
+            let peers = lock(&self.peers);
+            if peers.iter().all(|peer| peer.has_reached(phase)) {
+                return Ok(peers.iter().filter_map(|peer| Some(peer.state.as_ref()?.coverage.clone())).collect());
+            }
+            drop(peers);
+            self.job.resources.progress.check()?;
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+impl Peer {
+    fn has_reached(&self, phase: Phase) -> bool {
+        self.is_live && self.state.as_ref().is_some_and(|state| state.phase >= phase)
+    }
+}

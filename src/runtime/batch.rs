@@ -1,0 +1,363 @@
+//! The work of one tile: long reads, strided moves in memory, and long writes.
+
+use smallvec::SmallVec;
+
+use super::Device;
+use super::task::{Differs, Sink, Source, Target, Task};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::tensor::{Step, Tensor};
+use crate::view::dense_strides;
+
+pub const ALIGNMENT: usize = 64;
+
+/// What one lane may hold, in bytes.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub input: usize,
+    pub output: usize,
+    /// The size of a tile, unless a larger one saves much I/O.
+    pub preferred: usize,
+    /// Whose memory moves can reach.
+    pub device: Device,
+}
+
+/// The bytes that could be read in the time that one more call takes.
+fn call_cost(source: &Source) -> usize {
+    if source.is_remote() { 1 << 20 } else { 4096 }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Place {
+    Input(usize),
+    Output(usize),
+    Address(usize),
+}
+
+impl Place {
+    pub fn plus(self, bytes: usize) -> Self {
+        match self {
+            Self::Input(at) => Self::Input(at + bytes),
+            Self::Output(at) => Self::Output(at + bytes),
+            Self::Address(at) => Self::Address(at + bytes),
+        }
+    }
+
+    pub fn address(self, input: usize, output: usize) -> usize {
+        match self {
+            Self::Input(at) => input + at,
+            Self::Output(at) => output + at,
+            Self::Address(at) => at,
+        }
+    }
+}
+
+/// One loop of a move, with its strides in bytes.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Axis {
+    pub extent: usize,
+    pub from: usize,
+    pub to: usize,
+}
+
+/// A strided copy of elements of `dtype`, which go through `steps` on the way.
+#[derive(Debug, Clone)]
+pub struct Move<'a> {
+    pub from: Place,
+    pub to: Place,
+    /// By falling stride in the destination.
+    pub axes: SmallVec<[Axis; 4]>,
+    pub dtype: DType,
+    pub steps: &'a [Step],
+}
+
+impl Move<'_> {
+    pub fn result(&self) -> DType {
+        self.steps.iter().fold(self.dtype, |dtype, step| step.result(dtype))
+    }
+
+    /// The bytes of an element before and after.
+    pub fn sizes(&self) -> (usize, usize) {
+        (self.dtype.size() as usize, self.result().size() as usize)
+    }
+
+    pub fn elements(&self) -> usize {
+        self.axes.iter().map(|axis| axis.extent).product()
+    }
+
+    /// Orders the axes, and fuses those that run on without a break on both sides.
+    fn tidy(mut self) -> Self {
+        self.axes.retain(|axis| axis.extent > 1);
+        self.axes.sort_unstable_by_key(|axis| std::cmp::Reverse(axis.to));
+        self.axes.dedup_by(|inner, outer| {
+            let fuses = (outer.from, outer.to) == (inner.from * inner.extent, inner.to * inner.extent);
+            if fuses {
+                *outer = Axis { extent: outer.extent * inner.extent, ..*inner };
+            }
+            fuses
+        });
+        self
+    }
+
+    /// The same move in parts of `extent` iterations of one axis.
+    pub fn chunks(&self, axis: usize, extent: usize) -> impl Iterator<Item = Self> {
+        let whole = self.axes[axis];
+        (0..whole.extent).step_by(extent).map(move |first| {
+            let mut part = Self { from: self.from.plus(first * whole.from), to: self.to.plus(first * whole.to), ..self.clone() };
+            part.axes[axis].extent = extent.min(whole.extent - first);
+            part.axes.retain(|axis| axis.extent > 1);
+            part
+        })
+    }
+
+    fn is_one_run(&self) -> bool {
+        let size = self.sizes().0;
+        self.steps.is_empty() && self.axes.iter().all(|axis| (axis.from, axis.to) == (size, size))
+    }
+
+    /// From the first byte read to the last.
+    fn span(&self) -> usize {
+        self.sizes().0 + self.axes.iter().map(|axis| (axis.extent - 1) * axis.from).sum::<usize>()
+    }
+}
+
+/// Equally long runs at `first` and at each step of some loops, outermost first.
+#[derive(Debug, Clone)]
+pub struct Runs {
+    pub first: u64,
+    pub length: usize,
+    loops: SmallVec<[(usize, u64); 2]>,
+}
+
+impl Runs {
+    pub fn count(&self) -> usize {
+        self.loops.iter().map(|(extent, _)| extent).product()
+    }
+
+    pub fn offsets(&self) -> impl Iterator<Item = u64> {
+        let step = |(offset, rest): (u64, usize), &(extent, stride): &(usize, u64)| (offset + (rest % extent) as u64 * stride, rest / extent);
+        (0..self.count()).map(move |index| self.loops.iter().rev().fold((self.first, index), step).0)
+    }
+}
+
+/// Reads runs of a source, and lays them end to end.
+pub struct Read<'a> {
+    source: &'a Source,
+    runs: Runs,
+    pub to: Place,
+}
+
+impl Read<'_> {
+    pub fn bytes(&self) -> usize {
+        self.runs.length * self.runs.count()
+    }
+
+    pub fn perform(&self, buffer: &mut [u8]) -> Result<()> {
+        buffer.chunks_mut(self.runs.length).zip(self.runs.offsets()).try_for_each(|(run, offset)| self.source.read_at(run, offset))
+    }
+}
+
+/// One filling of the input buffer, and the moves that empty it.
+#[derive(Default)]
+pub struct Stage<'a> {
+    pub reads: Vec<Read<'a>>,
+    pub moves: Vec<Move<'a>>,
+    pub input: usize,
+}
+
+/// What becomes of a finished tile.
+pub enum Delivery<'a> {
+    Write { sink: &'a dyn Sink, from: Place, length: usize, runs: Runs },
+    /// Into the host's memory, from a GPU.
+    Scatter { at: usize, length: usize, movement: Move<'a> },
+    Compare { starts: [usize; 2], length: usize, differs: &'a Differs<'a> },
+}
+
+pub struct Batch<'a> {
+    pub stages: Vec<Stage<'a>>,
+    pub deliveries: Vec<Delivery<'a>>,
+    pub bytes: u64,
+    limits: Limits,
+    output: usize,
+    /// Moves whose source has to be read first. They come `from` an offset in it.
+    wanted: Vec<(&'a Source, Move<'a>)>,
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(limits: Limits) -> Self {
+        Self { stages: vec![Stage::default()], deliveries: vec![], bytes: 0, limits, output: 0, wanted: vec![] }
+    }
+
+    /// The box of size `shape` at `start`, in each of `tasks`.
+    pub fn plan(tasks: &[&'a Task<'a>], start: &[u64], shape: &[u64], limits: Limits) -> Self {
+        let mut batch = Self::new(limits);
+        tasks.iter().for_each(|task| batch.add(task, start, shape));
+        batch.plan_reads();
+        batch
+    }
+
+    /// The time that its I/O takes, in bytes read.
+    pub fn cost(&self) -> usize {
+        let reads = self.stages.iter().flat_map(|stage| &stage.reads).map(|read| read.bytes() + read.runs.count() * call_cost(read.source));
+        let writes = self.deliveries.iter().map(|delivery| if let Delivery::Write { runs, .. } = delivery { runs.count() << 14 } else { 0 });
+        reads.chain(writes).sum()
+    }
+
+    pub fn add(&mut self, task: &'a Task<'a>, start: &[u64], shape: &[u64]) {
+        let first = &task.tensors()[0];
+        let size = first.dtype.size() as usize;
+        let length = shape.iter().product::<u64>() as usize * size;
+        let dense: Vec<usize> = dense_strides(shape).iter().map(|&stride| stride as usize * size).collect();
+        let assemble = |batch: &mut Self, tensor: &'a Tensor<Source>| {
+            let at = batch.output;
+            batch.output = (at + length).next_multiple_of(ALIGNMENT);
+            batch.gather(tensor, start, shape, Place::Output(at), &dense);
+            at
+        };
+        self.bytes += length as u64;
+        let delivery = match task {
+            Task::Compare { tensors: [a, b], differs } => {
+                Delivery::Compare { starts: [assemble(self, a), assemble(self, b)], length, differs: &**differs }
+            }
+            Task::Write { tensor, target: Target::Sink(sink) } => {
+                let from = self.contiguous_in_host(tensor, start, shape, &dense).unwrap_or_else(|| Place::Output(assemble(self, tensor)));
+                Delivery::Write { sink: &**sink, from, length, runs: runs_of_box(tensor.shape(), start, shape, size as u64) }
+            }
+            Task::Write { tensor, target: Target::Memory { address, strides, device, .. } } => {
+                let to = Place::Address(address + start.iter().zip(strides).map(|(&at, stride)| at as usize * stride).sum::<usize>());
+                if *device == self.limits.device {
+                    return self.gather(tensor, start, shape, to, strides);
+                }
+                let axes = (0..shape.len()).map(|k| Axis { extent: shape[k] as usize, from: dense[k], to: strides[k] }).collect();
+                let at = assemble(self, tensor);
+                Delivery::Scatter { at, length, movement: Move { from: Place::Output(at), to, axes, dtype: tensor.dtype, steps: &[] }.tidy() }
+            }
+        };
+        self.deliveries.push(delivery);
+    }
+
+    /// Where the box is, if it can be written straight from the caller's memory.
+    fn contiguous_in_host(&self, tensor: &Tensor<Source>, start: &[u64], shape: &[u64], dense: &[usize]) -> Option<Place> {
+        let Source::Memory(region) = &tensor.view.pieces.first()?.source.data else { return None };
+        let moves = moves(tensor, start, shape, Place::Output(0), dense);
+        let [(Source::Memory(_), only)] = moves.as_slice() else { return None };
+        let is_plain = region.device == Device::Cpu && tensor.view.pieces.len() == 1 && only.is_one_run();
+        is_plain.then(|| Place::Address(only.from.address(region.address(), 0)))
+    }
+
+    fn gather(&mut self, tensor: &'a Tensor<Source>, start: &[u64], shape: &[u64], to: Place, strides: &[usize]) {
+        for (source, movement) in moves(tensor, start, shape, to, strides) {
+            match source {
+                Source::Memory(region) if region.device == self.limits.device => {
+                    self.stages[0].moves.push(Move { from: Place::Address(movement.from.address(region.address(), 0)), ..movement });
+                }
+                _ => self.wanted.push((source, movement)),
+            }
+        }
+    }
+
+    pub fn plan_reads(&mut self) {
+        let mut wanted = std::mem::take(&mut self.wanted);
+        let offset = |movement: &Move| movement.from.address(0, 0);
+        wanted.sort_by_key(|(source, movement)| (source.identity().0, offset(movement)));
+        let mut rest = wanted.as_slice();
+        while let [(source, first), ..] = rest {
+            // Moves that interleave in their source, as the column slices of one matrix do, share a read.
+            let (start, mut end, mut useful) = (offset(first), offset(first) + 1, 0);
+            let interleaves = |(other, movement): &&(&Source, Move)| {
+                let joins = other.identity().0 == source.identity().0 && offset(movement) < end && movement.dtype == first.dtype;
+                if joins {
+                    end = end.max(offset(movement) + movement.span());
+                    useful += movement.elements() * movement.sizes().0;
+                }
+                joins
+            };
+            let (cluster, later) = rest.split_at(rest.iter().take_while(interleaves).count());
+            rest = later;
+            if cluster.len() > 1 && end - start <= (2 * useful).min(self.limits.input) {
+                let (stage, at) = self.read(source, Runs { first: start as u64, length: end - start, loops: SmallVec::new() });
+                stage.moves.extend(cluster.iter().map(|(_, m)| Move { from: Place::Input(at + offset(m) - start), ..m.clone() }));
+            } else {
+                cluster.iter().for_each(|(source, movement)| self.read_alone(source, movement.clone()));
+            }
+        }
+    }
+
+    fn read_alone(&mut self, source: &'a Source, mut movement: Move<'a>) {
+        let first = movement.from.address(0, 0) as u64;
+        if movement.is_one_run() && self.limits.device == Device::Cpu {
+            let runs = Runs { first, length: movement.span(), loops: SmallVec::new() };
+            return self.stages[0].reads.push(Read { source, runs, to: movement.to });
+        }
+        let mut order: SmallVec<[usize; 4]> = (0..movement.axes.len()).collect();
+        order.sort_unstable_by_key(|&axis| movement.axes[axis].from);
+        let mut runs = Runs { first, length: movement.sizes().0, loops: SmallVec::new() };
+        let mut packed = movement.axes.clone();
+        for &axis in &order {
+            let Axis { extent, from, .. } = movement.axes[axis];
+            // A short gap is cheaper to read than to skip.
+            if runs.loops.is_empty() && from <= runs.length + call_cost(source) {
+                runs.length += (extent - 1) * from;
+            } else {
+                packed[axis].from = runs.length * runs.count();
+                runs.loops.insert(0, (extent, from as u64));
+            }
+        }
+        let (bytes, room) = (runs.length * runs.count(), self.room());
+        if let Some(&outermost) = order.last().filter(|_| bytes > room) {
+            let extent = (movement.axes[outermost].extent / bytes.div_ceil(room)).max(1);
+            let extent = if extent > 32 { extent - extent % 32 } else { extent };
+            return movement.chunks(outermost, extent).for_each(|part| self.read_alone(source, part));
+        }
+        let (stage, at) = self.read(source, runs);
+        (movement.from, movement.axes) = (Place::Input(at), packed);
+        stage.moves.push(movement);
+    }
+
+    /// How much of the input buffer to fill at a time, so that it is still in the cache when it is moved.
+    fn room(&self) -> usize {
+        self.limits.input.min(self.limits.preferred.saturating_mul(2))
+    }
+
+    fn read(&mut self, source: &'a Source, runs: Runs) -> (&mut Stage<'a>, usize) {
+        let bytes = runs.length * runs.count();
+        let used = self.stages[self.stages.len() - 1].input;
+        let mut at = used.next_multiple_of(ALIGNMENT);
+        if used > 0 && at + bytes > self.room() {
+            self.stages.push(Stage::default());
+            at = 0;
+        }
+        let last = self.stages.len() - 1;
+        let stage = &mut self.stages[last];
+        stage.input = at + bytes;
+        stage.reads.push(Read { source, runs, to: Place::Input(at) });
+        (stage, at)
+    }
+}
+
+/// The moves that put a box of `tensor` at `to`. Each comes from `Place::Input` of an offset in its source.
+pub fn moves<'a>(tensor: &'a Tensor<Source>, start: &[u64], shape: &[u64], to: Place, strides: &[usize]) -> Vec<(&'a Source, Move<'a>)> {
+    let pieces = tensor.view.borrowed_window(start, shape).into_iter().map(|piece| {
+        let (term, size) = (piece.source, piece.source.dtype.size());
+        let axes = piece.loops.iter().map(|l| Axis {
+            extent: l.extent as usize,
+            from: (l.stride * size) as usize,
+            to: l.step as usize * strides[l.axis],
+        });
+        let from = Place::Input((term.data.identity().1 + piece.offset * size) as usize);
+        let to = to.plus(piece.start.iter().zip(strides).map(|(&at, stride)| at as usize * stride).sum());
+        (&term.data, Move { from, to, axes: axes.collect(), dtype: term.dtype, steps: &term.steps }.tidy())
+    });
+    pieces.collect()
+}
+
+/// Where a box's rows are in a row-major tensor of shape `whole`.
+fn runs_of_box(whole: &[u64], start: &[u64], shape: &[u64], size: u64) -> Runs {
+    let strides = dense_strides(whole);
+    let cut = (0..shape.len()).rfind(|&axis| shape[axis] != whole[axis]).unwrap_or(0);
+    Runs {
+        first: start.iter().zip(&strides).map(|(at, stride)| at * stride * size).sum(),
+        length: (shape[cut..].iter().product::<u64>() * size) as usize,
+        loops: (0..cut).map(|axis| (shape[axis] as usize, strides[axis] * size)).collect(),
+    }
+}

@@ -1,0 +1,126 @@
+//! Moves on the CPU.
+
+mod convert;
+mod transpose;
+
+pub use convert::numbers;
+
+use super::Lane;
+use super::batch::{Axis, Limits, Move};
+use crate::error::Result;
+use convert::convert;
+
+/// Elements that go through the stack at a time, when a move both reorders and converts.
+const CHUNK: usize = 1024;
+const WIDEST: usize = 16;
+
+pub(super) struct CpuLane {
+    input: Vec<u8>,
+    output: Vec<u8>,
+}
+
+impl CpuLane {
+    /// Pages that no tile touches take no memory.
+    pub fn new(limits: Limits) -> Self {
+        Self { input: vec![0; limits.input], output: vec![0; limits.output] }
+    }
+}
+
+impl Lane for CpuLane {
+    fn buffers(&mut self) -> (&mut [u8], &mut [u8]) {
+        (&mut self.input, &mut self.output)
+    }
+
+    unsafe fn execute(&mut self, moves: &[Move], _: usize) -> Result<()> {
+        let (input, output) = (self.input.as_ptr() as usize, self.output.as_mut_ptr() as usize);
+        for movement in moves {
+            let (from, to) = (movement.from.address(input, output), movement.to.address(input, output));
+            // SAFETY: the caller vouches for every address of the move.
+            unsafe { perform(movement, from as *const u8, to as *mut u8) };
+        }
+        Ok(())
+    }
+
+    fn differ(&mut self, [a, b]: [usize; 2], length: usize) -> Result<bool> {
+        Ok(self.output[a..][..length] != self.output[b..][..length])
+    }
+
+    fn fetch(&mut self, start: usize, length: usize) -> Result<&[u8]> {
+        Ok(&self.output[start..][..length])
+    }
+}
+
+/// # Safety
+/// Every element that the move's axes reach from `from` must be readable, and from `to` writable and not among them.
+pub(super) unsafe fn perform(movement: &Move, from: *const u8, to: *mut u8) {
+    let (size, result_size) = movement.sizes();
+    let single = Axis { extent: 1, from: size, to: result_size };
+    let (&inner, outer) = movement.axes.split_last().unwrap_or((&single, &[]));
+    let across = outer.iter().position(|axis| axis.from == size).filter(|_| inner.from != size && inner.to == result_size);
+    if let Some(across) = across {
+        let others: Vec<Axis> = [&outer[..across], &outer[across + 1..]].concat();
+        // SAFETY: the two axes, at each point of the others, are the move's own elements.
+        each(&others, from, to, &|from, to| unsafe { transposed(movement, outer[across], inner, from, to) });
+    } else if (inner.from, inner.to) == (size, result_size) {
+        // SAFETY: the inner axis is a run on both sides.
+        each(outer, from, to, &|from, to| unsafe { run(movement, inner.extent, from, to) });
+    } else {
+        // SAFETY: the inner axis, at each point of the others, is the move's own elements.
+        each(outer, from, to, &|from, to| unsafe { strided(movement, inner, from, to) });
+    }
+}
+
+fn each(axes: &[Axis], from: *const u8, to: *mut u8, body: &impl Fn(*const u8, *mut u8)) {
+    let Some((axis, inner)) = axes.split_first() else { return body(from, to) };
+    for index in 0..axis.extent {
+        each(inner, from.wrapping_add(index * axis.from), to.wrapping_add(index * axis.to), body);
+    }
+}
+
+/// Moves `count` neighbouring elements.
+unsafe fn run(movement: &Move, count: usize, from: *const u8, to: *mut u8) {
+    let (size, result_size) = movement.sizes();
+    // SAFETY: the caller vouches for both runs, which do not overlap.
+    let (from, to) = unsafe { (std::slice::from_raw_parts(from, count * size), std::slice::from_raw_parts_mut(to, count * result_size)) };
+    if movement.steps.is_empty() { to.copy_from_slice(from) } else { convert(from, movement.dtype, movement.steps, to) }
+}
+
+unsafe fn strided(movement: &Move, axis: Axis, from: *const u8, to: *mut u8) {
+    let (size, result_size) = movement.sizes();
+    if movement.steps.is_empty() {
+        // SAFETY: the caller vouches for the axis.
+        return unsafe { transpose::copy_elements(size, axis, from, to) };
+    }
+    let (mut gathered, mut converted) = ([0u8; CHUNK * 8], [0u8; CHUNK * 8]);
+    for first in (0..axis.extent).step_by(CHUNK) {
+        let extent = CHUNK.min(axis.extent - first);
+        // SAFETY: converted elements have at most 8 bytes, so a chunk fits the buffers; the caller vouches for the axis.
+        unsafe {
+            transpose::copy_elements(size, Axis { extent, to: size, ..axis }, from.add(first * axis.from), gathered.as_mut_ptr());
+            run(movement, extent, gathered.as_ptr(), converted.as_mut_ptr());
+            transpose::copy_elements(result_size, Axis { extent, from: result_size, ..axis }, converted.as_ptr(), to.add(first * axis.to));
+        }
+    }
+}
+
+/// `rows` is contiguous in the source, and `columns` in the destination. Blocks keep both sides in the cache.
+unsafe fn transposed(movement: &Move, rows: Axis, columns: Axis, from: *const u8, to: *mut u8) {
+    const BLOCK: usize = 32;
+    let size = movement.sizes().0;
+    let mut block = [0u8; BLOCK * BLOCK * WIDEST];
+    for row in (0..rows.extent).step_by(BLOCK) {
+        for column in (0..columns.extent).step_by(BLOCK) {
+            let (height, width) = (BLOCK.min(rows.extent - row), BLOCK.min(columns.extent - column));
+            // SAFETY: the block lies inside both axes, for which the caller vouches, and fits `block`.
+            unsafe {
+                let (from, to) = (from.add(row * rows.from + column * columns.from), to.add(row * rows.to + column * columns.to));
+                if movement.steps.is_empty() {
+                    transpose::block(size, height, width, from, columns.from, to, rows.to);
+                    continue;
+                }
+                transpose::block(size, height, width, from, columns.from, block.as_mut_ptr(), BLOCK * size);
+                (0..height).for_each(|line| run(movement, width, block.as_ptr().add(line * BLOCK * size), to.add(line * rows.to)));
+            }
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! A few moves on each of the kernel's paths, which must give the CPU's bytes before a GPU is trusted.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::Gpu;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::runtime::batch::Limits;
+use crate::runtime::{self, Device, Progress, Source, Target, Task};
+use crate::tensor::{Data, Step, Tensor};
+
+pub fn run(gpu: Gpu) -> Result<()> {
+    let mut random = fastrand::Rng::with_seed(0);
+    let source = Source::constant((0..72 * 40 * 4).map(|_| random.u8(..)).collect());
+    let matrix = |dtype, offset, strides: [u64; 2]| Tensor::strided(source.clone(), dtype, offset, &[72, 32], &strides);
+    let tensors = [
+        matrix(DType::BF16, 0, [40, 1]),
+        matrix(DType::U8, 3, [37, 1]),
+        matrix(DType::BF16, 0, [1, 72]),
+        matrix(DType::F32, 0, [1, 73]).cast(DType::F16),
+        matrix(DType::F32, 0, [40, 1]).cast(DType::BF16),
+        matrix(DType::F16, 0, [40, 1]).then(Step::Add(1.0)),
+    ];
+    let mut results: Vec<Vec<u8>> = tensors.iter().map(|tensor| vec![0; tensor.bytes() as usize]).collect();
+    let differences = AtomicUsize::new(0);
+    let mut tasks = Vec::new();
+    for (tensor, result) in tensors.iter().zip(&mut results) {
+        tasks.push(Task::Write { tensor: tensor.clone(), target: Target::slice(result, tensor)? });
+    }
+    for other in [0, 2] {
+        let differs = |_: &[u8], _: &[u8]| {
+            differences.fetch_add(1, Ordering::Relaxed);
+            Ok(())
+        };
+        tasks.push(Task::Compare { tensors: [tensors[0].clone(), tensors[other].clone()], differs: Box::new(differs) });
+    }
+    let limits = Limits { input: 128 << 10, output: 128 << 10, preferred: 128 << 10, device: Device::Cuda(gpu.ordinal) };
+    runtime::run_tiles(&tasks.iter().collect::<Vec<_>>(), 1, limits, &Progress::default(), || gpu.lane(limits))?;
+    drop(tasks);
+    if differences.into_inner() != 1 || tensors.iter().map(runtime::read).collect::<Result<Vec<_>>>()? != results {
+        return Err(err!(Device, "cuda:{} failed its self-test: its results differ from the CPU's", gpu.ordinal)
+            .help("use --device cpu, and report this with the GPU's model and driver"));
+    }
+    Ok(())
+}

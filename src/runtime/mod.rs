@@ -1,0 +1,251 @@
+//! Carries out copies and comparisons within a memory budget. It never sees a tensor's name.
+//!
+//! `tiling` cuts tasks into boxes, `batch` turns a box into reads, strided moves and writes, and a
+//! [`Lane`] of the CPU or of a GPU does the moves.
+
+mod batch;
+pub mod cpu;
+mod cuda;
+#[cfg(test)]
+mod properties;
+mod task;
+mod tiling;
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+pub use task::{Region, Sink, Source, Target, Task};
+
+use crate::error::{Error, Result};
+use crate::tensor::Tensor;
+use crate::{text, threads};
+use batch::{Batch, Delivery, Limits, Move, Place};
+use tiling::Group;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Where tensors are, or where the work on them is done.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// This process's own memory.
+    #[default]
+    Cpu,
+    /// The GPU of that ordinal.
+    Cuda(u32),
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match (text, text::numbers_in(text, "cuda:#")) {
+            ("cpu", _) => Ok(Self::Cpu),
+            ("cuda", _) => Ok(Self::Cuda(0)),
+            (_, Some([ordinal])) => Ok(Self::Cuda(ordinal)),
+            _ => Err(err!(Usage, "unknown device `{text}`").help("use cpu, cuda or cuda:N")),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// Lets another thread watch a job, or stop it. Clones share their state.
+#[derive(Debug, Clone, Default)]
+pub struct Progress(Arc<(AtomicU64, AtomicU64, AtomicBool)>);
+
+impl Progress {
+    /// Bytes done, and bytes known to be needed.
+    pub fn bytes(&self) -> (u64, u64) {
+        (self.0.0.load(Ordering::Relaxed), self.0.1.load(Ordering::Relaxed))
+    }
+
+    /// Makes the job fail soon with [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
+    pub fn cancel(&self) {
+        self.0.2.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn expect(&self, bytes: u64) {
+        self.0.1.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.0.0.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.0.2.load(Ordering::Relaxed) { Err(err!(Interrupted, "interrupted")) } else { Ok(()) }
+    }
+}
+
+/// What a job may use.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Resources {
+    /// The most bytes for all buffers together; 256 MiB by default.
+    pub memory: u64,
+    /// By default one for each core, up to 16.
+    pub threads: Option<usize>,
+    /// Where files are worked on. Tensors that are on a GPU are always handled there.
+    pub device: Device,
+    /// The `CUstream` that orders the caller's work on its GPU tensors; 0 is the default stream.
+    pub stream: usize,
+    /// Shared with whoever watches or cancels the job.
+    pub progress: Progress,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self { memory: 256 << 20, threads: None, device: Device::Cpu, stream: 0, progress: Progress::default() }
+    }
+}
+
+impl Resources {
+    /// Fails if the device cannot be used, before any output is begun.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.memory < 4096 || self.threads == Some(0) {
+            bail!(Usage, "--memory must be at least 4KiB, and --threads at least 1");
+        }
+        if let Device::Cuda(ordinal) = self.device { cuda::Gpu::get(ordinal).map(drop) } else { Ok(()) }
+    }
+
+    /// How many lanes to run, and what each may hold.
+    fn share(&self, device: Device, is_remote: bool) -> (usize, Limits) {
+        let (usual, preferred, largest) = match device {
+            _ if is_remote => (8, 8 * MIB, 16 * MIB),
+            Device::Cpu => (threads::cores().min(16), 512 * KIB, 24 * MIB),
+            // While one lane reads, a second can be on the bus and a third writing.
+            Device::Cuda(_) => (threads::cores().clamp(3, 8), 8 * MIB, 16 * MIB),
+        };
+        let memory = usize::try_from(self.memory).unwrap_or(usize::MAX);
+        let lanes = self.threads.unwrap_or(usual).clamp(1, (memory / (256 * KIB)).max(1));
+        // A GPU's lane has each buffer twice: pinned, and on the device.
+        let each = (memory / lanes / if device == Device::Cpu { 1 } else { 2 }).min(largest);
+        let input = if preferred > MIB { each / 2 } else { each / 3 };
+        (lanes, Limits { input, output: each - input, preferred: preferred.min(input), device })
+    }
+}
+
+/// One thread's buffers, and the processor that moves bytes between them.
+trait Lane {
+    /// Where reads land, and where tiles are put together.
+    fn buffers(&mut self) -> (&mut [u8], &mut [u8]);
+
+    /// Does `moves`, which draw on the first `input` bytes of the input buffer. That buffer is free afterwards.
+    ///
+    /// # Safety
+    /// Every address that the moves reach must be valid, and those written must not be in use elsewhere.
+    unsafe fn execute(&mut self, moves: &[Move], input: usize) -> Result<()>;
+
+    /// Whether two ranges of the output buffer differ.
+    fn differ(&mut self, starts: [usize; 2], length: usize) -> Result<bool>;
+
+    /// A range of the output buffer, with all moves done.
+    fn fetch(&mut self, start: usize, length: usize) -> Result<&[u8]>;
+}
+
+/// Runs all of `tasks`, in no particular order.
+pub fn run(tasks: &[Task], resources: &Resources) -> Result<()> {
+    let mut tasks: Vec<&Task> = tasks.iter().filter(|task| task.bytes() > 0).collect();
+    let mut devices = tasks.iter().flat_map(|task| task.devices()).filter(|device| *device != Device::Cpu);
+    let device = devices.next().unwrap_or(resources.device);
+    if let Some(other) = devices.find(|other| *other != device) {
+        return Err(err!(Usage, "tensors are on both {device} and {other}").help("move them to one GPU"));
+    }
+    let (lanes, limits) = resources.share(device, tasks.iter().any(|task| task.is_remote()));
+    match device {
+        Device::Cpu => run_tiles(&tasks, lanes, limits, &resources.progress, || Ok(cpu::CpuLane::new(limits))),
+        Device::Cuda(ordinal) => {
+            let gpu = cuda::Gpu::get(ordinal)?;
+            tasks = gpu.run_resident(tasks, resources)?;
+            run_tiles(&tasks, lanes, limits, &resources.progress, || gpu.lane(limits))
+        }
+    }
+}
+
+fn run_tiles<L: Lane>(
+    tasks: &[&Task],
+    lanes: usize,
+    limits: Limits,
+    progress: &Progress,
+    lane: impl Fn() -> Result<L> + Sync,
+) -> Result<()> {
+    let groups = tiling::group(tasks, limits);
+    let ends: Vec<usize> = groups.iter().scan(0, |end, group| {
+        *end += group.tiles();
+        Some(*end)
+    }).collect();
+    threads::for_each(ends.last().copied().unwrap_or(0), lanes, lane, |lane, tile| {
+        progress.check()?;
+        let index = ends.partition_point(|end| *end <= tile);
+        let group: &Group = &groups[index];
+        let (start, shape) = group.tile(tile + group.tiles() - ends[index]);
+        let batch = Batch::plan(&group.tasks, &start, &shape, limits);
+        run_batch(&batch, lane)?;
+        progress.advance(batch.bytes);
+        Ok(())
+    })
+}
+
+fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
+    for stage in &batch.stages {
+        let (input, output) = lane.buffers();
+        for read in &stage.reads {
+            read.perform(match read.to {
+                Place::Input(at) => &mut input[at..][..read.bytes()],
+                Place::Output(at) => &mut output[at..][..read.bytes()],
+                // SAFETY: this is a run inside a target's region, which `Target::memory` checked, and in this tile alone.
+                Place::Address(at) => unsafe { std::slice::from_raw_parts_mut(at as *mut u8, read.bytes()) },
+            })?;
+        }
+        // SAFETY: moves stay inside this lane's buffers and the tasks' regions, and tiles do not overlap.
+        unsafe { lane.execute(&stage.moves, stage.input)? };
+    }
+    for delivery in &batch.deliveries {
+        match delivery {
+            Delivery::Write { sink, from, length, runs } => {
+                let bytes = match *from {
+                    // SAFETY: this is a run inside a source's region, which lives as long as its task.
+                    Place::Address(at) => unsafe { std::slice::from_raw_parts(at as *const u8, *length) },
+                    Place::Input(at) | Place::Output(at) => lane.fetch(at, *length)?,
+                };
+                bytes.chunks(runs.length).zip(runs.offsets()).try_for_each(|(run, offset)| sink.write_at(run, offset))?;
+            }
+            Delivery::Scatter { at, length, movement } => {
+                let tile = lane.fetch(*at, *length)?;
+                // SAFETY: the move reads this dense tile, and writes its own box of a checked target.
+                unsafe { cpu::perform(movement, tile.as_ptr(), movement.to.address(0, 0) as *mut u8) };
+            }
+            Delivery::Compare { starts, length, differs } => {
+                if lane.differ(*starts, *length)? {
+                    let both = lane.fetch(starts[0], starts[1] - starts[0] + length)?;
+                    differs(&both[..*length], &both[both.len() - length..])?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The bytes of a tensor that is small enough to hold.
+pub fn read(tensor: &Tensor<Source>) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; tensor.bytes() as usize];
+    let task = Task::Write { tensor: tensor.clone(), target: Target::slice(&mut bytes, tensor)? };
+    run(&[task], &Resources { threads: Some(1), memory: 4 * tensor.bytes().max(1024), ..Resources::default() })?;
+    Ok(bytes)
+}
+
+/// The same, as numbers. Types that mapc cannot cast give nothing.
+pub fn read_numbers(tensor: &Tensor<Source>) -> Result<Vec<f64>> {
+    Ok(cpu::numbers(&read(tensor)?, tensor.dtype).collect())
+}

@@ -1,0 +1,113 @@
+//! Writes a distributed checkpoint with one chunk for each tensor. The loader reshards it.
+
+use serde_json::{Value, json};
+
+use crate::dtype::DType;
+use crate::format::pickle::Py;
+use crate::format::{size_of, torch};
+use crate::mesh::Rank;
+use crate::store::{Content, Group, Optimizer, OutputFile};
+use crate::tensor::Tensor;
+
+macro_rules! class {
+    ($name:literal) => {
+        concat!("torch.distributed.checkpoint.", $name)
+    };
+}
+
+/// A tensor or another object, under the nested keys that lead to it.
+type Item = (Vec<Py>, Py);
+
+/// `{"model": ..., "optimizer": ...}`, as `get_state_dict` makes them.
+pub fn write_model(content: &Content, largest: u64) -> Vec<OutputFile> {
+    let tensors = content.tensors_of(Rank::default());
+    let names: Vec<&str> = tensors.iter().map(|(name, _)| name.as_str()).collect();
+    let mut items: Vec<Item> = tensors.iter().map(|(name, tensor)| (vec!["model".into(), Py::Text(name.clone())], Py::Tensor(tensor.clone()))).collect();
+    items.extend(content.optimizer.iter().flat_map(|optimizer| optimizer_items(optimizer, &names)));
+    items.extend(content.step.map(|step| (vec!["step".into()], step.into())));
+    write("", items, largest)
+}
+
+fn optimizer_items(optimizer: &Optimizer, weights: &[&str]) -> Vec<Item> {
+    let (mut items, mut stateful) = (Vec::<Item>::new(), std::collections::HashSet::new());
+    let step = Tensor::computed(&[optimizer.step.unwrap_or(0) as f64], DType::F32, &[]);
+    for (slot, moment) in &optimizer.moments.tensors {
+        let Some((weight, which)) = slot.name.rsplit_once('.') else { continue };
+        let path = |last: &str| ["optimizer", "state", weight, last].map(Py::from).to_vec();
+        items.push((path(which), Py::Tensor(moment.clone())));
+        items.extend(stateful.insert(weight).then(|| (path("step"), Py::Tensor(step.clone()))));
+    }
+    let all = Group { members: weights.iter().filter(|name| stateful.contains(**name)).map(|name| name.to_string()).collect(), ..Group::default() };
+    let groups = if optimizer.groups.is_empty() { std::slice::from_ref(&all) } else { &optimizer.groups };
+    for (index, group) in groups.iter().enumerate() {
+        // The loader wants every setting that torch's AdamW has, which other optimizers' groups lack.
+        let mut settings = json!({
+            "lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0, "amsgrad": false, "maximize": false,
+            "foreach": null, "capturable": false, "differentiable": false, "fused": null, "decoupled_weight_decay": true,
+        });
+        group.settings.iter().for_each(|(key, value)| settings[key] = value.clone());
+        settings["initial_lr"] = group.settings.get("initial_lr").unwrap_or(&settings["lr"]).clone();
+        settings["params"] = json!(if group.members.is_empty() { &all.members } else { &group.members });
+        for (key, value) in settings.as_object().into_iter().flatten() {
+            let value = match value {
+                Value::Array(pair) if key == "betas" => Py::Tuple(pair.iter().map(Py::from).collect()),
+                other => other.into(),
+            };
+            items.push((vec!["optimizer".into(), "param_groups".into(), (index as u64).into(), key.as_str().into()], value));
+        }
+    }
+    items
+}
+
+/// The files in the folder `prefix`, with `.metadata` last.
+pub fn write(prefix: &str, items: Vec<Item>, largest: u64) -> Vec<OutputFile> {
+    let (mut files, mut size) = (Vec::<OutputFile>::new(), 0);
+    let (mut described, mut places, mut paths) = (Vec::new(), Vec::new(), Vec::new());
+    for (path, value) in items {
+        let words = path.iter().map(|key| match key {
+            Py::Int(index) => index.to_string(),
+            Py::Text(text) => text.clone(),
+            _ => String::new(),
+        });
+        let (key, parts) = (Py::Text(words.collect::<Vec<_>>().join(".")), torch::save(&value));
+        let length = size_of(&parts);
+        if files.is_empty() || size + length > largest {
+            files.push(OutputFile { name: format!("{prefix}__{}_0.distcp", files.len()), parts: vec![] });
+            size = 0;
+        }
+        let last = files.len() - 1;
+        files[last].parts.extend(parts);
+        let (description, start) = describe(&value);
+        let index = Py::object(class!("metadata.MetadataIndex"), [("fqn", key.clone()), ("index", Py::None), ("offset", start)]);
+        let place = [("relative_path", files[last].name[prefix.len()..].into()), ("offset", size.into()), ("length", length.into())];
+        places.push((index, Py::object(class!("filesystem._StorageInfo"), place)));
+        described.push((key.clone(), description));
+        paths.push((key, Py::Tuple(path)));
+        size += length;
+    }
+    let metadata = Py::object(class!("metadata.Metadata"), [
+        ("state_dict_metadata", Py::Dict(described)),
+        ("planner_data", Py::Dict(paths)),
+        ("storage_data", Py::Dict(places)),
+        ("storage_meta", Py::None),
+        ("version", Py::None),
+    ]);
+    files.push(OutputFile::bytes(format!("{prefix}.metadata"), metadata.dumps(&mut |_| Py::None)));
+    files
+}
+
+/// An item's metadata, and the start of its chunk.
+fn describe(value: &Py) -> (Py, Py) {
+    let Py::Tensor(tensor) = value else { return (Py::object(class!("metadata.BytesStorageMetadata"), []), Py::None) };
+    let (start, size) = (Py::size(&vec![0; tensor.shape().len()]), Py::size(tensor.shape()));
+    let properties = Py::Tuple(vec![
+        Py::Global(format!("torch.{}", tensor.dtype)),
+        Py::Call("torch.serialization._get_layout", vec!["torch.strided".into()]),
+        Py::Bool(false),
+        Py::Call(class!("metadata._MEM_FORMAT_ENCODING"), vec![Py::Int(0)]),
+        Py::Bool(false),
+    ]);
+    let chunk = Py::object(class!("metadata.ChunkStorageMetadata"), [("offsets", start.clone()), ("sizes", size.clone())]);
+    let properties = Py::Object(class!("metadata.TensorProperties"), Box::new(properties));
+    (Py::object(class!("metadata.TensorStorageMetadata"), [("properties", properties), ("size", size), ("chunks", Py::List(vec![chunk]))]), start)
+}

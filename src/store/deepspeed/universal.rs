@@ -1,0 +1,64 @@
+//! Universal checkpoints: `zero/<parameter>/` holds the whole master weight and moments, each in a file.
+
+use indexmap::IndexMap;
+
+use super::zero::parameter_shapes;
+use crate::error::Result;
+use crate::format::Entry;
+use crate::format::torch::TorchFile;
+use crate::io::Location;
+use crate::mesh::Mesh;
+use crate::store::{Checkpoint, Group, MOMENTS, Optimizer, Request, Tensors, missing_files, state};
+use crate::threads;
+
+pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Checkpoint> {
+    let zero = folder.join("zero");
+    let open = |path: &str| TorchFile::open(request.inputs.open(&zero.join(path))?, request.inputs);
+    let names: Vec<String> = zero.list()?.into_iter().filter(|entry| entry.is_folder).map(|entry| entry.name).collect();
+    let buffers = parameter_shapes(model).unwrap_or_default();
+    let absent = buffers.iter().flatten().filter(|(name, _)| names.binary_search(name).is_err());
+    missing_files(&zero, absent.map(|(name, _)| name.clone()))?;
+    let read_all = |what: &str| {
+        threads::map(&names, |name| {
+            let file = open(&format!("{name}/{what}.pt"))?;
+            let wrapped = file.root().get("param");
+            Ok((name.clone(), file.tensor(if wrapped.is_none() { file.root() } else { wrapped }, name)?))
+        })
+    };
+
+    // Buffers and frozen parameters are only in the model file.
+    let mut entries: IndexMap<String, Entry> = state::entries(model, model.root().get("module"))?.into_iter().collect();
+    let shapes: IndexMap<&str, &[u64]> = buffers.iter().flatten().map(|(name, shape)| (name.as_str(), shape.as_slice())).collect();
+    // From stage 3, tensors are left flat.
+    let unflatten = |(name, tensor): (String, crate::format::Stored)| match shapes.get(name.as_str()) {
+        Some(shape) if tensor.shape() == [shape.iter().product::<u64>()] => Ok((name, tensor.reshape(shape)?)),
+        _ => Ok::<_, crate::Error>((name, tensor)),
+    };
+    for master in read_all("fp32")? {
+        let (name, tensor) = unflatten(master)?;
+        entries.insert(name, Entry::Whole(tensor));
+    }
+    for (alias, owner) in model.root().get("shared_params").pairs().filter_map(|(alias, owner)| alias.text().zip(owner.text())) {
+        entries.extend(entries.get(owner).cloned().map(|entry| (alias.into(), entry)));
+    }
+    let mut checkpoint = Checkpoint::new("deepspeed", "DeepSpeed's universal format", Mesh::WHOLE, Tensors::default());
+    entries.into_iter().try_for_each(|(name, entry)| checkpoint.weights.add(name.as_str().into(), entry, model.name()))?;
+    checkpoint.step = model.root().get("global_steps").count();
+
+    if let Some(first) = names.first().filter(|_| request.optimizer) {
+        let step = open(&format!("{first}/step.pt")).and_then(|file| file.counter(file.root())).unwrap_or_default();
+        let mut optimizer = Optimizer { kind: "deepspeed", step: step.or(checkpoint.step), ..Optimizer::default() };
+        for moment in MOMENTS {
+            for pair in read_all(moment)? {
+                let (name, tensor) = unflatten(pair)?;
+                optimizer.moments.tensors.insert(format!("{name}.{moment}").as_str().into(), tensor);
+            }
+        }
+        let settings = open("optimizer_state.pt")?;
+        let groups = settings.root().get("param_groups").items().zip(&buffers);
+        let groups = groups.map(|(group, shapes)| Group { members: shapes.iter().map(|(name, _)| name.clone()).collect(), ..Group::read(group) });
+        optimizer.groups = groups.collect();
+        checkpoint.optimizer = Some(optimizer);
+    }
+    Ok(checkpoint)
+}

@@ -1,0 +1,183 @@
+//! What sets of files mean: ranks, partitions, chunks and wrappers. All that a checkpoint records about itself.
+
+mod assembly;
+mod companions;
+mod dcp;
+mod deepspeed;
+mod detect;
+mod folder;
+mod megatron;
+mod optimizer;
+mod ranks;
+pub mod save;
+mod state;
+mod write;
+
+use indexmap::IndexMap;
+use serde_json::Value;
+
+pub use assembly::Tensors;
+pub use companions::is_part_of_checkpoint;
+pub use optimizer::{Group, MOMENTS, Optimizer};
+pub use write::{Content, Kind, OutputFile};
+
+use crate::compile::Listing;
+use crate::error::{Diagnostic, Error, Result};
+use crate::io::{Inputs, Location};
+use crate::mesh::{Mesh, Slot};
+use crate::{format, text};
+
+/// How to open a checkpoint.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub inputs: &'a Inputs,
+    pub optimizer: bool,
+    /// The key under which the weights are.
+    pub select: Option<&'a str>,
+    /// Degrees that the user states: tp, pp and ep.
+    pub stated: [Option<u32>; 3],
+}
+
+#[derive(Clone, Default)]
+pub struct Checkpoint {
+    /// The name that maps know the store by.
+    pub store: &'static str,
+    pub description: String,
+    /// How its tensors are spread, and how the model was when it was saved.
+    pub mesh: Mesh,
+    pub degrees: Mesh,
+    /// The files do not tell tensor-parallel ranks from data-parallel ones, so `mesh.tp` counts both.
+    pub tp_is_open: bool,
+    pub weights: Tensors,
+    pub optimizer: Option<Optimizer>,
+    pub step: Option<u64>,
+    pub config: Value,
+    pub args: Value,
+    /// The tokenizer's files and their like.
+    pub companions: Vec<Location>,
+    /// The plan that a trainer saved it with.
+    pub plan: Option<Vec<u8>>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+impl Checkpoint {
+    fn new(store: &'static str, description: impl Into<String>, mesh: Mesh, weights: Tensors) -> Self {
+        Self { store, description: description.into(), mesh, degrees: mesh, weights, ..Self::default() }
+    }
+
+    pub fn in_memory(mesh: Mesh, tensors: IndexMap<Slot, format::Stored>) -> Self {
+        Self::new("memory", "tensors in memory", mesh, Tensors { tensors, ..Tensors::default() })
+    }
+
+    /// Reads headers alone. With `own_config`, a config beside the checkpoint is not looked at.
+    pub fn open(location: &Location, request: Request, own_config: bool) -> Result<Self> {
+        let (mut checkpoint, folder) = detect::open(location, request)?;
+        if checkpoint.weights.tensors.is_empty() {
+            return Err(err!(Checkpoint, "{location} holds no tensors").help("check the path, or name the weights' key with --select"));
+        }
+        if request.optimizer && checkpoint.optimizer.is_none() {
+            checkpoint.optimizer = Some(optimizer::beside(&folder, &checkpoint, request)?);
+        }
+        checkpoint.remove_wrappers()?;
+        checkpoint.weights.mark_placeholders(&folder);
+        checkpoint.check_stated(request.stated)?;
+        let config;
+        (config, checkpoint.companions) = companions::find(&folder)?;
+        if let Some(config) = config.filter(|_| !own_config && checkpoint.plan.is_none()) {
+            checkpoint.config = format::config::read(&config)?;
+        }
+        Ok(checkpoint)
+    }
+
+    fn check_stated(&mut self, stated: [Option<u32>; 3]) -> Result<()> {
+        let degrees = [("tp", &mut self.degrees.tp), ("pp", &mut self.degrees.pp), ("ep", &mut self.degrees.ep)];
+        for ((axis, found), stated) in degrees.into_iter().zip(stated) {
+            match stated {
+                // Its tensors are global, and only the padding depends on the degrees.
+                Some(stated) if self.store == "torch_dist" => *found = stated,
+                Some(stated) if stated != *found => {
+                    return Err(err!(Usage, "--from-{axis} is {stated}, but the checkpoint has {axis} {found}").help("leave the option out"));
+                }
+                _ => {}
+            }
+        }
+        self.degrees.checked().map(drop)
+    }
+
+    pub fn listing(&self) -> Listing {
+        Listing::new(self.mesh, self.weights.tensors.iter().map(|(slot, tensor)| (slot, tensor.shape())))
+    }
+
+    /// Takes `tp` ranks as tensor-parallel, and the others as copies of them.
+    pub fn with_tp(&self, tp: u32) -> Result<Self> {
+        let mut weights = Tensors { tensors: IndexMap::new(), ..self.weights.clone() };
+        for (slot, tensor) in &self.weights.tensors {
+            let own = Slot::new(&slot.name, crate::Rank { tp: slot.rank.tp % tp, ..slot.rank });
+            weights.insert(own, tensor.clone(), &format!("data-parallel copy {}", slot.rank.tp / tp))?;
+        }
+        let mesh = Mesh { tp, ..self.mesh };
+        Ok(Self { mesh, degrees: mesh, tp_is_open: false, weights, ..self.clone() })
+    }
+
+    /// The first part of every name, as a trainer's own module adds it, and the checkpoint without it.
+    pub fn without_common_prefix(&self) -> Option<(String, Self)> {
+        let prefix = format!("{}.", self.weights.tensors.first()?.0.name.split_once('.')?.0);
+        let mut bare = self.weights.names().all(|name| name.starts_with(&prefix)).then(|| self.clone())?;
+        bare.rename(&|name| name.strip_prefix(&prefix).unwrap_or(name).into()).ok().map(|()| (prefix, bare))
+    }
+
+    fn remove_wrappers(&mut self) -> Result<()> {
+        const ANYWHERE: [&str; 4] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"];
+        if self.weights.names().any(|name| ANYWHERE.iter().any(|mark| name.contains(mark))) {
+            self.rename(&|name| name.split('.').filter(|part| !ANYWHERE.contains(part)).collect::<Vec<_>>().join("."))?;
+        }
+        while self.plan.is_none() && self.weights.names().all(|name| name.starts_with("module.")) {
+            self.rename(&|name| name.strip_prefix("module.").unwrap_or(name).into())?;
+        }
+        if let Some(flat) = self.weights.names().find(|name| name.ends_with("_flat_param")) {
+            return Err(err!(Checkpoint, "{flat} is one of FSDP's flat parameters, which record no names or shapes")
+                .help("save with StateDictType.SHARDED_STATE_DICT or FULL_STATE_DICT"));
+        }
+        Ok(())
+    }
+
+    fn rename(&mut self, rename: &dyn Fn(&str) -> String) -> Result<()> {
+        self.weights.rename(rename)?;
+        self.optimizer.as_mut().map_or(Ok(()), |optimizer| optimizer.rename(rename))
+    }
+
+    /// One error for each kind of fault among the tensors that `matters`.
+    pub fn faults(&self, matters: impl Fn(&str) -> bool) -> Vec<Error> {
+        let mut kinds = IndexMap::<&str, (&Error, indexmap::IndexSet<&str>)>::new();
+        for (slot, fault) in self.weights.faults.iter().filter(|(slot, _)| matters(&slot.name)) {
+            kinds.entry(fault.message()).or_insert((fault, Default::default())).1.insert(&slot.name);
+        }
+        let worded = kinds.into_values().map(|(fault, names)| match names.len() {
+            1 => fault.clone().about(names[0]),
+            n => fault.clone().about(names[0]).note(format!("so it is with {n} tensors: {}", text::list_folded(names, 4))),
+        });
+        worded.collect()
+    }
+}
+
+/// Refuses files that were saved at different steps.
+fn one_step<'a>(steps: impl IntoIterator<Item = (&'a str, Option<u64>)>, field: &str) -> Result<Option<u64>> {
+    let mut steps = steps.into_iter().filter_map(|(file, step)| Some((file, step?)));
+    let Some((first, step)) = steps.next() else { return Ok(None) };
+    match steps.find(|(_, other)| *other != step) {
+        None => Ok(Some(step)),
+        Some((file, other)) => Err(err!(Checkpoint, "the files are from different steps: {field} is {step} in one and {other} in another")
+            .note(format!("step {step}: {first}"))
+            .note(format!("step {other}: {file}"))
+            .help("a save was interrupted or overwritten; use a checkpoint whose files are all from one step")),
+    }
+}
+
+fn missing_files(folder: &Location, names: impl IntoIterator<Item = String>) -> Result<()> {
+    let mut names = names.into_iter().peekable();
+    if names.peek().is_none() {
+        return Ok(());
+    }
+    Err(err!(Checkpoint, "{folder} lacks {}", text::list(names, 6))
+        .help("every rank must save, not only rank 0; if each machine has its own disk, copy all their files into one folder"))
+}

@@ -1,0 +1,164 @@
+//! Adam's state: its moments, its step and its groups' settings.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::state::StateFile;
+use super::{Checkpoint, Request, Tensors, folder, one_step, ranks};
+use crate::error::{Error, Result};
+use crate::format::pickle::Ref;
+use crate::format::torch::TorchFile;
+use crate::format::{Stored, safetensors};
+use crate::io::Location;
+use crate::mesh::{Mesh, Rank, Slot};
+use crate::text;
+
+pub const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Group {
+    /// The learning rate and its kin.
+    pub settings: Map<String, Value>,
+    /// Names, or positions as text.
+    pub members: Vec<String>,
+}
+
+impl Group {
+    pub fn read(group: Ref) -> Self {
+        let mut settings = group.plain_fields();
+        settings.retain(|key, _| !["params", "param_names"].contains(&key.as_str()));
+        Self { settings, members: group.get("params").items().filter_map(Ref::key).collect() }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Optimizer {
+    /// The name that maps know it by.
+    pub kind: &'static str,
+    /// Each is `<weight>.exp_avg` or `<weight>.exp_avg_sq`, where the weight may be given by its position.
+    pub moments: Tensors,
+    pub groups: Vec<Group>,
+    pub step: Option<u64>,
+}
+
+/// From a path such as `optimizer.state.<weight>.exp_avg`, the part after `state`.
+pub fn moment_name(path: &str) -> Option<String> {
+    let (weight, moment) = path.rsplit_once('.').filter(|(_, moment)| MOMENTS.contains(moment))?;
+    let named = weight.strip_prefix("state.").or_else(|| Some(weight.split_once(".state.")?.1));
+    named.or(text::is_number(weight).then_some(weight)).map(|weight| format!("{weight}.{moment}"))
+}
+
+pub fn unusable(why: impl std::fmt::Display) -> Error {
+    err!(Checkpoint, "cannot carry the optimizer's state: {why}").help("convert the weights alone, without --optimizer")
+}
+
+impl Optimizer {
+    pub(super) fn from_files(kind: &'static str, files: &mut [StateFile], mesh: Mesh) -> Result<Self> {
+        if mesh != Mesh::WHOLE {
+            return Err(unusable("each rank's file lists its state by position, without names"));
+        }
+        let step = one_step(files.iter().map(|file| (file.name.as_str(), file.optimizer_step)), "Adam's step")?;
+        let mut optimizer = Self { kind, step, groups: files.first().map(|file| file.groups.clone()).unwrap_or_default(), ..Self::default() };
+        let entries = files.iter_mut().map(|file| (file.name.clone(), std::mem::take(&mut file.moments)));
+        optimizer.moments.add_files(Rank::default(), entries.collect())?;
+        Ok(optimizer)
+    }
+
+    fn weights(&self) -> impl Iterator<Item = &str> {
+        self.moments.names().filter_map(|name| name.strip_suffix(".exp_avg"))
+    }
+
+    pub fn get(&self, weight: &Slot, moment: &str) -> Option<&Stored> {
+        self.moments.tensors.get(&Slot::new(format!("{}.{moment}", weight.name), weight.rank))
+    }
+
+    pub(super) fn rename(&mut self, rename: &dyn Fn(&str) -> String) -> Result<()> {
+        self.groups.iter_mut().flat_map(|group| &mut group.members).for_each(|name| *name = rename(name));
+        self.moments.rename(rename)
+    }
+
+    /// Gives every moment its weight's name, and checks that it fits. `order` is the model's parameters.
+    pub fn resolve(mut self, weights: &Tensors, order: &[&str]) -> Result<Self> {
+        if self.weights().all(text::is_number) {
+            let count = self.weights().count();
+            match &self.groups[..] {
+                [group] if (group.members.len(), count) == (order.len(), order.len()) => {}
+                [_] => return Err(unusable(format!("it has {count} unnamed entries, and the model {} parameters", order.len()))),
+                groups => return Err(unusable(format!("it is stored by position in {} groups, whose members are not named", groups.len()))),
+            }
+            let names: std::collections::HashMap<String, &str> = self.groups[0].members.iter().cloned().zip(order.iter().copied()).collect();
+            self.rename(&|name| {
+                let (position, rest) = name.split_at(name.find('.').unwrap_or(name.len()));
+                format!("{}{rest}", names.get(position).unwrap_or(&position))
+            })?;
+        }
+        if let Some((slot, fault)) = self.moments.faults.first() {
+            return Err(fault.clone().about(&slot.name));
+        }
+        for (slot, moment) in &self.moments.tensors {
+            let weight = Slot::new(slot.name.rsplit_once('.').map_or("", |(weight, _)| weight), slot.rank);
+            if weights.tensors.get(&weight).is_none_or(|weight| weight.shape() != moment.shape()) {
+                return Err(unusable(format!("{} {:?} fits no weight of that name", slot.name, moment.shape())));
+            }
+            if MOMENTS.iter().any(|moment| self.get(&weight, moment).is_none()) {
+                return Err(unusable(format!("{} has only one of Adam's two moments", weight.name)));
+            }
+        }
+        Ok(self)
+    }
+
+    /// The name of the file in which mapc keeps one rank's moments.
+    pub(super) fn file_name(rank: Rank, mesh: Mesh) -> String {
+        let Rank { tp, pp, ep, vp } = rank;
+        if mesh == Mesh::WHOLE { "optimizer.safetensors".into() } else { format!("optimizer-tp{tp}-pp{pp}-ep{ep}-vp{vp}.safetensors") }
+    }
+}
+
+/// The optimizer's state in files of its own, in `folder` or in one below it.
+pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> Result<Optimizer> {
+    let about_optimizer = |place: &Location| Ok::<_, Error>(place.list()?.into_iter().filter(|entry| entry.name.contains("optim") && !entry.name.starts_with('.')));
+    let below = about_optimizer(folder)?.filter(|entry| entry.is_folder).map(|entry| folder.join(&entry.name));
+    for place in [folder.clone()].into_iter().chain(below) {
+        let names: Vec<String> = about_optimizer(&place)?.filter(|entry| !entry.is_folder).map(|entry| entry.name).collect();
+        let (mut groups, mut kind) = (None, "torch");
+        let files = if let Some(optimizer) = own(&place, &names, checkpoint.mesh, request)? {
+            return Ok(optimizer);
+        } else if let Some(index) = names.iter().find(|name| name.ends_with(".index.json")) {
+            let index = folder::Index::read(&place, index)?;
+            let name = index.metadata["param_groups"].as_str().unwrap_or("pytorch_optim_group.bin");
+            let file = TorchFile::open(request.inputs.open(&place.join_untrusted(name, &index.location)?)?, request.inputs)?;
+            (groups, kind) = (Some(file.root().items().map(Group::read).collect()), "booster");
+            index.files
+        } else {
+            let names: Vec<&str> = names.iter().map(String::as_str).filter(|name| folder::has_weights_extension(name)).collect();
+            match (ranks::Series::find(&names).first(), &names[..]) {
+                (Some(series), _) => series.files(&place)?,
+                (None, [name]) => vec![place.join(name)],
+                _ => continue,
+            }
+        };
+        let mut optimizer = Optimizer::from_files(kind, &mut StateFile::read_all(&files, request, false)?, checkpoint.mesh)?;
+        if !optimizer.moments.tensors.is_empty() {
+            optimizer.groups = groups.unwrap_or(optimizer.groups);
+            return Ok(optimizer);
+        }
+    }
+    Err(unusable(format!("{folder} has no Adam moments that can be tied to the weights ({})", checkpoint.description)))
+}
+
+/// The files that mapc itself writes.
+fn own(folder: &Location, names: &[String], mesh: Mesh, request: Request) -> Result<Option<Optimizer>> {
+    let mut optimizer = Optimizer { kind: "named", ..Optimizer::default() };
+    for name in names {
+        let numbers = text::numbers_in(name, "optimizer-tp#-pp#-ep#-vp#.safetensors");
+        let Some([tp, pp, ep, vp]) = numbers.or((name == "optimizer.safetensors").then_some([0; 4])) else { continue };
+        let contents = safetensors::read(&request.inputs.open(&folder.join(name))?)?;
+        let field = |key: &str| contents.metadata.get(key).and_then(Value::as_str).unwrap_or_default();
+        optimizer.step = field("step").parse().ok();
+        optimizer.groups = serde_json::from_str(field("groups")).unwrap_or_default();
+        // DeepSpeed's layer files do not say which stage has them.
+        let rank = Rank { tp, pp: if mesh.pp == 1 { 0 } else { pp }, ep, vp };
+        contents.tensors.into_iter().try_for_each(|(key, tensor)| optimizer.moments.insert(Slot::new(key, rank), tensor, name))?;
+    }
+    Ok((!optimizer.moments.tensors.is_empty()).then_some(optimizer))
+}

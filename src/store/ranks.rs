@@ -1,0 +1,119 @@
+//! One numbered file for each rank: plain state dicts, DTensors, or Meta's `consolidated.NN.pth`.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexSet;
+
+use super::state::{self, StateFile};
+use super::write::{Container, Content, OutputFile};
+use super::{Checkpoint, Request, missing_files};
+use crate::error::Result;
+use crate::format::Entry;
+use crate::io::Location;
+use crate::mesh::{Mesh, Rank};
+use crate::{limits, text};
+
+/// Files whose names differ only in a rank's number.
+pub struct Series {
+    pub before: String,
+    after: String,
+    names: BTreeMap<u32, String>,
+}
+
+impl Series {
+    pub fn find(names: &[&str]) -> Vec<Self> {
+        let mut all = BTreeMap::<(&str, &str), BTreeMap<u32, String>>::new();
+        for name in names {
+            let Some((before, number, after)) = split_at_rank(name) else { continue };
+            all.entry((before, after)).or_default().insert(number, name.to_string());
+        }
+        let series = all.into_iter().map(|((before, after), names)| Self { before: before.into(), after: after.into(), names });
+        series.filter(|series| series.names.len() > 1 || series.is_meta() || series.before.contains("rank")).collect()
+    }
+
+    fn is_meta(&self) -> bool {
+        self.before == "consolidated."
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.names.values().any(|member| member == name)
+    }
+
+    pub fn pattern(&self) -> String {
+        format!("{}N{}", self.before, self.after)
+    }
+
+    pub fn files(&self, folder: &Location) -> Result<Vec<Location>> {
+        let stated = |mark: &str| self.pattern().split_once(mark)?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+        let count = self.names.keys().last().map_or(0, |last| last + 1).max(stated("world_size_").or(stated("-of-")).or(stated("_of_")).unwrap_or(0));
+        let width = self.names.values().next().map_or(0, |name| name.len() - self.before.len() - self.after.len());
+        let missing = (0..count.min(limits::RANKS as u32)).filter(|rank| !self.names.contains_key(rank));
+        missing_files(folder, missing.map(|rank| format!("{}{rank:0width$}{} (rank {rank})", self.before, self.after)))?;
+        Ok(self.names.values().map(|name| folder.join(name)).collect())
+    }
+
+    pub fn open(&self, folder: &Location, request: Request) -> Result<Checkpoint> {
+        let files = StateFile::read_all(&self.files(folder)?, request, true)?;
+        let description = format!("{} ({})", self.pattern(), text::count(files.len(), "rank"));
+        if files.iter().flat_map(|file| &file.weights).any(|(_, entry)| matches!(entry, Entry::Shard(_))) {
+            return state::combine("dtensor", format!("sharded tensors in {description}"), Mesh::WHOLE, files, |_| Rank::default());
+        }
+        let (mesh, ranks) = arrange(&files, request.stated)?;
+        let mut checkpoint = state::combine(if self.is_meta() { "meta" } else { "ranks" }, description, mesh, files, |at| ranks[at])?;
+        checkpoint.tp_is_open = !self.is_meta() && request.stated[0].is_none();
+        Ok(checkpoint)
+    }
+}
+
+/// The number after `rank`, or else the last one, unless it counts steps or size-limited shards.
+fn split_at_rank(name: &str) -> Option<(&str, u32, &str)> {
+    let is_digit = |c: char| c.is_ascii_digit();
+    let after_rank = name.rfind("rank").and_then(|at| Some(at + name[at..].find(is_digit).filter(|gap| *gap <= 5)?));
+    let start = after_rank.or_else(|| Some(name[..name.rfind(is_digit)?].trim_end_matches(is_digit).len()))?;
+    let (before, rest) = name.split_at(start);
+    let (number, after) = rest.split_at(rest.find(|c| !is_digit(c))?);
+    let word = before.trim_end_matches(['_', '-', '.', '=', ' ']).to_lowercase();
+    let counts_ranks = ["rank", "consolidated", "tp", "mp", "shard", "part", "gpu", "worker", "proc", "device"];
+    let is_rank = counts_ranks.iter().any(|end| word.ends_with(end)) || word.is_empty();
+    Some((before, number.parse().ok().filter(|n| is_rank && u64::from(*n) < limits::RANKS)?, after))
+}
+
+/// Ranks count tp fastest, then ep, then pp. Files with the same names are taken to be of one stage.
+fn arrange(files: &[StateFile], [tp, pp, ep]: [Option<u32>; 3]) -> Result<(Mesh, Vec<Rank>)> {
+    let (count, ep) = (files.len() as u32, ep.unwrap_or(1).max(1));
+    let mut stages = IndexSet::new();
+    let mut stage_of = |file: &StateFile| stages.insert_full(file.weights.iter().map(|(name, _)| name.clone()).collect::<std::collections::BTreeSet<_>>()).0 as u32;
+    let mut stage: Vec<u32> = files.iter().map(&mut stage_of).collect();
+    let found = stages.len() as u32;
+    if pp.is_none() && found > 1 && stages.iter().any(|names| names.is_subset(&stages[0]) && *names != stages[0] || stages[0].is_subset(names) && *names != stages[0]) {
+        let (odd, names) = stage.iter().position(|stage| *stage != 0).map_or((0, vec![]), |odd| (odd, stages[0].symmetric_difference(&stages[stage[odd] as usize]).collect()));
+        return Err(err!(Checkpoint, "{} and {} differ in having {}", files[0].name, files[odd].name, text::list_folded(names.into_iter().map(String::as_str), 4))
+            .help("one rank's save is incomplete; if they are pipeline stages, say so with --from-pp"));
+    }
+    let pp = pp.unwrap_or(found).max(1);
+    let mesh = Mesh { tp: tp.unwrap_or(count / pp / ep), pp, ep, vp: 1 };
+    let uneven = || {
+        err!(Checkpoint, "{count} rank files do not make up {mesh}")
+            .help("a rank's file may be missing: every rank must save, not only rank 0. --from-tp and --from-pp state the degrees")
+    };
+    let each = mesh.checked().map_err(|_| uneven())?.tp * ep;
+    if pp != found {
+        stage = (0..count).map(|at| at / each % pp).collect();
+    }
+    let mut seen = vec![0; pp as usize];
+    let rank = |&stage: &u32| {
+        let within = seen[stage as usize];
+        seen[stage as usize] += 1;
+        mesh.rank(within % mesh.tp, stage, within / mesh.tp % ep)
+    };
+    let ranks = stage.iter().map(rank).collect();
+    if seen.iter().all(|files| *files == seen[0] && files % each == 0) { Ok((mesh, ranks)) } else { Err(uneven()) }
+}
+
+/// Rank 0's file is last, so that no partial set looks like one of a lower degree.
+pub fn write(content: &Content, container: Container, name: impl Fn(usize) -> String) -> Result<Vec<OutputFile>> {
+    let file = |(index, rank)| container.file(name(index), content.tensors_of(rank));
+    let mut files = content.mesh.processes().enumerate().map(file).collect::<Result<Vec<_>>>()?;
+    files.rotate_left(1);
+    Ok(files)
+}

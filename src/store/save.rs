@@ -1,0 +1,201 @@
+//! A trainer's save: in `mapc-parts/<save id>/`, the plan, and for each rank a safetensors part and a receipt.
+//!
+//! A rank writes its receipt last, so a save is whole exactly when every expected receipt is there.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use super::{Checkpoint, Request, Tensors};
+use crate::error::{Diagnostic, Error, Result};
+use crate::format::{Shard, safetensors};
+use crate::io::{Listed, Location, Slice};
+use crate::mesh::{Mesh, Rank, Slot};
+use crate::runtime::Source;
+use crate::tensor::Tensor;
+use crate::{limits, text, threads};
+
+pub const FOLDER: &str = "mapc-parts";
+pub const PLAN: &str = "mapc.plan";
+pub const VERSION: u32 = 1;
+/// What the ids begin with that are only counted, because the processes have no launcher in common.
+pub const COUNTED: &str = "unnamed-";
+
+/// Which elements of its rank's tensor a process holds.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Extent {
+    /// All of them.
+    #[default]
+    Whole,
+    /// The box of the held tensor's shape that starts here, as under FSDP2.
+    Box(Vec<u64>),
+    /// A run of the flattened tensor that starts here, as under ZeRO-3.
+    Flat(u64),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Saved {
+    pub slot: Slot,
+    /// Its key in the part.
+    pub key: String,
+    /// Of the rank's whole tensor.
+    pub shape: Vec<u64>,
+    pub extent: Extent,
+    pub crc32: u32,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Receipt {
+    pub version: u32,
+    pub save_id: String,
+    /// The digest of the plan.
+    pub plan: String,
+    pub mesh: Mesh,
+    pub rank: Rank,
+    /// Which of how many data-parallel shards of the rank this is.
+    pub shard: [u32; 2],
+    /// Seconds since 1970: when the process first used mapc, and when it began this part.
+    pub started: f64,
+    pub written: f64,
+    pub tensors: Vec<Saved>,
+}
+
+/// The name of a part and of its receipt, without the extension.
+pub fn stem(rank: Rank, shard: u32) -> String {
+    format!("tp{}-pp{}-ep{}-shard{shard}", rank.tp, rank.pp, rank.ep)
+}
+
+pub struct Save {
+    pub folder: Location,
+    pub receipts: BTreeMap<String, Receipt>,
+}
+
+impl Save {
+    /// The receipts in `folder` that are not among `self`'s yet.
+    pub fn refresh(&mut self) -> Result<()> {
+        let names = self.folder.list_if_present()?.into_iter().filter_map(|entry| Some(entry.name.strip_suffix(".json")?.to_owned()));
+        let new: Vec<String> = names.filter(|stem| stem.starts_with("tp") && !self.receipts.contains_key(stem)).collect();
+        let receipts = threads::map(&new, |stem| read_receipt(&self.folder.join(&format!("{stem}.json")), stem))?;
+        self.receipts.extend(new.into_iter().zip(receipts));
+        Ok(())
+    }
+
+    pub fn read(folder: Location) -> Result<Self> {
+        let mut save = Self { folder, receipts: BTreeMap::new() };
+        save.refresh().map(|()| save)
+    }
+
+    /// The saves at `path` that have any part, the one that was begun last at the end.
+    pub fn all(path: &Location) -> Result<Vec<Self>> {
+        let parts = path.join(FOLDER);
+        let folders = parts.list_if_present()?.into_iter().filter(|entry| entry.is_folder);
+        let mut saves = folders.map(|entry| Self::read(parts.join(&entry.name))).collect::<Result<Vec<_>>>()?;
+        saves.retain(|save| !save.receipts.is_empty());
+        saves.sort_by(|a, b| a.begun().total_cmp(&b.begun()));
+        Ok(saves)
+    }
+
+    pub fn begun(&self) -> f64 {
+        self.receipts.values().map(|receipt| receipt.written).fold(f64::INFINITY, f64::min)
+    }
+
+    /// The ranks that have not saved. `mesh` is used until a receipt tells.
+    pub fn missing(&self, mesh: Mesh) -> Vec<String> {
+        let (mesh, shards) = self.receipts.values().next().map_or((mesh, 1), |receipt| (receipt.mesh, receipt.shard[1]));
+        let all = mesh.processes().flat_map(|rank| (0..shards).map(move |shard| (rank, shard)));
+        let describe = |(rank, shard): (Rank, u32)| match (Mesh { vp: 1, ..mesh } == Mesh::WHOLE, shards) {
+            (true, _) => format!("rank {shard}"),
+            (false, 1) => format!("rank ({})", Mesh { vp: 1, ..mesh }.describe(rank)),
+            (false, _) => format!("rank ({}, shard {shard})", Mesh { vp: 1, ..mesh }.describe(rank)),
+        };
+        all.filter(|(rank, shard)| !self.receipts.contains_key(&stem(*rank, *shard))).map(describe).collect()
+    }
+
+    /// Says who is missing, and whether they left parts in `others`.
+    pub fn incomplete(&self, kind: crate::ErrorKind, mesh: Mesh, others: &[Self]) -> Error {
+        let error = Error::new(kind, format!("the save in {} has no part from {}", self.folder, text::list(self.missing(mesh), 16)))
+            .help("every rank must call save, with the same path and save_id; see whether those ranks crashed or skipped it");
+        others.iter().filter(|other| other.folder.name() != self.folder.name()).fold(error, |error, other| {
+            let state = if other.missing(mesh).is_empty() { "is whole, and can be converted by that path" } else { "is stale and incomplete" };
+            error.note(format!("another save, {}, {state}", other.folder))
+        })
+    }
+
+    pub fn open(&self, request: Request) -> Result<Checkpoint> {
+        let receipts: Vec<(&String, &Receipt)> = self.receipts.iter().collect();
+        let first = receipts.first().ok_or_else(|| err!(Checkpoint, "{} has no parts", self.folder))?.1;
+        let identity = |receipt: &Receipt| (receipt.save_id.clone(), receipt.plan.clone(), receipt.mesh, receipt.shard[1]);
+        if let Some((stem, _)) = receipts.iter().find(|(_, receipt)| identity(receipt) != identity(first)) {
+            return Err(err!(Checkpoint, "the parts {} and {stem} in {} are from different saves or plans", receipts[0].0, self.folder)
+                .help("one is stale: save again on every rank, with one plan and a new save_id"));
+        }
+        let parts = threads::map(&receipts, |(stem, receipt)| self.read_part(stem, receipt, request))?;
+        let mut shards = IndexMap::<(&Slot, &[u64]), Vec<(&str, Shard)>>::new();
+        for ((stem, receipt), part) in receipts.iter().zip(parts) {
+            receipt.tensors.iter().zip(part).for_each(|(saved, shard)| shards.entry((&saved.slot, &saved.shape)).or_default().push((stem, shard)));
+        }
+        let mut checkpoint = Checkpoint::new("save", format!("a trainer's save ({})", text::count(receipts.len(), "part")), first.mesh, Tensors::default());
+        for ((slot, shape), shards) in shards {
+            checkpoint.weights.join(slot.clone(), shards)?;
+            let joined = &mut checkpoint.weights.tensors[slot];
+            if joined.view.elements() == limits::elements(shape)? {
+                *joined = joined.clone().reshape(shape)?;
+            }
+        }
+        let last_start = receipts.iter().map(|(_, receipt)| receipt.started).fold(0.0, f64::max);
+        if first.save_id.starts_with(COUNTED) && self.begun() + 60.0 < last_start {
+            let message = "some parts were written well before another rank's process started, and may be from an earlier run; pass a save_id to rule that out";
+            checkpoint.warnings.push(Diagnostic::warning(message));
+        }
+        checkpoint.plan = Some(self.folder.join(PLAN).read(limits::PLAN_BYTES)?);
+        Ok(checkpoint)
+    }
+
+    fn read_part(&self, stem: &str, receipt: &Receipt, request: Request) -> Result<Vec<Shard>> {
+        let blob = request.inputs.open(&self.folder.join(&format!("{stem}.safetensors")))?;
+        let tensors: HashMap<_, _> = safetensors::read(&blob)?.tensors.into_iter().collect();
+        let shards = receipt.tensors.iter().map(|saved| {
+            let held = tensors.get(&saved.key).ok_or_else(|| err!(Checkpoint, "{} lacks {}, which its receipt lists", blob.name(), saved.key))?;
+            let start = held.view.pieces.first().map_or(0, |piece| piece.source.data.identity().1);
+            let bytes = Slice::new(format!("{} ({})", blob.name(), saved.key), blob.clone(), start, held.bytes())?;
+            let held = Tensor::dense(Source::Stored(request.inputs.checked(Arc::new(bytes), saved.crc32), 0), held.dtype, held.shape());
+            let (shape, start) = match &saved.extent {
+                Extent::Whole => (saved.shape.clone(), vec![0; saved.shape.len()]),
+                Extent::Box(start) => (saved.shape.clone(), start.clone()),
+                Extent::Flat(start) => (vec![limits::elements(&saved.shape)?], vec![*start]),
+            };
+            limits::elements(&shape).map(|_| Shard { dtype: held.dtype, shape, boxes: vec![(start, held)], position: None })
+        });
+        shards.collect()
+    }
+}
+
+fn read_receipt(location: &Location, expected_stem: &str) -> Result<Receipt> {
+    let damaged = |cause: &dyn std::fmt::Display| err!(Checkpoint, "{location} is damaged: {cause}").help("save again");
+    let fields: serde_json::Value = serde_json::from_slice(&location.read(limits::CONFIG_BYTES)?).map_err(|error| damaged(&error))?;
+    if let Some(version) = fields["version"].as_u64().filter(|version| *version > VERSION.into()) {
+        return Err(err!(Checkpoint, "{location} is in version {version} of the save format, and this mapc reads up to {VERSION}").help("install a newer mapc"));
+    }
+    let receipt: Receipt = serde_json::from_value(fields).map_err(|error| damaged(&error))?;
+    let (mesh, [shard, shards]) = (receipt.mesh.checked()?, receipt.shard);
+    let is_possible = shard < shards && u64::from(shards) * mesh.processes().count() as u64 <= 16 * limits::RANKS && mesh.contains(receipt.rank);
+    if !is_possible || stem(receipt.rank, shard) != expected_stem || receipt.tensors.iter().any(|saved| !mesh.contains(saved.slot.rank)) {
+        return Err(damaged(&"it is another rank's, or of an impossible one"));
+    }
+    Ok(receipt)
+}
+
+/// The latest save at `folder`, or the one that `folder` is. Parts are newer than any finished model beside them.
+pub fn open_if_present(folder: &Location, entries: &[Listed], request: Request) -> Result<Option<Checkpoint>> {
+    let has = |name: &str| entries.iter().any(|entry| entry.name == name);
+    let is_save = has(PLAN) && entries.iter().any(|entry| entry.name.ends_with("-shard0.json"));
+    let saves = if is_save { vec![Save::read(folder.clone())?] } else if has(FOLDER) { Save::all(folder)? } else { vec![] };
+    match saves.last() {
+        Some(save) if !save.missing(Mesh::WHOLE).is_empty() => Err(save.incomplete(crate::ErrorKind::Checkpoint, Mesh::WHOLE, &saves)),
+        latest => latest.map(|save| save.open(request)).transpose(),
+    }
+}

@@ -1,0 +1,140 @@
+//! Finds the weights, and Adam's moments, among all that a trainer put into one file.
+
+use indexmap::IndexSet;
+
+use super::optimizer::{Group, moment_name};
+use super::{Checkpoint, Optimizer, Request, Tensors, one_step};
+use crate::error::{Diagnostic, Result};
+use crate::format::pickle::Ref;
+use crate::format::torch::TorchFile;
+use crate::format::{Entry, safetensors};
+use crate::io::Location;
+use crate::mesh::{Mesh, Rank};
+use crate::{text, threads};
+
+const USUAL_KEYS: [&str; 9] =
+    ["state_dict", "model", "module", "model_state_dict", "model_state", "model_weights", "weights", "net", "app"];
+
+/// Whether a key holds a trainer's state, and so no weights.
+fn is_training_state(key: &str) -> bool {
+    let key = key.to_lowercase();
+    !key.contains('.') && ["optim", "rng", "scheduler", "scaler", "dataloader", "callbacks", "loops"].iter().any(|word| key.contains(word))
+}
+
+pub struct Selection {
+    /// An index into the paths, and the weight's name.
+    pub weights: Vec<(usize, String)>,
+    pub warning: Option<Diagnostic>,
+}
+
+/// Picks the weights from the `paths` of keys that lead to each tensor.
+pub fn select(paths: &[&[String]], wanted: Option<&str>) -> Result<Selection> {
+    let mut kept: Vec<usize> = (0..paths.len()).collect();
+    if let Some(wanted) = wanted {
+        let prefix = if wanted == "." { String::new() } else { format!("{wanted}.") };
+        let weights: Vec<_> = kept.into_iter().filter_map(|at| Some((at, paths[at].join(".").strip_prefix(&prefix)?.to_owned()))).collect();
+        if weights.is_empty() {
+            let keys: IndexSet<&str> = paths.iter().filter_map(|path| path.first()?.split('.').next()).collect();
+            return Err(err!(Usage, "no tensor is under `{wanted}`").help(text::suggest(wanted, keys)));
+        }
+        return Ok(Selection { weights, warning: None });
+    }
+    let (mut depth, mut warning) = (0, None);
+    loop {
+        kept.retain(|&at| paths[at].len() > depth && (paths[at].len() == depth + 1 || !is_training_state(&paths[at][depth])));
+        let nested: IndexSet<&str> = kept.iter().filter(|&&at| paths[at].len() > depth + 1).map(|&at| paths[at][depth].as_str()).collect();
+        let usual: Vec<&str> = nested.iter().copied().filter(|key| USUAL_KEYS.contains(key)).collect();
+        let mut here = kept.iter().filter(|&&at| paths[at].len() == depth + 1).map(|&at| paths[at][depth].as_str());
+        let is_state_dict = here.any(|name| name.contains('.') || ["weight", "bias"].contains(&name));
+        let key = match usual[..] {
+            _ if is_state_dict || nested.is_empty() => break,
+            [key] => key,
+            [] if nested.len() == 1 && kept.iter().all(|&at| paths[at].len() > depth + 1) => nested[0],
+            _ => {
+                return Err(err!(Usage, "there are several sets of tensors, under {}", text::list(&nested, 8))
+                    .help(format!("say which holds the weights, as in --select {}; `--select .` takes all", nested[0])));
+            }
+        };
+        let others: Vec<&str> = nested.iter().copied().filter(|other| *other != key).collect();
+        if !others.is_empty() {
+            let message = err!(Usage, "the weights are taken from `{key}`, and not from {}", text::list(others, 6));
+            warning = Some(message.help("--select takes another key").into_warning());
+        }
+        kept.retain(|&at| paths[at][depth] == key);
+        depth += 1;
+    }
+    Ok(Selection { weights: kept.into_iter().map(|at| (at, paths[at][depth..].join("."))).collect(), warning })
+}
+
+/// All the tensors in `value`, under their keys joined by dots.
+pub fn entries(file: &TorchFile, value: Ref) -> Result<Vec<(String, Entry)>> {
+    file.find_tensors(value)?.into_iter().map(|(path, tensor)| Ok((path.join("."), file.entry(tensor)?))).collect()
+}
+
+#[derive(Default)]
+pub struct StateFile {
+    pub name: String,
+    pub weights: Vec<(String, Entry)>,
+    /// Under the names that [`moment_name`] gives.
+    pub moments: Vec<(String, Entry)>,
+    pub groups: Vec<Group>,
+    pub step: Option<u64>,
+    pub optimizer_step: Option<u64>,
+    pub warning: Option<Diagnostic>,
+}
+
+impl StateFile {
+    pub fn read_all(files: &[Location], request: Request, with_weights: bool) -> Result<Vec<Self>> {
+        threads::map(files, |location| Self::read(location, request, with_weights))
+    }
+
+    fn read(location: &Location, request: Request, with_weights: bool) -> Result<Self> {
+        let blob = request.inputs.open(location)?;
+        let mut state = Self { name: location.to_string(), ..Self::default() };
+        if safetensors::has_magic(&blob.read_range(0, blob.size().min(16))?) {
+            let contents = safetensors::read(&blob)?;
+            let paths: Vec<&[String]> = contents.tensors.iter().map(|(name, _)| std::slice::from_ref(name)).collect();
+            let selected = select(&paths, request.select)?.weights.into_iter();
+            state.weights = selected.map(|(at, name)| (name, Entry::Whole(contents.tensors[at].1.clone()))).collect();
+            return Ok(state);
+        }
+        let file = TorchFile::open(blob, request.inputs)?;
+        let (root, found) = (file.root(), file.find_tensors(file.root())?);
+        state.step = ["global_step", "global_steps", "step", "iteration"].iter().find_map(|key| root.get(key).count());
+        if with_weights {
+            let paths: Vec<&[String]> = found.iter().map(|(path, _)| path.as_slice()).collect();
+            let selection = select(&paths, request.select).map_err(|error| error.context(location))?;
+            state.weights = selection.weights.into_iter().map(|(at, name)| Ok((name, file.entry(found[at].1)?))).collect::<Result<_>>()?;
+            state.warning = selection.warning;
+        }
+        for (path, tensor) in found.iter().filter(|_| request.optimizer) {
+            let Some(name) = moment_name(&path.join(".")) else { continue };
+            if state.moments.is_empty() {
+                let follow = |keys: &[String]| keys.iter().fold(root, |value, key| child(value, key));
+                state.optimizer_step = file.counter(follow(&path[..path.len() - 1]).get("step"))?;
+                state.groups = follow(&path[..path.len().saturating_sub(3)]).get("param_groups").items().map(Group::read).collect();
+            }
+            state.moments.push((name, file.entry(*tensor)?));
+        }
+        Ok(state)
+    }
+}
+
+pub fn child<'a>(value: Ref<'a>, key: &str) -> Ref<'a> {
+    let found = value.pairs().find(|(name, _)| name.key().as_deref() == Some(key));
+    found.map_or_else(|| value.at(key.parse().unwrap_or(usize::MAX)), |(_, child)| child)
+}
+
+/// A checkpoint from `files`, each of which belongs to the rank that `rank_of` its position gives.
+pub fn combine(store: &'static str, description: String, mesh: Mesh, mut files: Vec<StateFile>, rank_of: impl Fn(usize) -> Rank) -> Result<Checkpoint> {
+    let mut checkpoint = Checkpoint::new(store, description, mesh.checked()?, Tensors::default());
+    checkpoint.step = one_step(files.iter().map(|file| (file.name.as_str(), file.step)), "the step")?;
+    checkpoint.warnings.extend(files.iter_mut().find_map(|file| file.warning.take()));
+    if files.iter().any(|file| !file.moments.is_empty()) {
+        checkpoint.optimizer = Some(Optimizer::from_files("torch", &mut files, mesh)?);
+    }
+    let mut by_rank = std::collections::BTreeMap::<Rank, Vec<_>>::new();
+    files.into_iter().enumerate().for_each(|(at, file)| by_rank.entry(rank_of(at)).or_default().push((file.name, file.weights)));
+    by_rank.into_iter().try_for_each(|(rank, files)| checkpoint.weights.add_files(rank, files))?;
+    Ok(checkpoint)
+}

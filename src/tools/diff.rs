@@ -1,0 +1,265 @@
+//! Says how two checkpoints differ, and where values are only arranged differently, what repairs that.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::Path;
+
+use indexmap::{IndexMap, IndexSet};
+use serde::Serialize;
+
+use super::arrangement::{self, RELATED, Repair};
+use super::compare::{Distance, Tolerance, distance, sampled_similarity};
+use crate::convert::{Input, Lowered, Map, Options, Route};
+use crate::error::{Diagnostic, Result, printable};
+use crate::format::Stored;
+use crate::io::Inputs;
+use crate::mesh::Slot;
+use crate::runtime;
+use crate::text;
+
+/// Searches for a repair that may fail for one kind of tensor, before the rest of that kind are not searched.
+const SEARCHES: usize = 2;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    OnlyInA,
+    OnlyInB,
+    Renamed,
+    Recast,
+    Reshaped,
+    Rearranged,
+    Changed,
+}
+
+/// One way in which some tensors with the same folded name differ.
+#[derive(Serialize)]
+struct Difference {
+    kind: Kind,
+    /// Folded, if there are several.
+    name: String,
+    tensors: IndexSet<String>,
+    /// B's name, the two dtypes or shapes, or the operations that turn A's tensor into B's.
+    detail: String,
+    /// For what is rearranged: whether the repair gives B's values to within the tolerance.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exact: Option<bool>,
+    /// The lowest similarity, after any repair, where 1 is equal and 0 unrelated.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    similarity: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    similarity_as_stored: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    confidence: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    distance: Option<Distance>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Diff {
+    pub equal: bool,
+    /// Whether any tensor of A resembles one of B.
+    related: bool,
+    tensors_equal: usize,
+    differences: Vec<Difference>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+type Tensors = IndexMap<Slot, Stored>;
+
+/// With `map`, or with `options.from`, A is first converted.
+pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options: &Options) -> Result<Diff> {
+    let mut a = Input::open(paths[0], options, Inputs::default())?;
+    let b = Input::open(paths[1], &Options { resources: options.resources.clone(), ..Options::default() }, Inputs::default())?;
+    let (plan, options) = (a.saved_plan()?, &Options { mesh: b.checkpoint.mesh, ..options.clone() });
+    let route = match map {
+        Some(map) => Some(Route::apply(&a.checkpoint, map, options)?),
+        None if options.from.is_some() || plan.is_some() => Some(Route::convert(&a.checkpoint, plan.as_ref(), crate::compile::IDENTITY, options)?),
+        None if a.checkpoint.mesh == b.checkpoint.mesh => None,
+        None => return Err(err!(Usage, "A has {} and B has {}, so their stored tensors cannot be paired", a.checkpoint.mesh, b.checkpoint.mesh)
+            .help("convert A on the way with --map or --from, or let `mapc infer` find the map")),
+    };
+    let mut comparer = Comparer { tolerance, options, found: IndexMap::new(), repairs: HashMap::new(), diff: Diff::default() };
+    let mut ours: Tensors = a.checkpoint.weights.tensors.clone();
+    if let Some(route) = route {
+        let lowered = Lowered::new(&route, options)?;
+        runtime::run(&lowered.checks(true), &options.resources)?;
+        comparer.diff.warnings = route.warnings.iter().cloned().chain(lowered.drift()).collect();
+        ours = lowered.outputs.into_iter().collect();
+    }
+    options.resources.progress.expect(ours.values().fold(0, |sum, tensor| tensor.bytes().saturating_add(sum)));
+    comparer.compare(&ours, &b.checkpoint.weights.tensors)?;
+    [&a, &b].iter().try_for_each(|input| input.files.verify_checksums().and_then(|()| input.files.check_unchanged()))?;
+
+    let mut differences: Vec<Difference> = comparer.found.into_values().collect();
+    differences.sort_by_key(|difference| difference.kind);
+    Ok(Diff { equal: differences.is_empty(), differences, ..comparer.diff })
+}
+
+struct Comparer<'a> {
+    tolerance: Tolerance,
+    options: &'a Options,
+    found: IndexMap<(Kind, String, String), Difference>,
+    /// By folded name: the last repair that worked, and how many searches have failed.
+    repairs: HashMap<String, (Option<Repair>, usize)>,
+    diff: Diff,
+}
+
+impl Comparer<'_> {
+    fn note(&mut self, kind: Kind, name: &str, detail: String) -> &mut Difference {
+        let folded = (text::folded(name), if kind == Kind::Renamed { text::folded(&detail) } else { detail.clone() });
+        let difference = self.found.entry((kind, folded.0.clone(), folded.1.clone())).or_insert_with(|| {
+            let (exact, similarity, similarity_as_stored, confidence, distance) = Default::default();
+            Difference { kind, name: name.into(), tensors: IndexSet::new(), detail, exact, similarity, similarity_as_stored, confidence, distance }
+        });
+        if difference.tensors.insert(name.into()) && difference.tensors.len() > 1 {
+            (difference.name, difference.detail) = folded;
+        }
+        difference
+    }
+
+    fn compare(&mut self, ours: &Tensors, theirs: &Tensors) -> Result<()> {
+        let mut spare: IndexMap<&Slot, &Stored> = theirs.iter().filter(|(slot, _)| !ours.contains_key(*slot)).collect();
+        let mut renamer = Renamer::default();
+        for (slot, tensor) in ours {
+            if let Some(other) = theirs.get(slot) {
+                let is_equal = self.compare_pair(&slot.name, tensor, other)?;
+                self.diff.tensors_equal += usize::from(is_equal);
+            } else if let Some((new, other)) = renamer.find(slot, tensor, &spare)?.and_then(|new| spare.shift_remove_entry(&new)) {
+                self.note(Kind::Renamed, &slot.name, new.name.clone());
+                self.compare_pair(&slot.name, tensor, other)?;
+            } else {
+                self.note(Kind::OnlyInA, &slot.name, String::new());
+            }
+        }
+        spare.keys().for_each(|slot| _ = self.note(Kind::OnlyInB, &slot.name, String::new()));
+        Ok(())
+    }
+
+    /// Whether they are equal.
+    fn compare_pair(&mut self, name: &str, a: &Stored, b: &Stored) -> Result<bool> {
+        if a.dtype != b.dtype {
+            self.note(Kind::Recast, name, format!("{} to {}", a.dtype, b.dtype));
+        }
+        let apart = distance(a, b, self.tolerance, &self.options.resources)?;
+        // Norms are much alike even in unrelated models, so only matrices vouch for a relation.
+        let is_telling = b.shape().len() > 1;
+        if apart.beyond == 0 && a.shape() == b.shape() {
+            self.diff.related |= is_telling;
+            return Ok(a.dtype == b.dtype);
+        }
+        let as_stored = sampled_similarity(a, b)?;
+        let lowest = |known: &mut Option<f64>, new: f64| *known = Some(known.map_or(new, |known| known.min(new)));
+        if let Some((repair, repaired, score)) = self.repair(name, a, b, as_stored)? {
+            self.diff.related = true;
+            let left = distance(&repaired, b, self.tolerance, &self.options.resources)?;
+            let difference = self.note(Kind::Rearranged, name, repair.to_string());
+            lowest(&mut difference.similarity, score);
+            lowest(&mut difference.similarity_as_stored, as_stored);
+            difference.distance.get_or_insert_default().add(left);
+            difference.exact = Some(difference.exact != Some(false) && left.beyond == 0);
+            difference.confidence = Some(match difference.similarity {
+                _ if difference.exact == Some(true) => "certain",
+                Some(0.95..) => "high",
+                _ => "moderate",
+            });
+        } else if a.shape() != b.shape() {
+            self.note(Kind::Reshaped, name, format!("{:?} to {:?}", a.shape(), b.shape()));
+        } else {
+            self.diff.related |= is_telling && as_stored >= RELATED;
+            let difference = self.note(Kind::Changed, name, String::new());
+            lowest(&mut difference.similarity, as_stored);
+            difference.distance.get_or_insert_default().add(apart);
+        }
+        Ok(false)
+    }
+
+    /// What worked for another layer is tried first.
+    fn repair(&mut self, name: &str, a: &Stored, b: &Stored, as_stored: f64) -> Result<Option<(Repair, Stored, f64)>> {
+        let (known, failures) = self.repairs.entry(text::folded(name)).or_default();
+        if let Some((repair, repaired)) = known.as_ref().and_then(|repair| Some((repair, repair.apply(a)?))) {
+            let score = sampled_similarity(&repaired, b)?;
+            if score >= RELATED && 1.0 - score < (1.0 - as_stored) / 2.0 {
+                return Ok(Some((repair.clone(), repaired, score)));
+            }
+        }
+        // A tensor that is nearly the same as it stands needs no search, and does not use one up.
+        let is_searched = as_stored < 0.98 && *failures < SEARCHES;
+        let found = if is_searched { arrangement::find(a, b, true)? } else { None }.filter(|(repair, _)| !repair.is_empty());
+        *failures += usize::from(is_searched && found.is_none());
+        *known = found.as_ref().map(|(repair, _)| repair.clone()).or(known.take());
+        Ok(found.and_then(|(repair, score)| Some((repair.clone(), repair.apply(a)?, score))))
+    }
+}
+
+/// Finds the tensor that another has become under a new name.
+#[derive(Default)]
+struct Renamer {
+    /// By folded name: the folded name in B, or how many searches have failed.
+    known: HashMap<String, Result<String, usize>>,
+}
+
+impl Renamer {
+    fn find(&mut self, slot: &Slot, tensor: &Stored, spare: &IndexMap<&Slot, &Stored>) -> Result<Option<Slot>> {
+        let known = self.known.entry(text::folded(&slot.name)).or_insert(Err(0));
+        if let Ok(pattern) = known {
+            let mut numbers = slot.name.split('.').filter(|part| text::is_number(part));
+            let name: Vec<&str> = pattern.split('.').map(|part| if part == "*" { numbers.next().unwrap_or(part) } else { part }).collect();
+            let expected = Slot::new(name.join("."), slot.rank);
+            if spare.contains_key(&expected) {
+                return Ok(Some(expected));
+            }
+        }
+        let failures = *known.as_ref().err().unwrap_or(&0);
+        let mut candidates: Vec<_> = spare.iter().filter(|(other, its)| other.rank == slot.rank && its.view.elements() == tensor.view.elements() && failures < SEARCHES).collect();
+        let is_affixed = |other: &Slot| other.name.ends_with(&format!(".{}", slot.name)) || slot.name.ends_with(&format!(".{}", other.name));
+        let numbers = |name: &str| name.split('.').filter(|part| text::is_number(part)).collect::<Vec<_>>().join(".");
+        candidates.sort_by_cached_key(|(other, _)| (!is_affixed(other), numbers(&other.name) != numbers(&slot.name), strsim::levenshtein(&other.name, &slot.name)));
+        for (turn, (other, its)) in candidates.into_iter().take(16).enumerate() {
+            let least = if tensor.shape().len() > 1 { RELATED } else { 0.95 };
+            if is_affixed(other) || arrangement::find(tensor, its, turn < 4)?.is_some_and(|(_, score)| score >= least) {
+                *known = Ok(text::folded(&other.name));
+                return Ok(Some((*other).clone()));
+            }
+        }
+        if known.is_err() {
+            *known = Err(failures + 1);
+        }
+        Ok(None)
+    }
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (detail, apart, similarity) = (&self.detail, self.distance.unwrap_or_default(), self.similarity.unwrap_or_default());
+        let what = match self.kind {
+            Kind::OnlyInA => "missing from B".into(),
+            Kind::OnlyInB => "missing from A".into(),
+            Kind::Renamed => format!("renamed to {detail}"),
+            Kind::Recast => format!("recast from {detail}"),
+            Kind::Reshaped => format!("reshaped from {detail}"),
+            Kind::Rearranged if self.exact == Some(true) => format!("{detail}  # exact"),
+            Kind::Rearranged => format!(
+                "{detail}  # values are close; {} confidence: similarity {similarity:.4}, against {:.2} as stored",
+                self.confidence.unwrap_or_default(),
+                self.similarity_as_stored.unwrap_or_default()
+            ),
+            Kind::Changed => format!("changed: {} by up to {:.3e}; similarity {similarity:.4}", text::count(apart.beyond as usize, "element"), apart.largest),
+        };
+        let noun = if self.name.matches('*').count() == 1 { "layers" } else { "tensors" };
+        let count = if self.tensors.len() > 1 { format!(", {} {noun}", self.tensors.len()) } else { String::new() };
+        f.write_str(&printable(&format!("{}{count}: {what}", self.name)))
+    }
+}
+
+impl fmt::Display for Diff {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.differences.iter().try_for_each(|difference| writeln!(f, "{difference}"))?;
+        let (equal, compares_values) = (text::count(self.tensors_equal, "tensor"), self.differences.iter().any(|one| one.kind != Kind::Renamed && one.kind != Kind::Recast));
+        match (self.equal, self.related) {
+            (true, _) => write!(f, "no differences in {equal}"),
+            (false, false) if compares_values => write!(f, "no match: no matrix of A resembles one of B, in any arrangement that mapc knows ({equal} equal)"),
+            _ => write!(f, "{}; {equal} equal", text::count(self.differences.len(), "difference")),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Finds which tensors of the source hold the values of each tensor of the target.
+//!
+//! Single 16-bit values repeat everywhere, so the probes are runs of four, taken along rows and along columns
+//! of the target. One pass over the source looks for all of them.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::format::Stored;
+use crate::runtime::{self, Resources, Target, Task};
+use crate::store::Checkpoint;
+use crate::threads::{self, lock};
+use crate::view::unravel;
+
+const RUN: u64 = 4;
+const FILTER_BITS: u32 = 22;
+
+/// That values of one tensor were found in another.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Link {
+    /// The earliest hit's position in the source's tensor, and in the target's, in row-major order.
+    pub first: [u64; 2],
+}
+
+/// By the target's name, and then by the source's.
+pub type Links = HashMap<String, HashMap<String, Link>>;
+
+fn slot_in_filter(key: u64) -> usize {
+    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_BITS)) as usize
+}
+
+pub fn find(source: &Checkpoint, target: &Checkpoint, resources: &Resources) -> Result<Links> {
+    let all = || source.weights.tensors.values().chain(target.weights.tensors.values());
+    let dtype = if all().any(|tensor| tensor.dtype == DType::F16) && !all().any(|tensor| tensor.dtype == DType::BF16) { DType::F16 } else { DType::BF16 };
+    let targets: Vec<_> = target.weights.tensors.iter().filter(|(_, tensor)| tensor.dtype.is_castable()).collect();
+    let count = (20_000 / targets.len().max(1) as u64).clamp(6, 48);
+    let (mut probes, mut filter) = (HashMap::<u64, Vec<(usize, u64)>>::new(), vec![0u64; 1 << (FILTER_BITS - 6)]);
+    for (index, found) in threads::map(&targets, |(_, tensor)| take_probes(&(*tensor).clone().cast(dtype), count))?.into_iter().enumerate() {
+        for (key, position) in found {
+            probes.entry(key).or_default().push((index, position));
+            filter[slot_in_filter(key) / 64] |= 1 << (slot_in_filter(key) % 64);
+        }
+    }
+
+    // Each probe counts once for each name, however many ranks or places have it.
+    let hits = Mutex::new(HashMap::<(usize, &str), HashMap<u64, u64>>::new());
+    let (probes, filter, found) = (&probes, &filter, &hits);
+    let scans = source.weights.tensors.iter().filter(|(_, tensor)| tensor.dtype.is_castable()).map(|(slot, tensor)| {
+        let sink = move |bytes: &[u8], offset: u64| {
+            let keys = bytes.array_windows().step_by(2).map(|window| u64::from_le_bytes(*window)).enumerate();
+            for (at, key) in keys.filter(|(_, key)| filter[slot_in_filter(*key) / 64] >> (slot_in_filter(*key) % 64) & 1 == 1) {
+                for &(index, position) in probes.get(&key).into_iter().flatten().take(64) {
+                    let mut found = lock(found);
+                    let earliest = found.entry((index, &slot.name)).or_default().entry(position).or_insert(u64::MAX);
+                    *earliest = (offset / 2 + at as u64).min(*earliest);
+                }
+            }
+            Ok(())
+        };
+        Task::Write { tensor: tensor.clone().cast(dtype), target: Target::Sink(Box::new(sink)) }
+    });
+    runtime::run(&scans.collect::<Vec<_>>(), resources)?;
+
+    let mut links = Links::new();
+    for ((index, name), places) in lock(&hits).drain() {
+        let first = [places.values().min(), places.keys().min()].map(|place| place.copied().unwrap_or(0));
+        // In a large model, one probe is found somewhere by chance now and then.
+        if places.len() > 1 || targets[index].1.view.elements() < 4 * RUN {
+            links.entry(targets[index].0.name.clone()).or_default().insert(name.into(), Link { first });
+        }
+    }
+    Ok(links)
+}
+
+/// Runs of varied values, each with its position.
+fn take_probes(tensor: &Stored, count: u64) -> Result<Vec<(u64, u64)>> {
+    let (shape, elements, mut probes) = (tensor.shape(), tensor.view.elements(), Vec::new());
+    let mut random = fastrand::Rng::with_seed(0);
+    let long_axes = (shape.len().saturating_sub(2)..shape.len()).filter(|&axis| shape[axis] >= RUN && elements > 0);
+    for (axis, index) in long_axes.flat_map(|axis| (0..count).map(move |index| (axis, index))) {
+        let position = ((u128::from(elements) * u128::from(index) / u128::from(count)) as u64 + random.u64(..=elements / count)).min(elements - 1);
+        let (mut start, mut window) = (unravel(position, shape), vec![1; shape.len()]);
+        (start[axis], window[axis]) = ((start[axis] / RUN).min(shape[axis] / RUN - 1) * RUN, RUN);
+        let bytes = runtime::read(&tensor.with_view(tensor.view.window(&start, &window)))?;
+        let values: std::collections::HashSet<&[u8]> = bytes.chunks(2).collect();
+        probes.extend(bytes.first_chunk().filter(|_| values.len() > 2).map(|key| (u64::from_le_bytes(*key), position)));
+    }
+    Ok(probes)
+}

@@ -1,0 +1,106 @@
+//! What a checkpoint is, from its headers alone.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use indexmap::{IndexMap, IndexSet};
+use serde::Serialize;
+
+use super::table;
+use crate::convert::reading::{self, Reading};
+use crate::convert::{Input, Options};
+use crate::dtype::DType;
+use crate::error::{Diagnostic, Error, Result};
+use crate::io::Inputs;
+use crate::mesh::Mesh;
+use crate::text;
+
+#[derive(Serialize)]
+pub struct Inspection {
+    store: &'static str,
+    description: String,
+    mesh: Mesh,
+    step: Option<u64>,
+    model_type: Option<String>,
+    /// Of what the ranks hold, replicas included.
+    elements: u64,
+    bytes: u64,
+    /// Bytes of each.
+    dtypes: BTreeMap<DType, u64>,
+    tensors: Vec<Kind>,
+    /// The built-in maps that fit.
+    maps: Vec<String>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+/// Tensors that differ only in the numbers in their names, or in their rank.
+#[derive(Serialize)]
+struct Kind {
+    name: String,
+    dtype: DType,
+    shape: Vec<u64>,
+    names: usize,
+    copies: usize,
+}
+
+pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
+    let mut input = Input::open_as_it_is(path, options, Inputs::default())?;
+    let plan = input.saved_plan()?;
+    let (checkpoint, listing) = (&input.checkpoint, input.checkpoint.listing());
+    let (mut kinds, mut dtypes) = (IndexMap::<_, (IndexSet<&str>, usize)>::new(), BTreeMap::<DType, u64>::new());
+    for (slot, tensor) in &checkpoint.weights.tensors {
+        let (names, copies) = kinds.entry((text::folded(&slot.name), tensor.dtype, tensor.shape())).or_default();
+        names.insert(&slot.name);
+        *copies += 1;
+        let bytes = dtypes.entry(tensor.dtype).or_default();
+        *bytes = bytes.saturating_add(tensor.bytes());
+    }
+    let tensors = kinds.into_iter().map(|((folded, dtype, shape), (names, copies))| Kind {
+        name: if names.len() == 1 { names[0].into() } else { folded },
+        dtype,
+        shape: shape.to_vec(),
+        names: names.len(),
+        copies,
+    });
+    let programs = reading::candidates(crate::compile::Library::built_in()?, checkpoint, &listing, options, None)?;
+    let facts = reading::facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
+    let likely = programs.iter().filter(|program| program.has_evidence(facts, true).unwrap_or(false));
+    let fits: Vec<Reading> = likely.filter_map(|program| Reading::attempt(program, checkpoint, &listing, options, false).ok().filter(Reading::fits)).collect();
+    let faults = checkpoint.faults(|_| true).into_iter().map(Error::into_warning);
+    Ok(Inspection {
+        store: checkpoint.store,
+        description: checkpoint.description.clone(),
+        mesh: fits.first().map_or(checkpoint.degrees, |reading| reading.checkpoint.degrees),
+        step: checkpoint.step,
+        model_type: fits.first().map_or(&checkpoint.config, |reading| &reading.config)["model_type"].as_str().map(String::from),
+        elements: dtypes.iter().fold(0, |sum, (dtype, bytes)| sum.saturating_add(bytes / dtype.size())),
+        bytes: dtypes.values().fold(0, |sum, bytes| sum.saturating_add(*bytes)),
+        tensors: tensors.collect(),
+        dtypes,
+        maps: plan.map_or_else(|| fits.iter().map(|reading| reading.program.name().into()).collect(), |plan| vec![plan.map.name]),
+        warnings: checkpoint.warnings.iter().cloned().chain(faults).collect(),
+    })
+}
+
+impl fmt::Display for Inspection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let dtypes = text::list(self.dtypes.iter().map(|(dtype, bytes)| format!("{dtype} ({})", text::size(*bytes))), 8);
+        let facts = [
+            ("store", Some(self.description.clone())),
+            ("degrees", Some(self.mesh.to_string())),
+            ("step", self.step.map(|step| step.to_string())),
+            ("model", Some(self.model_type.clone().unwrap_or("unknown".into()))),
+            ("size", Some(format!("{}, {} elements", text::size(self.bytes), indicatif::HumanCount(self.elements)))),
+            ("dtypes", Some(dtypes)),
+            ("maps", Some(if self.maps.is_empty() { "no built-in map fits".into() } else { self.maps.join(", ") })),
+        ];
+        let facts: Vec<_> = facts.into_iter().filter_map(|(key, value)| Some(vec![key.into(), value?])).collect();
+        let row = |kind: &Kind| {
+            let names = (kind.names > 1).then(|| format!("x {}", kind.names));
+            let ranks = (kind.copies > kind.names).then(|| format!("on {} ranks", kind.copies.div_ceil(kind.names)));
+            vec![kind.name.clone(), kind.dtype.to_string(), format!("{:?}", kind.shape), names.into_iter().chain(ranks).collect::<Vec<_>>().join(" ")]
+        };
+        write!(f, "{}\n\n{}", table(&facts), table(&self.tensors.iter().map(row).collect::<Vec<_>>()))
+    }
+}

@@ -1,0 +1,80 @@
+//! The tools that need only maps: listing, linting and formatting.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use serde::Serialize;
+
+use super::{Findings, table};
+use crate::compile::{self, Library, Program};
+use crate::convert::{Map, reading};
+use crate::error::{Result, SourceFile};
+use crate::io::Location;
+use crate::{limits, syntax};
+
+#[derive(Serialize)]
+pub struct Catalogue {
+    maps: Vec<Listed>,
+}
+
+#[derive(Serialize)]
+struct Listed {
+    name: String,
+    framework: String,
+    layout: String,
+    /// What `--set` takes besides the config's fields.
+    options: IndexSet<String>,
+}
+
+pub fn list() -> Result<Catalogue> {
+    let listed = |program: Program| {
+        let (name, layout) = (program.name(), program.layout_name().unwrap_or_default());
+        let options = program.settings()?.0.into_iter().map(String::from).collect();
+        Ok(Listed { name: name.into(), framework: reading::framework(name).into(), layout: layout.into(), options })
+    };
+    let mut maps = reading::programs(Library::built_in()?)?.into_iter().map(listed).collect::<Result<Vec<_>>>()?;
+    maps.sort_by(|a, b| a.layout.cmp(&b.layout));
+    Ok(Catalogue { maps })
+}
+
+impl fmt::Display for Catalogue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.maps.chunk_by(|a, b| a.layout == b.layout).map(|family| {
+            vec![family[0].layout.clone(), family[1..].iter().map(|map| map.name.as_str()).collect::<Vec<_>>().join(", ")]
+        });
+        f.write_str(&table(&[vec!["LAYOUT".into(), "MAPS".into()]].into_iter().chain(rows).collect::<Vec<_>>()))
+    }
+}
+
+/// Checks every map and layout in a file, or one built-in map.
+pub fn lint(path: &Path) -> Result<Findings> {
+    let name = path.display().to_string();
+    let mut findings = Findings { subject: name.clone(), ..Findings::default() };
+    let library = if path.is_file() { Map::library_around(&name).map(Arc::new) } else { Map::open(path).map(|map| map.library) };
+    let Some(library) = findings.absorb(library)? else { return Ok(findings) };
+    let is_meant = |file: &str, item: &str| if path.is_file() { file == name } else { item == name };
+    let maps = library.maps().filter(|map| is_meant(&map.module.source.name, &map.ast.left.text)).map(|map| Program::new(&library, map));
+    let layouts = library.layouts().filter(|layout| is_meant(&layout.module.source.name, &layout.ast.name.text));
+    for program in maps.chain(layouts.map(|layout| Program::native(&library, &layout.ast.name.text))) {
+        let warnings = findings.absorb(program.and_then(|program| compile::lint(&program)))?.unwrap_or_default();
+        let new: Vec<_> = warnings.into_iter().filter(|warning| !findings.warnings.contains(warning)).collect();
+        findings.warnings.extend(new);
+    }
+    Ok(findings)
+}
+
+/// Whether the file was not formatted. With `rewrite` it is afterwards.
+pub fn format_file(path: &Path, rewrite: bool) -> Result<bool> {
+    let location = Location::Local(path.canonicalize().unwrap_or(path.into()));
+    let bytes = location.read(limits::MAP_BYTES)?;
+    let formatted = syntax::format(&Arc::new(SourceFile { name: path.display().to_string(), text: crate::text::decode(&bytes) }))?;
+    let differs = formatted.as_bytes() != bytes;
+    if differs && rewrite {
+        let permissions = path.metadata().map(|metadata| metadata.permissions());
+        location.write(formatted.as_bytes(), true)?;
+        drop(permissions.and_then(|permissions| std::fs::set_permissions(path, permissions)));
+    }
+    Ok(differs)
+}

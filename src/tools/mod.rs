@@ -1,0 +1,29 @@
+//! Commands that look at checkpoints and maps, and convert nothing. Each result prints as text or as JSON.
+
+mod arrangement;
+mod check;
+mod compare;
+mod diff;
+mod explain;
+mod infer;
+mod inspect;
+mod maps;
+
+pub use check::{Findings, check};
+pub use compare::Tolerance;
+pub use diff::diff;
+pub use explain::{Subject, explain};
+pub use infer::infer;
+pub use inspect::inspect;
+pub use maps::{format_file, lint, list};
+
+use crate::error::printable;
+
+/// Rows with their columns aligned.
+fn table(rows: &[Vec<String>]) -> String {
+    let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
+    let width = |column: usize| rows.iter().filter(|row| column + 1 < row.len()).map(|row| row[column].chars().count().min(80)).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    let line = |row: &Vec<String>| row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end().to_owned();
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
