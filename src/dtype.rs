@@ -112,7 +112,8 @@ impl FromStr for DType {
             "f16" | "fp16" | "half" => Ok(Self::F16),
             "bf16" => Ok(Self::BF16),
             other => Self::from_torch(other).ok_or_else(|| {
-                err!(Usage, "unknown dtype `{name}`").help(crate::text::suggest(other, TABLE.iter().map(|row| row.torch)))
+                err!(Usage, "unknown dtype `{name}`")
+                    .help(crate::text::suggest(other, TABLE.iter().map(|row| row.torch)))
             }),
         }
     }

@@ -24,9 +24,12 @@ mod dtype;
 mod format;
 mod io;
 mod limits;
+mod live;
 mod mesh;
 mod output;
 mod plan;
+#[cfg(feature = "python")]
+mod python;
 mod runtime;
 mod store;
 mod syntax;
@@ -40,6 +43,10 @@ pub use cli::run_command;
 pub use convert::{Map, Options, Plan, Report, convert, read_config};
 pub use dtype::DType;
 pub use error::{Diagnostic, Error, ErrorKind, Result};
+pub use live::{Element, Holding, Live, Message, Process, Reshard, SaveId, Snapshot, Transform};
 pub use mesh::{Mesh, Rank, Slot};
 pub use output::Worker;
 pub use runtime::{Device, Progress, Resources};
+pub use store::save::Extent;
+/// The array types that [`Live`] takes.
+pub use {half, ndarray};

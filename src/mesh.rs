@@ -54,7 +54,8 @@ impl Mesh {
 
     /// One rank for each process, with `tp` changing fastest. Virtual stages share a process.
     pub(crate) fn processes(self) -> impl Iterator<Item = Rank> {
-        (0..self.tp * self.ep * self.pp).map(move |n| self.rank(n % self.tp, n / self.tp / self.ep, n / self.tp % self.ep))
+        (0..self.tp * self.ep * self.pp)
+            .map(move |n| self.rank(n % self.tp, n / self.tp / self.ep, n / self.tp % self.ep))
     }
 
     pub(crate) fn contains(self, rank: Rank) -> bool {
@@ -63,14 +64,19 @@ impl Mesh {
 
     /// "tp 1, pp 0": the coordinates of `rank` on the axes that are in use.
     pub(crate) fn describe(self, rank: Rank) -> String {
-        let axes = [("tp", self.tp, rank.tp), ("pp", self.pp, rank.pp), ("ep", self.ep, rank.ep), ("vp", self.vp, rank.vp)];
+        let axes =
+            [("tp", self.tp, rank.tp), ("pp", self.pp, rank.pp), ("ep", self.ep, rank.ep), ("vp", self.vp, rank.vp)];
         let used: Vec<_> = axes.iter().filter(|axis| axis.1 > 1).map(|(name, _, at)| format!("{name} {at}")).collect();
         if used.is_empty() { "0".into() } else { used.join(", ") }
     }
 
     /// A slot's name, with its rank if there are several.
     pub(crate) fn label(self, slot: &Slot) -> String {
-        if self == Self::WHOLE { slot.name.clone() } else { format!("{} (rank {})", slot.name, self.describe(slot.rank)) }
+        if self == Self::WHOLE {
+            slot.name.clone()
+        } else {
+            format!("{} (rank {})", slot.name, self.describe(slot.rank))
+        }
     }
 }
 

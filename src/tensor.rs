@@ -14,7 +14,10 @@ use crate::view::View;
 #[serde(rename_all = "snake_case")]
 pub enum Step {
     /// Without `to` it keeps the dtype: it is the inverse of a cast that did not say where from.
-    Cast { from: Option<DType>, to: Option<DType> },
+    Cast {
+        from: Option<DType>,
+        to: Option<DType>,
+    },
     Add(f64),
     Multiply(f64),
     Divide(f64),
@@ -118,6 +121,10 @@ impl<D: Data> Tensor<D> {
 
     /// Casts floating-point tensors of 16 bits or more, and leaves others as they are.
     pub fn cast(self, to: DType) -> Self {
-        if self.dtype == to || !self.dtype.is_castable() { self } else { self.then(Step::Cast { from: None, to: Some(to) }) }
+        if self.dtype == to || !self.dtype.is_castable() {
+            self
+        } else {
+            self.then(Step::Cast { from: None, to: Some(to) })
+        }
     }
 }

@@ -35,7 +35,9 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Convert a checkpoint to another framework or other degrees, by the built-in maps
-    #[command(after_help = "Examples:\n  mapc convert zero3-run/ --to hf --dtype bf16\n  mapc convert collie-run/ --from collie --to megatron --tp 8 -o out/")]
+    #[command(
+        after_help = "Examples:\n  mapc convert zero3-run/ --to hf --dtype bf16\n  mapc convert collie-run/ --from collie --to megatron --tp 8 -o out/"
+    )]
     Convert {
         /// A run's folder, a step's folder or one file, local or s3://
         checkpoint: PathBuf,
@@ -48,7 +50,9 @@ pub enum Command {
         job: Job,
     },
     /// Convert a checkpoint by one map or plan
-    #[command(after_help = "Examples:\n  mapc apply collie.llama ckpt/\n  mapc apply my.map model/ --reverse --tp 4 --pp 2 -o shards/")]
+    #[command(
+        after_help = "Examples:\n  mapc apply collie.llama ckpt/\n  mapc apply my.map model/ --reverse --tp 4 --pp 2 -o shards/"
+    )]
     Apply {
         /// A .map file, a compiled .plan, or a built-in name
         map: PathBuf,
@@ -104,7 +108,9 @@ pub enum Command {
         limits: Limits,
     },
     /// Say how two checkpoints differ, and which operations turn A's tensors into B's
-    #[command(after_help = "Examples:\n  mapc diff converted/ original/\n  mapc diff shards/ original/ --map my.map --atol 1e-3")]
+    #[command(
+        after_help = "Examples:\n  mapc diff converted/ original/\n  mapc diff shards/ original/ --map my.map --atol 1e-3"
+    )]
     Diff {
         /// The checkpoint that the input options are for
         a: PathBuf,
@@ -148,7 +154,9 @@ pub enum Command {
         limits: Limits,
     },
     /// Show what a map or plan will do, given a config or a checkpoint
-    #[command(after_help = "Examples:\n  mapc explain megatron.llama --config config.json --tp 2 --html plan.html\n  mapc explain my.map ckpt/ --element 'lm_head.weight[3,5]'")]
+    #[command(
+        after_help = "Examples:\n  mapc explain megatron.llama --config config.json --tp 2 --html plan.html\n  mapc explain my.map ckpt/ --element 'lm_head.weight[3,5]'"
+    )]
     Explain {
         /// A .map file, a compiled .plan, or a built-in name
         map: PathBuf,
@@ -326,27 +334,31 @@ fn amount(text: &str) -> Result<f64, String> {
 }
 
 fn parsed<T: std::str::FromStr<Err = crate::Error>>(text: &str) -> Result<T, String> {
-    T::from_str(text).map_err(|error| format!("{}; {}", error.message(), error.diagnostics()[0].help.as_deref().unwrap_or_default()))
+    T::from_str(text)
+        .map_err(|error| format!("{}; {}", error.message(), error.diagnostics()[0].help.as_deref().unwrap_or_default()))
 }
 
 impl Input {
     pub fn fill(self, options: &mut Options) -> Result<()> {
         options.config = self.config.map(crate::read_config).transpose()?;
         (options.from_tp, options.from_pp, options.from_ep) = (self.from_tp, self.from_pp, self.from_ep);
-        (options.from_set, options.select, options.keep, options.drop) = (self.from_set.into_iter().collect(), self.select, self.keep, self.drop);
+        (options.from_set, options.select, options.keep, options.drop) =
+            (self.from_set.into_iter().collect(), self.select, self.keep, self.drop);
         Ok(())
     }
 }
 
 impl Shape {
     pub fn fill(self, options: &mut Options) {
-        (options.mesh, options.set) = (Mesh { tp: self.tp, pp: self.pp, ep: self.ep, vp: self.vp }, self.set.into_iter().collect());
+        (options.mesh, options.set) =
+            (Mesh { tp: self.tp, pp: self.pp, ep: self.ep, vp: self.vp }, self.set.into_iter().collect());
     }
 }
 
 impl Limits {
     pub fn fill(self, options: &mut Options) {
-        (options.resources.memory, options.resources.threads, options.resources.device) = (self.memory, self.threads, self.device);
+        (options.resources.memory, options.resources.threads, options.resources.device) =
+            (self.memory, self.threads, self.device);
     }
 }
 
@@ -354,9 +366,12 @@ impl Job {
     pub fn fill(self, options: &mut Options) -> Result<()> {
         self.shape.fill(options);
         self.limits.fill(options);
-        (options.output, options.format, options.dtype, options.optimizer) = (self.output, self.format, self.dtype, self.optimizer);
-        (options.max_shard_size, options.dry_run, options.force, options.sync) = (self.max_shard_size, self.dry_run, self.force, !self.no_sync);
-        (options.first_replica, options.timeout) = (self.replicas == Replicas::First, Duration::from_secs_f64(self.timeout));
+        (options.output, options.format, options.dtype, options.optimizer) =
+            (self.output, self.format, self.dtype, self.optimizer);
+        (options.max_shard_size, options.dry_run, options.force, options.sync) =
+            (self.max_shard_size, self.dry_run, self.force, !self.no_sync);
+        (options.first_replica, options.timeout) =
+            (self.replicas == Replicas::First, Duration::from_secs_f64(self.timeout));
         options.worker = if self.distributed { Worker::from_environment()? } else { Worker::ALONE };
         self.input.fill(options)
     }

@@ -107,7 +107,10 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             options.reverse = reverse;
             let explanation = tools::explain(&subject(&map)?, checkpoint.as_deref(), &options)?;
             if let Some(output) = &html {
-                refuse_to_replace(output, output.extension().is_some_and(|extension| extension == "html" || extension == "htm"))?;
+                refuse_to_replace(
+                    output,
+                    output.extension().is_some_and(|extension| extension == "html" || extension == "htm"),
+                )?;
                 Location::parse(output)?.write(explanation.html()?.as_bytes(), true)?;
             }
             match (element, html) {
@@ -144,12 +147,17 @@ impl std::fmt::Display for Written {
 }
 
 fn subject(path: &Path) -> Result<Subject> {
-    if Plan::is_at(path) { Plan::read(path).map(Box::new).map(Subject::Plan) } else { Map::open(path).map(Subject::Map) }
+    if Plan::is_at(path) {
+        Plan::read(path).map(Box::new).map(Subject::Plan)
+    } else {
+        Map::open(path).map(Subject::Map)
+    }
 }
 
 fn refuse_to_replace(path: &Path, is_allowed: bool) -> Result<()> {
     if path.exists() && !is_allowed {
-        return Err(err!(Usage, "{} exists", path.display()).help("choose another name, or add --force where the command has it"));
+        return Err(err!(Usage, "{} exists", path.display())
+            .help("choose another name, or add --force where the command has it"));
     }
     Ok(())
 }
@@ -157,7 +165,12 @@ fn refuse_to_replace(path: &Path, is_allowed: bool) -> Result<()> {
 /// Among several workers, the leader speaks for all.
 fn summarise(report: &Report, options: &Options, terminal: Terminal) {
     let is_leader = options.worker.rank == 0;
-    let own: Vec<_> = report.warnings.iter().filter(|warning| is_leader || warning.message.starts_with("the copies of")).cloned().collect();
+    let own: Vec<_> = report
+        .warnings
+        .iter()
+        .filter(|warning| is_leader || warning.message.starts_with("the copies of"))
+        .cloned()
+        .collect();
     terminal.diagnostics(&own);
     if is_leader {
         terminal.result(report);
@@ -165,8 +178,13 @@ fn summarise(report: &Report, options: &Options, terminal: Terminal) {
 }
 
 fn check(path: &Path, options: &Options, terminal: Terminal) -> Result<bool> {
-    let is_map = path.extension().is_some_and(|extension| extension == "map") || !path.exists() && Map::open(path).is_ok();
-    let findings = if is_map { tools::lint(path)? } else { terminal.watch(&options.resources.progress, || tools::check(path, options))? };
+    let is_map =
+        path.extension().is_some_and(|extension| extension == "map") || !path.exists() && Map::open(path).is_ok();
+    let findings = if is_map {
+        tools::lint(path)?
+    } else {
+        terminal.watch(&options.resources.progress, || tools::check(path, options))?
+    };
     terminal.diagnostics(&findings.faults);
     terminal.diagnostics(&findings.warnings);
     terminal.result(&findings);
@@ -178,10 +196,16 @@ fn format(paths: &[PathBuf], only_check: bool, terminal: Terminal) -> Result<boo
     for path in paths {
         if path.is_dir() {
             let inside = Location::Local(path.clone()).list()?.into_iter().map(|entry| (path.join(&entry.name), entry));
-            let wanted = inside.filter(|(path, entry)| !entry.name.starts_with('.') && !path.is_symlink() && (entry.is_folder || entry.name.ends_with(".map")));
+            let wanted = inside.filter(|(path, entry)| {
+                !entry.name.starts_with('.') && !path.is_symlink() && (entry.is_folder || entry.name.ends_with(".map"))
+            });
             is_clean &= format(&wanted.map(|(path, _)| path).collect::<Vec<_>>(), only_check, terminal)?;
         } else if tools::format_file(path, !only_check)? {
-            terminal.remark(format_args!("{} {}", path.display(), if only_check { "is not formatted" } else { "was formatted" }));
+            terminal.remark(format_args!(
+                "{} {}",
+                path.display(),
+                if only_check { "is not formatted" } else { "was formatted" }
+            ));
             is_clean &= !only_check;
         }
     }

@@ -42,7 +42,10 @@ impl Terminal {
     pub fn error(self, error: &Error) {
         self.diagnostics(error.diagnostics());
         if self.json {
-            self.print(format_args!("{:#}", serde_json::json!({"error": error.kind(), "diagnostics": error.diagnostics()})));
+            self.print(format_args!(
+                "{:#}",
+                serde_json::json!({"error": error.kind(), "diagnostics": error.diagnostics()})
+            ));
         }
     }
 
@@ -53,8 +56,13 @@ impl Terminal {
         if self.quiet || !std::io::stderr().is_terminal() {
             return work();
         }
-        let style = ProgressStyle::with_template("{wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}");
-        let (bar, is_done) = (ProgressBar::no_length().with_style(style.unwrap_or(ProgressStyle::default_bar())), AtomicBool::new(false));
+        let style = ProgressStyle::with_template(
+            "{wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}",
+        );
+        let (bar, is_done) = (
+            ProgressBar::no_length().with_style(style.unwrap_or(ProgressStyle::default_bar())),
+            AtomicBool::new(false),
+        );
         std::thread::scope(|scope| {
             let drawer = scope.spawn(|| {
                 while !is_done.load(Ordering::Relaxed) {

@@ -38,7 +38,9 @@ impl<'s, 'a> Arguments<'s, 'a> {
         for (position, Argument { name, value }) in arguments.iter().enumerate() {
             let span = name.as_ref().map_or(&value.span, |name| &name.span);
             let Some(name) = name.as_ref().map(|name| name.text.as_str()).or(named().nth(position)) else {
-                return Err(err!(Map, "`{callee}` takes {}", text::count(named().count(), "argument")).at(span, "one too many"));
+                return Err(
+                    err!(Map, "`{callee}` takes {}", text::count(named().count(), "argument")).at(span, "one too many")
+                );
             };
             if bound.given.iter().chain(&bound.others).any(|(earlier, _)| *earlier == name) {
                 return Err(err!(Map, "`{name}` is given twice").at(span, ""));
@@ -47,7 +49,9 @@ impl<'s, 'a> Arguments<'s, 'a> {
             } else if parameters.contains(&"*") {
                 bound.others.push((name, value));
             } else {
-                return Err(err!(Map, "`{callee}` has no parameter `{name}`").at(span, "").help(text::suggest(name, named())));
+                return Err(err!(Map, "`{callee}` has no parameter `{name}`")
+                    .at(span, "")
+                    .help(text::suggest(name, named())));
             }
         }
         Ok(bound)
@@ -58,7 +62,8 @@ impl<'s, 'a> Arguments<'s, 'a> {
     }
 
     pub fn required<T>(&self, name: &str, read: fn(&Self, &str) -> Result<Option<T>>) -> Result<T> {
-        read(self, name)?.ok_or_else(|| err!(Map, "`{name}` is missing").at(self.span, "").help(format!("add {name}=...")))
+        read(self, name)?
+            .ok_or_else(|| err!(Map, "`{name}` is missing").at(self.span, "").help(format!("add {name}=...")))
     }
 
     pub fn value(&self, name: &str) -> Result<Option<Value>> {
@@ -80,7 +85,9 @@ impl<'s, 'a> Arguments<'s, 'a> {
     }
 
     pub fn integers(&self, name: &str) -> Result<Option<Vec<i64>>> {
-        self.typed(self.expr(name), "a list of whole numbers", |list| list.as_array()?.iter().map(value::as_integer).collect())
+        self.typed(self.expr(name), "a list of whole numbers", |list| {
+            list.as_array()?.iter().map(value::as_integer).collect()
+        })
     }
 
     pub fn count(&self, name: &str) -> Result<Option<u64>> {

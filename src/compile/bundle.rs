@@ -28,7 +28,7 @@ pub fn degree(mesh: Mesh, along: &Along) -> Option<u64> {
 impl Bundle {
     /// `mesh` is the one that divisions spread tensors over.
     pub fn apply(mut self, located: &Located, mesh: Mesh, builder: &mut Builder) -> Result<Self> {
- let operation = &located.operation;
+        let operation = &located.operation;
         match operation {
             Operation::Join(Along::Tuple, joint, parts) => {
                 for tuple in self.cells.values_mut() {
@@ -70,14 +70,18 @@ impl Bundle {
                         bail!(Map, "the tensors of the tuple differ in their length along `{along}`");
                     }
                     for index in 0..divided[0].len() {
-                        self.cells.insert([&position[..], &[index as u64]].concat(), divided.iter().map(|parts| parts[index]).collect());
+                        self.cells.insert(
+                            [&position[..], &[index as u64]].concat(),
+                            divided.iter().map(|parts| parts[index]).collect(),
+                        );
                     }
                 }
             }
             _ => {
                 for (member, wire) in self.cells.values_mut().flat_map(|tuple| tuple.iter_mut().enumerate()) {
- if located.only.as_ref().is_none_or(|only| only.contains(&member)) {
-                    *wire = builder.transform(operation, *wire)?; }
+                    if located.only.as_ref().is_none_or(|only| only.contains(&member)) {
+                        *wire = builder.transform(operation, *wire)?;
+                    }
                 }
             }
         }

@@ -38,26 +38,42 @@ pub fn one_sided<'r>(ours: &'r [Template], theirs: &[Template]) -> Vec<&'r str> 
     names
 }
 
-pub fn claim<'k>(flat: &Flat, hand: Hand, known: &'k Listing, leftovers: Option<&Leftovers>, faults: &mut Faults) -> Claims<'k> {
+pub fn claim<'k>(
+    flat: &Flat,
+    hand: Hand,
+    known: &'k Listing,
+    leftovers: Option<&Leftovers>,
+    faults: &mut Faults,
+) -> Claims<'k> {
     let rules = flat.rules.iter().enumerate().filter(|(_, rule)| rule.purpose != Purpose::EmptyLayer);
-    let mut templates: Vec<(usize, usize, &Template)> =
-        rules.flat_map(|(index, rule)| rule.side(hand).iter().enumerate().map(move |(member, t)| (index, member, t))).collect();
+    let mut templates: Vec<(usize, usize, &Template)> = rules
+        .flat_map(|(index, rule)| rule.side(hand).iter().enumerate().map(move |(member, t)| (index, member, t)))
+        .collect();
     templates.sort_by_key(|(.., template)| std::cmp::Reverse(template.precedence()));
     let only_ours: Vec<Vec<&str>> = (flat.rules.iter())
-        .map(|rule| if rule.side(hand).is_empty() { vec![] } else { one_sided(rule.side(hand), rule.side(hand.other())) })
+        .map(
+            |rule| {
+                if rule.side(hand).is_empty() { vec![] } else { one_sided(rule.side(hand), rule.side(hand.other())) }
+            },
+        )
         .collect();
 
     let all: Vec<&Template> = templates.iter().map(|(.., template)| *template).collect();
     let mut partitions = Partitions::new();
     for index in all.iter().flat_map(|template| template.indices()).filter(|index| index.local) {
         if let Some(spread) = index.spread.filter(|spread| spread.holders(known.mesh) > 1) {
-            partitions.entry((index.name.clone(), spread)).or_insert_with(|| Partition::observe(index, spread, &all, known));
+            partitions
+                .entry((index.name.clone(), spread))
+                .or_insert_with(|| Partition::observe(index, spread, &all, known));
         }
     }
     let globalised = |template: &Template, mut captures: Captures, rank: Rank| {
         for index in template.indices().filter(|index| index.local && !partitions.is_empty()) {
-            let partition = index.spread.and_then(|spread| Some((spread, partitions.get(&(index.name.clone(), spread))?)));
-            if let (Some((spread, partition)), Some(Captured::Index(value))) = (partition, captures.get_mut(&index.name)) {
+            let partition =
+                index.spread.and_then(|spread| Some((spread, partitions.get(&(index.name.clone(), spread))?)));
+            if let (Some((spread, partition)), Some(Captured::Index(value))) =
+                (partition, captures.get_mut(&index.name))
+            {
                 *value += partition.start(spread.holder(known.mesh, rank));
             }
         }
@@ -66,7 +82,8 @@ pub fn claim<'k>(flat: &Flat, hand: Hand, known: &'k Listing, leftovers: Option<
 
     let mut claims = Claims::default();
     for (name, copies) in &known.tensors {
-        let matches: Vec<_> = templates.iter().filter_map(|&(rule, member, t)| Some((rule, member, t, t.matches(name)?))).collect();
+        let matches: Vec<_> =
+            templates.iter().filter_map(|&(rule, member, t)| Some((rule, member, t, t.matches(name)?))).collect();
         let mut claimed = false;
         for (&rank, shape) in copies {
             let mut winner: Option<(usize, usize, &Template, Captures)> = None;
@@ -93,7 +110,8 @@ pub fn claim<'k>(flat: &Flat, hand: Hand, known: &'k Listing, leftovers: Option<
                     claims.domains.entry(capture.clone()).or_default().insert(*value);
                 }
             }
-            let mut index_of = |capture: &str| if let Some(Captured::Index(value)) = captures.remove(capture) { value } else { 0 };
+            let mut index_of =
+                |capture: &str| if let Some(Captured::Index(value)) = captures.remove(capture) { value } else { 0 };
             let position = only_ours[rule].iter().map(|capture| index_of(capture)).collect();
             claims.uses.entry((rule, captures)).or_default().push(Item { name, rank, shape, member, position });
         }

@@ -51,9 +51,10 @@ impl Faults {
     pub fn finish(self) -> (Vec<Error>, usize) {
         let tensors = self.found.values().map(|(_, tensors)| tensors.len()).sum();
         let errors = self.found.into_iter().map(|((file, ..), (error, tensors))| match tensors.len() {
-            n @ 2.. if file != 0 => {
-                error.note(format!("this concerns {n} tensors: {}", text::list_folded(tensors.iter().map(String::as_str), 12)))
-            }
+            n @ 2.. if file != 0 => error.note(format!(
+                "this concerns {n} tensors: {}",
+                text::list_folded(tensors.iter().map(String::as_str), 12)
+            )),
             _ => error,
         });
         (errors.collect(), tensors)
@@ -84,7 +85,8 @@ impl<'a> WrongShape<'_, 'a> {
     fn advice(&self) -> String {
         let (whole, found, tp) = (self.target.1.shape.as_slice(), self.found, u64::from(self.mesh.tp));
         let only_difference = |shape: &[u64]| {
-            let differing: Vec<usize> = (0..shape.len().min(found.len())).filter(|&axis| shape[axis] != found[axis]).collect();
+            let differing: Vec<usize> =
+                (0..shape.len().min(found.len())).filter(|&axis| shape[axis] != found[axis]).collect();
             if let ([axis], true) = (&differing[..], shape.len() == found.len()) { Some(*axis) } else { None }
         };
         let shortfall = only_difference(self.expected).map(|axis| (self.expected[axis], found[axis]));
@@ -111,7 +113,11 @@ impl<'a> WrongShape<'_, 'a> {
 /// A template as [`text::folded`] would show its names.
 fn folded(template: &Template) -> String {
     let shown = template.to_string();
-    shown.split('.').map(|part| if part.starts_with('{') || text::is_number(part) { "*" } else { part }).collect::<Vec<_>>().join(".")
+    shown
+        .split('.')
+        .map(|part| if part.starts_with('{') || text::is_number(part) { "*" } else { part })
+        .collect::<Vec<_>>()
+        .join(".")
 }
 
 /// The rule among `idle` whose `hand` side is most likely a misspelling of `name`.
@@ -124,7 +130,10 @@ pub fn misspelt_rule<'r, 'a>(name: &str, idle: &[&'r Rule<'a>], hand: Hand) -> O
 
 pub fn unclaimed(names: &[&str]) -> Error {
     let segments: Vec<&str> = names[0].split('.').collect();
-    let shared = (1..segments.len()).rev().map(|n| segments[..n].join(".")).find(|p| names.iter().all(|name| name.starts_with(p)));
+    let shared = (1..segments.len())
+        .rev()
+        .map(|n| segments[..n].join("."))
+        .find(|p| names.iter().all(|name| name.starts_with(p)));
     let glob = shared.filter(|_| names.len() > 1).map_or(text::folded(names[0]), |prefix| format!("{prefix}.*"));
     err!(Map, "no rule claims {}", text::list_folded(names.iter().copied(), 8))
         .help(format!("carry it over with --keep '{glob}', leave it out with --drop '{glob}', or add a rule"))

@@ -121,13 +121,20 @@ impl<'a> Flat<'a> {
     fn visit(&mut self, statement: &Statement, depth: usize) -> Result<()> {
         self.visits += 1;
         if depth > 2 * limits::NESTING || self.visits.max(self.rules.len()) > limits::RULES {
-            return Err(err!(Map, "a part uses itself, or the map has over {} rules", limits::RULES).at(&statement.span, ""));
+            return Err(
+                err!(Map, "a part uses itself, or the map has over {} rules", limits::RULES).at(&statement.span, "")
+            );
         }
         Ok(())
     }
 
     /// The branches of an `if` that apply.
-    fn branches(&self, condition: &Expr, then: &'a [Statement], otherwise: &'a [Statement]) -> Result<Vec<&'a [Statement]>> {
+    fn branches(
+        &self,
+        condition: &Expr,
+        then: &'a [Statement],
+        otherwise: &'a [Statement],
+    ) -> Result<Vec<&'a [Statement]>> {
         if self.scope.facts.linting {
             return Ok(vec![then, otherwise]);
         }
@@ -173,7 +180,8 @@ impl<'a> Flat<'a> {
                 .help(text::suggest(&set, variants.iter().map(|variant| variant.name.text.as_str()))));
         };
         self.branching.push(open.len());
-        let chosen: Value = serde_json::from_str(&variant.name.text).unwrap_or_else(|_| variant.name.text.as_str().into());
+        let chosen: Value =
+            serde_json::from_str(&variant.name.text).unwrap_or_else(|_| variant.name.text.as_str().into());
         if variants.iter().all(|variant| variant.preferred_if.is_none()) {
             self.unconditional.push((name.text.clone(), chosen.clone()));
         }
@@ -203,12 +211,16 @@ impl<'a> Flat<'a> {
                 Kind::OnStage { end, body } => self.collect(body, &Surroundings { stage: Some(*end), ..inner() })?,
                 Kind::Block { left, right, ops, body } => self.collect(body, &inner().enter(left, right, ops))?,
                 Kind::Rule { left, right, ops } => self.rule(inner().enter(left, right, ops), None, &statement.span),
-                Kind::Empty(layer) => self.rule(inner().enter(layer, &None, &[]), Some(Purpose::EmptyLayer), &statement.span),
+                Kind::Empty(layer) => {
+                    self.rule(inner().enter(layer, &None, &[]), Some(Purpose::EmptyLayer), &statement.span)
+                }
                 Kind::Tensor { .. } | Kind::Tie { .. } => {
- self.faults.push(err!(Map, "a map has rules, and cannot use a layout's part").at(&statement.span, ""));
-}
-_ if in_block || around.stage.is_some() => {
-                    self.faults.push(err!(Map, "only rules and conditions can be inside a block").at(&statement.span, ""));
+                    self.faults
+                        .push(err!(Map, "a map has rules, and cannot use a layout's part").at(&statement.span, ""));
+                }
+                _ if in_block || around.stage.is_some() => {
+                    self.faults
+                        .push(err!(Map, "only rules and conditions can be inside a block").at(&statement.span, ""));
                 }
                 Kind::Choose { .. } => {
                     if let Some(&variant) = self.picked.get(&std::ptr::from_ref(statement)) {
@@ -220,8 +232,12 @@ _ if in_block || around.stage.is_some() => {
                 Kind::CopyTies => self.copy_ties = true,
                 Kind::Assign { .. } | Kind::Link { .. } => self.assignments.push(statement),
                 Kind::Require { .. } | Kind::Warn(_) if self.scope.facts.linting => {}
-                Kind::Require { condition, message } => self.faults.extend(require(&self.scope, condition, message, &[]).err()),
-                Kind::Warn(message) => self.warnings.push(Diagnostic::warning(value::show(&self.scope.evaluate(message, &[])?))),
+                Kind::Require { condition, message } => {
+                    self.faults.extend(require(&self.scope, condition, message, &[]).err())
+                }
+                Kind::Warn(message) => {
+                    self.warnings.push(Diagnostic::warning(value::show(&self.scope.evaluate(message, &[])?)))
+                }
                 _ => {}
             }
         }
@@ -254,21 +270,40 @@ _ if in_block || around.stage.is_some() => {
         for words in word_combinations(sides.iter().flat_map(Path::word_lists), span)? {
             let [left, right] = sides.each_ref().map(|side| side.templates(&self.scope, &words, &any_words));
             let (left, right) = (left?, right?);
-            let rule = |left, right| Rule { left, right, ops: ops.clone(), only: only.clone(), guards: guards.clone(), words: words.clone(), stage, conditional, purpose, span };
+            let rule = |left, right| Rule {
+                left,
+                right,
+                ops: ops.clone(),
+                only: only.clone(),
+                guards: guards.clone(),
+                words: words.clone(),
+                stage,
+                conditional,
+                purpose,
+                span,
+            };
             if matches!(purpose, Purpose::Drop | Purpose::EmptyLayer) {
                 rules.extend(left.into_iter().map(|left| rule(vec![left], vec![])));
             } else if outline.regroups || purpose == Purpose::Broken {
                 rules.push(rule(left, right));
             } else if left.len() == right.len() {
                 for (member, (left, right)) in left.into_iter().zip(right).enumerate() {
- let own = ops.iter().zip(&only).filter(|(_, only)| only.as_ref().is_none_or(|only| only.contains(&member)));
- let (ops, only) = own.map(|(op, _)| (*op, None)).unzip();
- rules.push(Rule { ops, only, ..rule(vec![left], vec![right]) });
-}
+                    let own = ops
+                        .iter()
+                        .zip(&only)
+                        .filter(|(_, only)| only.as_ref().is_none_or(|only| only.contains(&member)));
+                    let (ops, only) = own.map(|(op, _)| (*op, None)).unzip();
+                    rules.push(Rule { ops, only, ..rule(vec![left], vec![right]) });
+                }
             } else {
-                return Err(err!(Map, "this rule takes {} and gives {}", text::count(left.len(), "tensor"), right.len())
-                    .at(span, "")
-                    .help("join them with concat(dim=...), or divide with split(dim=...), without `over`"));
+                return Err(err!(
+                    Map,
+                    "this rule takes {} and gives {}",
+                    text::count(left.len(), "tensor"),
+                    right.len()
+                )
+                .at(span, "")
+                .help("join them with concat(dim=...), or divide with split(dim=...), without `over`"));
             }
         }
         Ok(rules)
@@ -287,7 +322,8 @@ impl<'a> Surroundings<'a> {
 /// Where `names` are in the first of the rule's tuples that has them all.
 fn positions(names: &[Name], sides: &[Path; 2]) -> Result<Option<Vec<usize>>> {
     let Some(first) = names.first() else { return Ok(None) };
-    let within = |side: &Path| names.iter().map(|name| side.members().iter().position(|member| *member == name.text)).collect();
+    let within =
+        |side: &Path| names.iter().map(|name| side.members().iter().position(|member| *member == name.text)).collect();
     let found = sides.iter().find_map(within);
     found.map(Some).ok_or_else(|| err!(Map, "`on` takes members of one of this rule's tuples").at(&first.span, ""))
 }

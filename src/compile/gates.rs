@@ -72,12 +72,14 @@ impl Builder<'_> {
                 self.permute(wire, order)
             }
             Operation::Reorder { dim, order, groups } => {
- let joint = Joint::Concat { dim: *dim, groups: *groups, distinct: None };
- let blocks = self.divide(wire, &joint, &Parts::Unstated, Some(order.len() as u64))?;
- self.join(&order.iter().map(|&block| blocks[block]).collect::<Vec<_>>(), &joint, &Parts::Unstated)
-}
-            Operation::Reshape { to: None, .. } => Err(err!(Map, "this reshape has to be undone, and the shape before it is unknown")
-                .help("add it: reshape([...], from=[...])")),
+                let joint = Joint::Concat { dim: *dim, groups: *groups, distinct: None };
+                let blocks = self.divide(wire, &joint, &Parts::Unstated, Some(order.len() as u64))?;
+                self.join(&order.iter().map(|&block| blocks[block]).collect::<Vec<_>>(), &joint, &Parts::Unstated)
+            }
+            Operation::Reshape { to: None, .. } => {
+                Err(err!(Map, "this reshape has to be undone, and the shape before it is unknown")
+                    .help("add it: reshape([...], from=[...])"))
+            }
             Operation::Reshape { from, to: Some(to) } => {
                 if let Some(from) = from.as_ref().filter(|from| fill_in(from, &shape).ok().as_ref() != Some(&shape)) {
                     bail!(Map, "expected the shape {from:?}, found {shape:?}");
@@ -95,11 +97,17 @@ impl Builder<'_> {
         let dim = axis(padding.dim, self.circuit.shapes[wire].len())?;
         let long = self.circuit.shapes[wire][dim];
         let Some(short) = padding.short else {
-            return Err(err!(Map, "the length without padding is unknown").help("add it: to=... for trim, from=... for pad"));
+            return Err(
+                err!(Map, "the length without padding is unknown").help("add it: to=... for trim, from=... for pad")
+            );
         };
         let most = padding.long.or(padding.multiple.map(|multiple| short.next_multiple_of(multiple)));
         if long < short || most.is_some_and(|most| long > most) {
-            bail!(Map, "an axis of {long} is not one of {short} with padding{}", most.map_or(String::new(), |n| format!(" up to {n}")));
+            bail!(
+                Map,
+                "an axis of {long} is not one of {short} with padding{}",
+                most.map_or(String::new(), |n| format!(" up to {n}"))
+            );
         }
         self.resize(Op::Trim, wire, dim, short)
     }
@@ -133,13 +141,16 @@ impl Builder<'_> {
         let dim = axis(dim, first.len())?;
         let replicas = wires.chunks(replication(wires.len() as u64, distinct)? as usize);
         let wires = replicas.map(|same| self.join(same, &Joint::Same, parts)).collect::<Result<Vec<_>>>()?;
-        let off_axis = |shape: &[u64]| (shape.len() == first.len()).then(|| [&shape[..dim], &shape[dim + 1..]].concat());
+        let off_axis =
+            |shape: &[u64]| (shape.len() == first.len()).then(|| [&shape[..dim], &shape[dim + 1..]].concat());
         if let Some(&other) = wires.iter().find(|&&wire| off_axis(&self.circuit.shapes[wire]) != off_axis(&first)) {
             bail!(Map, "cannot join {first:?} and {:?} along axis {dim}", self.shape(other));
         }
         let lengths: Vec<u64> = wires.iter().map(|&wire| self.circuit.shapes[wire][dim]).collect();
         let total = lengths.iter().fold(0u64, |sum, length| sum.saturating_add(*length));
-        if matches!(parts, Parts::Proportions(_) | Parts::Sizes(_)) && part_lengths(total, parts, 0).ok().as_ref() != Some(&lengths) {
+        if matches!(parts, Parts::Proportions(_) | Parts::Sizes(_))
+            && part_lengths(total, parts, 0).ok().as_ref() != Some(&lengths)
+        {
             bail!(Map, "the parts have the lengths {lengths:?}, which are not the ones stated");
         }
         if groups == 1 {
@@ -211,14 +222,17 @@ impl Builder<'_> {
 
 fn axis(dim: i64, rank: usize) -> Result<usize> {
     let axis = usize::try_from(if dim < 0 { dim.saturating_add(rank as i64) } else { dim }).ok();
-    axis.filter(|axis| *axis < rank).ok_or_else(|| err!(Map, "a tensor with {} has no axis {dim}", text::count(rank, "dimension")))
+    axis.filter(|axis| *axis < rank)
+        .ok_or_else(|| err!(Map, "a tensor with {} has no axis {dim}", text::count(rank, "dimension")))
 }
 
 /// How many neighbours hold the same part.
 fn replication(count: u64, distinct: Option<u64>) -> Result<u64> {
     match distinct {
         Some(distinct) if count.is_multiple_of(distinct) => Ok(count / distinct),
-        Some(distinct) if !distinct.is_multiple_of(count) => bail!(Map, "{distinct} distinct parts cannot be shared among {count}"),
+        Some(distinct) if !distinct.is_multiple_of(count) => {
+            bail!(Map, "{distinct} distinct parts cannot be shared among {count}")
+        }
         _ => Ok(1),
     }
 }
@@ -233,12 +247,14 @@ fn in_groups(lengths: &[u64], groups: u64) -> Result<Vec<u64>> {
 fn part_lengths(total: u64, parts: &Parts, count: u64) -> Result<Vec<u64>> {
     let sum = |each: &[u64]| each.iter().map(|&n| u128::from(n)).sum::<u128>();
     match parts {
-        Parts::Sizes(sizes) if sum(sizes) == total.into() => Ok(sizes.clone()),
+        Parts::Sizes(sizes) if sum(sizes) == u128::from(total) => Ok(sizes.clone()),
         Parts::Sizes(sizes) => bail!(Map, "the sizes {sizes:?} add up to {}, and the axis has {total}", sum(sizes)),
         Parts::Proportions(shares) => {
             let (whole, scaled) = (sum(shares), shares.iter().map(|&share| u128::from(share) * u128::from(total)));
             let lengths = scaled.map(|scaled| scaled.is_multiple_of(whole).then_some((scaled / whole) as u64));
-            lengths.collect::<Option<_>>().ok_or_else(|| err!(Map, "cannot divide an axis of {total} in the proportions {shares:?}"))
+            lengths
+                .collect::<Option<_>>()
+                .ok_or_else(|| err!(Map, "cannot divide an axis of {total} in the proportions {shares:?}"))
         }
         _ if total.is_multiple_of(count) => Ok(vec![total / count; count as usize]),
         _ => bail!(Map, "cannot divide an axis of {total} into {count} equal parts"),

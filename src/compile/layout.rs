@@ -37,7 +37,8 @@ pub fn expand<'a>(program: &Program<'a>, scope: &Scope<'a>) -> Result<Layout<'a>
     for index in 0..tensors.len() {
         let Some(owner) = tensors[index].tied_to.clone() else { continue };
         let Some(declared) = tensors.get(&owner).filter(|owner| owner.tied_to.is_none()) else {
-            let near = text::nearest(&owner, tensors.keys().map(String::as_str)).map(|near| format!("did you mean {near}?"));
+            let near =
+                text::nearest(&owner, tensors.keys().map(String::as_str)).map(|near| format!("did you mean {near}?"));
             let error = err!(Map, "the layout has no {owner} to tie to").at(&tensors[index].statement.span, "");
             return Err(error.help_or_keep(near));
         };
@@ -68,11 +69,18 @@ impl<'a> Expander<'_, 'a> {
                 Kind::Require { condition, message } => require(scope, condition, message, locals)?,
                 Kind::If { then, otherwise, .. } if scope.facts.linting => {
                     self.conditions += 1;
-                    [then, otherwise].into_iter().try_for_each(|branch| self.body(branch, prefix, locals, depth + 1))?;
+                    [then, otherwise]
+                        .into_iter()
+                        .try_for_each(|branch| self.body(branch, prefix, locals, depth + 1))?;
                     self.conditions -= 1;
                 }
                 Kind::If { condition, then, otherwise } => {
-                    self.body(if scope.holds(condition, locals)? { then } else { otherwise }, prefix, locals, depth + 1)?;
+                    self.body(
+                        if scope.holds(condition, locals)? { then } else { otherwise },
+                        prefix,
+                        locals,
+                        depth + 1,
+                    )?;
                 }
                 Kind::Block { left, body, .. } => {
                     for (name, locals) in self.names(left, prefix, locals)? {
@@ -98,8 +106,9 @@ impl<'a> Expander<'_, 'a> {
                     }
                 }
                 Kind::Rule { .. } => {
- return Err(err!(Map, "a layout declares shapes, and cannot use a part that has rules").at(&statement.span, ""));
-}
+                    return Err(err!(Map, "a layout declares shapes, and cannot use a part that has rules")
+                        .at(&statement.span, ""));
+                }
                 _ => {}
             }
         }
@@ -108,8 +117,13 @@ impl<'a> Expander<'_, 'a> {
 
     fn count(&mut self, more: u64, depth: usize) -> Result<()> {
         self.visits = self.visits.saturating_add(more as usize);
-        if self.visits > 8 * limits::TENSORS || self.tensors.len().max(more as usize) > limits::TENSORS || depth > 2 * limits::NESTING {
-            return Err(err!(Map, "the layout has more than {} tensors", limits::TENSORS).help("check the config's counts"));
+        if self.visits > 8 * limits::TENSORS
+            || self.tensors.len().max(more as usize) > limits::TENSORS
+            || depth > 2 * limits::NESTING
+        {
+            return Err(
+                err!(Map, "the layout has more than {} tensors", limits::TENSORS).help("check the config's counts")
+            );
         }
         Ok(())
     }
@@ -117,7 +131,9 @@ impl<'a> Expander<'_, 'a> {
     fn add(&mut self, name: String, declared: Declared<'a>) -> Result<()> {
         let span = &declared.statement.span;
         match self.tensors.insert(name.clone(), declared) {
-            Some(first) => Err(err!(Map, "the layout has {name} twice").at(&first.statement.span, "here").at(span, "and here")),
+            Some(first) => {
+                Err(err!(Map, "the layout has {name} twice").at(&first.statement.span, "here").at(span, "and here"))
+            }
             None => Ok(()),
         }
     }
@@ -133,7 +149,8 @@ impl<'a> Expander<'_, 'a> {
             let mut wider = Vec::new();
             for bound in bindings {
                 let linting = self.scope.facts.linting;
-                let range = if linting { 0..1 } else { self.scope.size(start, &bound)?..self.scope.size(end, &bound)? };
+                let range =
+                    if linting { 0..1 } else { self.scope.size(start, &bound)?..self.scope.size(end, &bound)? };
                 self.count(range.end.saturating_sub(range.start), 0).map_err(at)?;
                 wider.extend(range.map(|index| [&bound[..], &[(capture.clone(), index.into())]].concat()));
             }
@@ -147,7 +164,11 @@ impl<'a> Expander<'_, 'a> {
                 return Err(at(err!(Map, "`{capture}` has no values in this layout")).help(help));
             }
             self.count(templates.len() as u64, 0).map_err(at)?;
-            names.extend(templates.iter().map(|template| (format!("{prefix}{}", template.render(&Captures::new())), bound.clone())));
+            names.extend(
+                templates
+                    .iter()
+                    .map(|template| (format!("{prefix}{}", template.render(&Captures::new())), bound.clone())),
+            );
         }
         Ok(names)
     }

@@ -46,7 +46,8 @@ impl Library {
     pub fn built_in() -> Result<&'static Self> {
         static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
         let load = || {
-            let files = MAPPINGS.dirs().flat_map(Dir::files).filter(|file| file.path().extension() == Some("map".as_ref()));
+            let files =
+                MAPPINGS.dirs().flat_map(Dir::files).filter(|file| file.path().extension() == Some("map".as_ref()));
             let mut names: Vec<_> = files.map(|file| format!("{BUILT_IN_ROOT}{}", file.path().display())).collect();
             names.sort();
             Self::load(&names, &|_| Ok(None))
@@ -105,7 +106,9 @@ fn chain<'a, T>(last: Item<'a, T>, all: &[Item<'a, T>], names: NameAndParent<T>)
         let mut unused = all.iter().filter(|item| !chain.iter().any(|link| std::ptr::eq(link.ast, item.ast)));
         let Some(found) = unused.find(|item| names(item.ast).0.text == parent.text) else {
             let help = text::suggest(&parent.text, all.iter().map(|item| names(item.ast).0.text.as_str()));
-            return Err(err!(Map, "`{}` is not defined, or extends itself", parent.text).at(&parent.span, "").help(help));
+            return Err(err!(Map, "`{}` is not defined, or extends itself", parent.text)
+                .at(&parent.span, "")
+                .help(help));
         };
         if chain.len() > limits::NESTING {
             return Err(err!(Map, "`extends` goes more than {} deep", limits::NESTING).at(&parent.span, ""));

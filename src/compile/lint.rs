@@ -53,7 +53,8 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
         let mut lonely = one_sided(&rule.left, &rule.right).into_iter().chain(one_sided(&rule.right, &rule.left));
         if let Some(name) = lonely.find(|name| !mentions(name)) {
             let help = format!("put it on both, or use stack({name}) or unstack({name})");
-            faults.add(rule.span, "capture", name, || err!(Map, "`{name}` is on only one side of this rule").help(help));
+            faults
+                .add(rule.span, "capture", name, || err!(Map, "`{name}` is on only one side of this rule").help(help));
         }
     }
     let unconditional: Vec<_> = flat.rules.iter().filter(|rule| !rule.conditional).take(2000).collect();
@@ -61,10 +62,14 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
         for first in &unconditional[..position] {
             let pairs = [(&first.left, &second.left), (&first.right, &second.right)];
             let pairs = pairs.into_iter().flat_map(|(a, b)| a.iter().flat_map(move |a| b.iter().map(move |b| (a, b))));
-            let clash = |a: &Template, b: &Template| (a.precedence() == b.precedence() && b.matches(&example(a)).is_some()).then(|| a.to_string());
+            let clash = |a: &Template, b: &Template| {
+                (a.precedence() == b.precedence() && b.matches(&example(a)).is_some()).then(|| a.to_string())
+            };
             // Offsets and ranges are not evaluated here, so numbered names cannot be told apart.
             let is_plain = |template: &Template| template.indices().all(|index| index.offset == 0);
-            if let Some(name) = pairs.filter(|(a, b)| is_plain(a) && is_plain(b)).find_map(|(a, b)| clash(a, b).or_else(|| clash(b, a))) {
+            if let Some(name) =
+                pairs.filter(|(a, b)| is_plain(a) && is_plain(b)).find_map(|(a, b)| clash(a, b).or_else(|| clash(b, a)))
+            {
                 faults.overlap(first, second, &name);
             }
         }
@@ -72,32 +77,46 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
 }
 
 fn op_mentions(op: &Op, name: &str, scope: &Scope) -> bool {
-    let inner = if let Some(Kind::Op { ops, .. }) = scope.definition(Namespace::Op, &op.name.text) { ops.as_slice() } else { &[] };
+    let inner = if let Some(Kind::Op { ops, .. }) = scope.definition(Namespace::Op, &op.name.text) {
+        ops.as_slice()
+    } else {
+        &[]
+    };
     op.over.as_ref().is_some_and(|axis| axis.text == name)
         || op.arguments.iter().any(|argument| argument.value.as_variable() == Some(name))
         || inner.iter().any(|op| op_mentions(op, name, scope))
 }
 
 fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Faults) -> Vec<Diagnostic> {
-    let gives = |rule: &super::flatten::Rule, name: &str| rule.side(program.anchor).iter().any(|template| template.matches(name).is_some());
+    let gives = |rule: &super::flatten::Rule, name: &str| {
+        rule.side(program.anchor).iter().any(|template| template.matches(name).is_some())
+    };
     let names = || layout.keys().map(String::as_str);
     let own = program.map().map(|map| &map.span);
-    let is_own = |span: &Span| own.is_some_and(|own| std::sync::Arc::ptr_eq(&own.file, &span.file) && span.start > own.start);
+    let is_own =
+        |span: &Span| own.is_some_and(|own| std::sync::Arc::ptr_eq(&own.file, &span.file) && span.start > own.start);
     // A rule for a tensor that the layout lacks is skipped, which is meant for families that extend this one.
     let idle = flat.rules.iter().filter(|rule| rule.purpose == Purpose::Move && is_own(rule.span));
     let mut warnings = Vec::new();
     let uncovered: Vec<&str> = names().filter(|name| !flat.rules.iter().any(|rule| gives(rule, name))).collect();
-    for rule in idle.filter(|rule| !flat.rules.iter().any(|other| other.span == rule.span && names().any(|name| gives(other, name)))) {
+    for rule in idle.filter(|rule| {
+        !flat.rules.iter().any(|other| other.span == rule.span && names().any(|name| gives(other, name)))
+    }) {
         let name = example(&rule.side(program.anchor)[0]);
         match text::nearest(&name, uncovered.iter().copied()) {
-            Some(near) => faults.add(rule.span, "target", &name, || err!(Map, "the layout has no {name}").help(format!("did you mean {near}?"))),
-            None => warnings.push(err!(Map, "the layout has no {name}, under any config").at(rule.span, "").into_warning()),
+            Some(near) => faults.add(rule.span, "target", &name, || {
+                err!(Map, "the layout has no {name}").help(format!("did you mean {near}?"))
+            }),
+            None => {
+                warnings.push(err!(Map, "the layout has no {name}, under any config").at(rule.span, "").into_warning())
+            }
         }
     }
     // A tensor that only some configs have may be meant for another family, or refused by a `require`.
     let needed: Vec<&str> = uncovered.into_iter().filter(|name| !layout[*name].conditional).collect();
     if let Some(first) = needed.first() {
-        let error = || err!(Map, "no rule of {} gives {}", program.name(), text::list_folded(needed.iter().copied(), 8));
+        let error =
+            || err!(Map, "no rule of {} gives {}", program.name(), text::list_folded(needed.iter().copied(), 8));
         faults.add(&layout[*first].statement.span, "unwritten", first, error);
     }
     warnings
@@ -126,7 +145,9 @@ fn undefined_names<'a>(program: &Program<'a>, scope: &Scope<'a>) -> Vec<Error> {
                 names.insert(name.text.as_str());
                 exprs.extend(variants.iter().filter_map(|variant| variant.preferred_if.as_ref()));
             }
-            Kind::Block { left, right, ops, .. } | Kind::Rule { left, right, ops } => (patterns, calls) = ([left].into_iter().chain(right).collect(), ops),
+            Kind::Block { left, right, ops, .. } | Kind::Rule { left, right, ops } => {
+                (patterns, calls) = ([left].into_iter().chain(right).collect(), ops)
+            }
             Kind::Tensor { pattern, shape, rotary } => {
                 patterns.push(pattern);
                 exprs.extend(shape.iter().chain(rotary));
@@ -147,7 +168,9 @@ fn undefined_names<'a>(program: &Program<'a>, scope: &Scope<'a>) -> Vec<Error> {
                     names.insert(capture);
                     exprs.extend([start, end]);
                 }
-                Part::Words { capture, .. } | Part::AnyWord(capture) | Part::Placed { capture, .. } => drop(names.insert(capture)),
+                Part::Words { capture, .. } | Part::AnyWord(capture) | Part::Placed { capture, .. } => {
+                    drop(names.insert(capture))
+                }
                 Part::Braces(expr) => names.extend(expr.operands().first().unwrap_or(&expr).as_variable()),
                 _ => {}
             }

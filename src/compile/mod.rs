@@ -91,7 +91,18 @@ impl Default for Facts<'_> {
         static NO_SETTINGS: std::sync::LazyLock<Settings> = std::sync::LazyLock::new(Settings::new);
         let (config, args, settings) = (&Value::Null, &Value::Null, &*NO_SETTINGS);
         let degrees = Mesh::WHOLE;
-        Self { config, args, settings, degrees, reading: false, store: None, format: None, optimizer: None, listing: None, linting: false }
+        Self {
+            config,
+            args,
+            settings,
+            degrees,
+            reading: false,
+            store: None,
+            format: None,
+            optimizer: None,
+            listing: None,
+            linting: false,
+        }
     }
 }
 
@@ -156,7 +167,8 @@ pub fn write(program: &Program, facts: Facts, mesh: MeshOfStore) -> Result<Compi
     let flat = flatten(program, facts, &[])?;
     let layout = layout::expand(program, &flat.scope)?;
     let mesh = mesh(flat.store.map(|store| store.text.as_str()));
-    let mut compiled = Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&Leftovers::default(), false);
+    let mut compiled =
+        Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&Leftovers::default(), false);
     (compiled.config, compiled.args) = records::written(&flat)?;
     Ok(compiled.describe(flat))
 }
@@ -165,23 +177,42 @@ pub fn write(program: &Program, facts: Facts, mesh: MeshOfStore) -> Result<Compi
 pub fn can_write(program: &Program, facts: Facts) -> bool {
     let binds = |flat: &Flat| {
         let layout = layout::expand(program, &flat.scope);
-        layout.is_ok_and(|layout| Binder::from_layout(flat, program.anchor, &layout, facts.degrees, None).run(&Leftovers::default(), true).faults.is_empty())
+        layout.is_ok_and(|layout| {
+            Binder::from_layout(flat, program.anchor, &layout, facts.degrees, None)
+                .run(&Leftovers::default(), true)
+                .faults
+                .is_empty()
+        })
     };
     flatten(program, facts, &[]).is_ok_and(|flat| flat.faults.is_empty() && binds(&flat))
 }
 
 /// The circuit from `listing` to the layout, under the choices that fit it.
-pub fn read(program: &Program, facts: Facts, listing: &Listing, leftovers: &Leftovers, explain: bool) -> Result<Compiled> {
+pub fn read(
+    program: &Program,
+    facts: Facts,
+    listing: &Listing,
+    leftovers: &Leftovers,
+    explain: bool,
+) -> Result<Compiled> {
     best_fit(program, facts, explain, |flat, hasty| {
         let layout = layout::expand(program, &flat.scope)?;
-        let mut compiled = Binder::from_layout(flat, program.anchor, &layout, listing.mesh, Some(listing)).run(leftovers, hasty);
+        let mut compiled =
+            Binder::from_layout(flat, program.anchor, &layout, listing.mesh, Some(listing)).run(leftovers, hasty);
         compiled.circuit = compiled.circuit.inverse();
         Ok(compiled)
     })
 }
 
 /// The circuit of a map without a layout, from `listing` on its `from` side to `mesh` on the other.
-pub fn unchecked(program: &Program, facts: Facts, listing: &Listing, from: Hand, mesh: Mesh, leftovers: &Leftovers) -> Result<Compiled> {
+pub fn unchecked(
+    program: &Program,
+    facts: Facts,
+    listing: &Listing,
+    from: Hand,
+    mesh: Mesh,
+    leftovers: &Leftovers,
+) -> Result<Compiled> {
     let bind = |flat: &Flat, hasty| {
         let mut compiled = Binder::from_checkpoint(flat, from, listing, mesh).run(leftovers, hasty);
         (compiled.config, compiled.args) = records::written(flat)?;
@@ -213,13 +244,17 @@ fn best_fit<'a>(
         }
         Ok(attempts)
     };
-    let (fits, mut misfits): (Vec<_>, Vec<_>) = attempts(true)?.into_iter().partition(|attempt| attempt.faults.is_empty());
+    let (fits, mut misfits): (Vec<_>, Vec<_>) =
+        attempts(true)?.into_iter().partition(|attempt| attempt.faults.is_empty());
     let mut fits = fits.into_iter();
     let Some(first) = fits.next() else {
         if explain {
             misfits = attempts(false)?;
         }
-        return Ok(misfits.into_iter().min_by_key(|attempt| (attempt.misfits, attempt.faults.len())).unwrap_or_default());
+        return Ok(misfits
+            .into_iter()
+            .min_by_key(|attempt| (attempt.misfits, attempt.faults.len()))
+            .unwrap_or_default());
     };
     for other in fits {
         if !same_bytes(&first.circuit, &other.circuit)? {
@@ -227,8 +262,12 @@ fn best_fit<'a>(
                 let choices = one.choices.iter().filter(|(key, _)| first.choices.get(*key) != other.choices.get(*key));
                 text::list(choices.map(|(key, variant)| format!("--from-set {key}={}", value::show(variant))), 4)
             };
-            return Err(err!(Usage, "the checkpoint fits two variants of {}, which give different weights", program.name())
-                .help(format!("say which it is: {}, or {}", differing(&first), differing(&other))));
+            return Err(err!(
+                Usage,
+                "the checkpoint fits two variants of {}, which give different weights",
+                program.name()
+            )
+            .help(format!("say which it is: {}, or {}", differing(&first), differing(&other))));
         }
     }
     Ok(first)

@@ -78,8 +78,14 @@ impl Parts {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Joint {
     /// End to end along `dim`, within each of `groups`. With more tensors than `distinct`, neighbours are replicas.
-    Concat { dim: i64, groups: u64, distinct: Option<u64> },
-    Stack { dim: i64 },
+    Concat {
+        dim: i64,
+        groups: u64,
+        distinct: Option<u64>,
+    },
+    Stack {
+        dim: i64,
+    },
     Same,
 }
 
@@ -98,8 +104,15 @@ pub enum Operation {
     Rearrange(Rearrangement),
     Transpose(i64, i64),
     /// Block `k` of the result is block `order[k]`, within each of `groups`.
-    Reorder { dim: i64, order: Vec<usize>, groups: u64 },
-    Reshape { from: Option<Vec<i64>>, to: Option<Vec<i64>> },
+    Reorder {
+        dim: i64,
+        order: Vec<usize>,
+        groups: u64,
+    },
+    Reshape {
+        from: Option<Vec<i64>>,
+        to: Option<Vec<i64>>,
+    },
     Trim(Padding),
     Pad(Padding),
     Apply(Step),
@@ -113,8 +126,10 @@ impl Operation {
             Self::Join(along, joint, parts) => Self::Divide(along, joint, parts),
             Self::Divide(along, joint, parts) => Self::Join(along, joint, parts),
             Self::Rearrange(pattern) => Self::Rearrange(pattern.inverse()),
-            Self::Reorder { dim, order, groups } => Self::Reorder { dim, order: crate::view::inverse_order(&order), groups },
-Self::Reshape { from, to } => Self::Reshape { from: to, to: from },
+            Self::Reorder { dim, order, groups } => {
+                Self::Reorder { dim, order: crate::view::inverse_order(&order), groups }
+            }
+            Self::Reshape { from, to } => Self::Reshape { from: to, to: from },
             Self::Trim(padding) => Self::Pad(padding),
             Self::Pad(padding) => Self::Trim(padding),
             Self::Apply(step) => Self::Apply(step.inverse()),
@@ -158,7 +173,8 @@ pub fn outline<'a>(ops: &[&'a Op], scope: &Scope<'a>) -> Result<Outline> {
         Arguments::bind(op, &parameters(op, scope)?, scope, &[])?;
         match (scope.definition(Namespace::Op, &op.name.text), op.name.text.as_str(), &op.over) {
             (None, "concat" | "split" | "stack" | "unstack" | "same", over) => {
-                let has_index = op.name.text.ends_with("stack") && op.arguments.iter().any(|a| a.name.as_ref().is_none_or(|n| n.text == "index"));
+                let has_index = op.name.text.ends_with("stack")
+                    && op.arguments.iter().any(|a| a.name.as_ref().is_none_or(|n| n.text == "index"));
                 outline.regroups |= over.is_none() && !has_index;
             }
             (_, name, Some(axis)) => {
@@ -166,9 +182,11 @@ pub fn outline<'a>(ops: &[&'a Op], scope: &Scope<'a>) -> Result<Outline> {
                 return Err(err!(Map, "`{name}` takes no `over`").at(&axis.span, "").help(help));
             }
             (Some(Kind::Op { ops, .. }), ..) if ops.iter().any(|inner| !inner.only.is_empty()) => {
- return Err(err!(Map, "`on` belongs in a rule, not in the definition of `{}`", op.name.text).at(&op.span, ""));
-}
-(Some(Kind::Op { ops, .. }), ..) => ops.iter().try_for_each(|inner| visit(inner, scope, outline))?,
+                return Err(
+                    err!(Map, "`on` belongs in a rule, not in the definition of `{}`", op.name.text).at(&op.span, "")
+                );
+            }
+            (Some(Kind::Op { ops, .. }), ..) => ops.iter().try_for_each(|inner| visit(inner, scope, outline))?,
             (_, "drop", _) if op.condition.is_some() => {
                 return Err(err!(Map, "`drop` takes no `if`").at(&op.span, "").help("put the rule under `if ...:`"));
             }
@@ -194,37 +212,46 @@ fn parameters<'a>(op: &Op, scope: &Scope<'a>) -> Result<Vec<&'a str>> {
 
 /// Evaluates a rule's operations, which [`outline`] has accepted.
 pub fn resolve<'a>(rule: &Rule<'a>, scope: &Scope<'a>, locals: &Locals) -> Result<Vec<Located<'a>>> {
- let (left, right) = (rule.left.len(), rule.right.len());
+    let (left, right) = (rule.left.len(), rule.right.len());
     let mut resolved = Vec::new();
     for (op, only) in rule.ops.iter().zip(&rule.only) {
- let first = resolved.len();
- inline(op, &op.span, scope, locals, &mut resolved)?;
- resolved[first..].iter_mut().for_each(|located| located.only = only.clone());
-}
+        let first = resolved.len();
+        inline(op, &op.span, scope, locals, &mut resolved)?;
+        resolved[first..].iter_mut().for_each(|located| located.only = only.clone());
+    }
     // Each join learns how many tensors it takes, so that its inverse knows how many to make.
     let (mut members, mut last_parts) = (left as u64, Parts::Count(left as u64));
     for located in &mut resolved {
         let fault = match &mut located.operation {
- Operation::Join(..) | Operation::Divide(..) if located.only.is_some() => Some(err!(Map, "joins and divisions take no `on`")),
- _ if located.only.iter().flatten().any(|member| members == 1 || *member as u64 >= members) => {
-   Some(err!(Map, "the members that `on` names are not apart at this point"))
- }
+            Operation::Join(..) | Operation::Divide(..) if located.only.is_some() => {
+                Some(err!(Map, "joins and divisions take no `on`"))
+            }
+            _ if located.only.iter().flatten().any(|member| members == 1 || *member as u64 >= members) => {
+                Some(err!(Map, "the members that `on` names are not apart at this point"))
+            }
             Operation::Divide(Along::Tuple, _, parts) if members == 1 => {
                 if *parts == Parts::Unstated {
                     *parts = Parts::Count(right as u64);
                 }
                 members = parts.count().unwrap_or(1);
-                last_parts = if let Parts::Sizes(sizes) = parts { Parts::Proportions(sizes.clone()) } else { parts.clone() };
+                last_parts =
+                    if let Parts::Sizes(sizes) = parts { Parts::Proportions(sizes.clone()) } else { parts.clone() };
                 (members < 2).then(|| err!(Map, "cannot tell how many parts to make").help("add parts=N, or `over tp`"))
             }
-            Operation::Divide(Along::Tuple, ..) => Some(err!(Map, "a tuple cannot be divided again").help("join it first")),
+            Operation::Divide(Along::Tuple, ..) => {
+                Some(err!(Map, "a tuple cannot be divided again").help("join it first"))
+            }
             Operation::Join(Along::Tuple, _, parts) => {
                 if *parts == Parts::Unstated {
                     *parts = last_parts.clone();
                 }
                 match (std::mem::replace(&mut members, 1), parts.count()) {
-                    (1, _) => Some(err!(Map, "there is only one tensor to join").help("to join the ranks' shards, add `over tp`")),
-                    (members, Some(count)) if count != members => Some(err!(Map, "this joins {members} tensors, not {count}")),
+                    (1, _) => Some(
+                        err!(Map, "there is only one tensor to join").help("to join the ranks' shards, add `over tp`"),
+                    ),
+                    (members, Some(count)) if count != members => {
+                        Some(err!(Map, "this joins {members} tensors, not {count}"))
+                    }
                     _ => None,
                 }
             }
@@ -240,7 +267,13 @@ pub fn resolve<'a>(rule: &Rule<'a>, scope: &Scope<'a>, locals: &Locals) -> Resul
     Ok(resolved)
 }
 
-fn inline<'a>(op: &'a Op, call: &'a Span, scope: &Scope<'a>, locals: &Locals, resolved: &mut Vec<Located<'a>>) -> Result<()> {
+fn inline<'a>(
+    op: &'a Op,
+    call: &'a Span,
+    scope: &Scope<'a>,
+    locals: &Locals,
+    resolved: &mut Vec<Located<'a>>,
+) -> Result<()> {
     if !op.condition.as_ref().map_or(Ok(true), |condition| scope.holds(condition, locals))? {
         return Ok(());
     }
@@ -277,30 +310,41 @@ fn built_in(op: &Op, arguments: &Arguments) -> Result<Option<Operation>> {
             };
             Operation::Join(along, Joint::Concat { dim: dim()?, groups, distinct }, parts)
         }
-        "stack" | "unstack" => Operation::Join(along, Joint::Stack { dim: arguments.integer("dim")?.unwrap_or(0) }, Parts::Unstated),
+        "stack" | "unstack" => {
+            Operation::Join(along, Joint::Stack { dim: arguments.integer("dim")?.unwrap_or(0) }, Parts::Unstated)
+        }
         "same" => Operation::Join(along, Joint::Same, Parts::Unstated),
         "rearrange" => {
             let pattern = super::value::show(&arguments.required("pattern", Arguments::value)?);
             Operation::Rearrange(Rearrangement::parse(&pattern, arguments.other_counts()?)?)
         }
-        "transpose" => Operation::Transpose(arguments.integer("dim0")?.unwrap_or(-2), arguments.integer("dim1")?.unwrap_or(-1)),
+        "transpose" => {
+            Operation::Transpose(arguments.integer("dim0")?.unwrap_or(-2), arguments.integer("dim1")?.unwrap_or(-1))
+        }
         "reorder" => {
- let order: Vec<usize> = arguments.required("order", Arguments::integers)?.into_iter().map(|block| block as usize).collect();
- let mut sorted = order.clone();
- sorted.sort_unstable();
- if order.is_empty() || !sorted.into_iter().eq(0..order.len()) {
-   bail!(Map, "`order` must have each block's number once, counting from 0");
- }
- Operation::Reorder { dim: dim()?, order, groups: arguments.count("groups")?.unwrap_or(1) }
-}
-        "reshape" => Operation::Reshape { from: arguments.integers("from")?, to: Some(arguments.required("to", Arguments::integers)?) },
+            let order: Vec<usize> =
+                arguments.required("order", Arguments::integers)?.into_iter().map(|block| block as usize).collect();
+            let mut sorted = order.clone();
+            sorted.sort_unstable();
+            if order.is_empty() || !sorted.into_iter().eq(0..order.len()) {
+                bail!(Map, "`order` must have each block's number once, counting from 0");
+            }
+            Operation::Reorder { dim: dim()?, order, groups: arguments.count("groups")?.unwrap_or(1) }
+        }
+        "reshape" => Operation::Reshape {
+            from: arguments.integers("from")?,
+            to: Some(arguments.required("to", Arguments::integers)?),
+        },
         "trim" | "pad" => {
             let (to, from) = (arguments.count("to")?, arguments.count("from")?);
             let (short, long) = if name == "trim" { (to, from) } else { (from, to) };
             Operation::Trim(Padding { dim: dim()?, short, long, multiple: arguments.count("multiple")? })
         }
         "drop" => Operation::Drop(arguments.value("restore")?),
-        "cast" => Operation::Apply(Step::Cast { from: arguments.dtype("from")?, to: Some(arguments.required("to", Arguments::dtype)?) }),
+        "cast" => Operation::Apply(Step::Cast {
+            from: arguments.dtype("from")?,
+            to: Some(arguments.required("to", Arguments::dtype)?),
+        }),
         "add" => Operation::Apply(Step::Add(arguments.required("value", Arguments::number)?)),
         _ => match arguments.required("factor", Arguments::number)? {
             0.0 => bail!(Map, "scaling by zero cannot be undone"),

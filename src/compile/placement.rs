@@ -58,7 +58,8 @@ impl Partition {
     /// Counts what each holder has of `index`, which restarts on each, under any of `templates`.
     pub fn observe(index: &Index, spread: Spread, templates: &[&Template], listing: &Listing) -> Self {
         let mut lengths = vec![0; spread.holders(listing.mesh) as usize];
-        let templates: Vec<_> = templates.iter().filter(|template| template.indices().any(|other| other == index)).collect();
+        let templates: Vec<_> =
+            templates.iter().filter(|template| template.indices().any(|other| other == index)).collect();
         for (name, copies) in &listing.tensors {
             let Some(captures) = templates.iter().find_map(|template| template.matches(name)) else { continue };
             let Some(Captured::Index(local)) = captures.get(&index.name) else { continue };
@@ -74,8 +75,10 @@ impl Partition {
     pub fn balance(total: u64, spread: Spread, mesh: Mesh, flat: &Flat, span: &Span) -> Result<Self> {
         let holders = u64::from(spread.holders(mesh));
         let stages = if spread == Spread::Stages { flat.stages } else { &[] };
-        let arguments = Arguments::bind_list("stages", stages, span, &["first", "last", "lengths", "surplus"], &flat.scope, &[])?;
-        let is_given = |name| Ok::<_, crate::Error>(holders > 1 && arguments.value(name)?.is_some_and(|given| !given.is_null()));
+        let arguments =
+            Arguments::bind_list("stages", stages, span, &["first", "last", "lengths", "surplus"], &flat.scope, &[])?;
+        let is_given =
+            |name| Ok::<_, crate::Error>(holders > 1 && arguments.value(name)?.is_some_and(|given| !given.is_null()));
         if is_given("lengths")? {
             let lengths = arguments.required("lengths", Arguments::counts)?;
             if lengths.len() as u64 != holders || lengths.iter().sum::<u64>() != total {
@@ -93,7 +96,9 @@ impl Partition {
         let rest = total.checked_sub(first.unwrap_or(0) + last.unwrap_or(0)).ok_or_else(uneven)?;
         let (each, extra) = (rest.checked_div(middle).unwrap_or(0), rest.checked_rem(middle).unwrap_or(rest));
         let lucky = match surplus.as_str() {
-            _ if extra > 0 && (middle == 0 || spread == Spread::Experts) || each == 0 && middle > 0 => return Err(uneven()),
+            _ if extra > 0 && (middle == 0 || spread == Spread::Experts) || each == 0 && middle > 0 => {
+                return Err(uneven());
+            }
             "refuse" if extra > 0 => return Err(uneven()),
             "refuse" | "first" => 0,
             "middle" => middle / 2 - extra / 2,

@@ -115,7 +115,9 @@ impl<'a> Program<'a> {
                 if let Kind::Use(name) = &statement.kind {
                     *uses += 1;
                     if *uses > 4 * limits::NESTING {
-                        return Err(err!(Map, "`{}` uses itself, or too many parts are used", name.text).at(&name.span, ""));
+                        return Err(
+                            err!(Map, "`{}` uses itself, or too many parts are used", name.text).at(&name.span, "")
+                        );
                     }
                     define(scope, part(scope, name)?, inside_part(level), uses)?;
                 }
@@ -136,24 +138,42 @@ impl<'a> Program<'a> {
     /// Whether the layout is for the config in `facts`.
     pub fn layout_recognises(&self, facts: Facts<'a>) -> Result<bool> {
         let bodies = self.layouts.iter().map(|layout| layout.ast.body.as_slice());
-        self.last_condition(bodies, facts, false, |kind| if let Kind::Recognise(test) = kind { Some(test) } else { None })
+        self.last_condition(
+            bodies,
+            facts,
+            false,
+            |kind| if let Kind::Recognise(test) = kind { Some(test) } else { None },
+        )
     }
 
     pub fn has_recognition(&self) -> bool {
-        self.layouts.iter().flat_map(|layout| &layout.ast.body).any(|statement| matches!(statement.kind, Kind::Recognise(_)))
+        self.layouts
+            .iter()
+            .flat_map(|layout| &layout.ast.body)
+            .any(|statement| matches!(statement.kind, Kind::Recognise(_)))
     }
 
     /// Whether the map is for the `args` in `facts`, which matters when there is no config.
     pub fn map_recognises(&self, facts: Facts<'a>) -> Result<bool> {
         let bodies = self.maps.iter().map(|map| map.ast.body.as_slice());
-        self.last_condition(bodies, facts, false, |kind| if let Kind::Recognise(test) = kind { Some(test) } else { None })
+        self.last_condition(
+            bodies,
+            facts,
+            false,
+            |kind| if let Kind::Recognise(test) = kind { Some(test) } else { None },
+        )
     }
 
     /// Whether the checkpoint looks enough like this map's for it to be tried without `--from`.
     /// A map that asks for no evidence gives `default`.
     pub fn has_evidence(&self, facts: Facts<'a>, default: bool) -> Result<bool> {
         let bodies = self.maps.iter().map(|map| map.ast.body.as_slice());
-        self.last_condition(bodies, facts, default, |kind| if let Kind::Evidence(test) = kind { Some(test) } else { None })
+        self.last_condition(
+            bodies,
+            facts,
+            default,
+            |kind| if let Kind::Evidence(test) = kind { Some(test) } else { None },
+        )
     }
 
     fn last_condition(

@@ -54,12 +54,19 @@ impl Rearrangement {
         }
         let spell_out = |groups: &Groups| -> Groups {
             let extra = || (0..shape.len() - named).map(|axis| vec![format!("{ELLIPSIS}{axis}")]);
-            groups.iter().flat_map(|group| if *group == [ELLIPSIS] { extra().collect() } else { vec![group.clone()] }).collect()
+            groups
+                .iter()
+                .flat_map(|group| if *group == [ELLIPSIS] { extra().collect() } else { vec![group.clone()] })
+                .collect()
         };
         let (from, to, mut sizes) = (spell_out(&self.from), spell_out(&self.to), self.sizes.clone());
         for (group, &length) in from.iter().zip(shape) {
-            let known = group.iter().filter_map(|name| sizes.get(name)).fold(1u64, |product, size| product.saturating_mul(*size));
-            let given = || text::list(group.iter().filter_map(|name| Some(format!("{name}={}", self.sizes.get(name)?))), 8);
+            let known = group
+                .iter()
+                .filter_map(|name| sizes.get(name))
+                .fold(1u64, |product, size| product.saturating_mul(*size));
+            let given =
+                || text::list(group.iter().filter_map(|name| Some(format!("{name}={}", self.sizes.get(name)?))), 8);
             match group.iter().filter(|name| !sizes.contains_key(*name)).collect::<Vec<_>>()[..] {
                 [] if known == length => {}
                 [open] if known > 0 && length.is_multiple_of(known) => drop(sizes.insert(open.clone(), length / known)),
@@ -84,7 +91,8 @@ impl Rearrangement {
 fn groups(side: &str) -> Result<Groups> {
     let (mut groups, mut open) = (Groups::new(), None::<Vec<String>>);
     for token in side.replace('(', " ( ").replace(')', " ) ").split_whitespace().take(1000) {
-        let is_name = token.starts_with(|c: char| c.is_alphabetic() || c == '_') && token.chars().all(|c| c.is_alphanumeric() || c == '_');
+        let is_name = token.starts_with(|c: char| c.is_alphabetic() || c == '_')
+            && token.chars().all(|c| c.is_alphanumeric() || c == '_');
         match (token, &mut open) {
             ("(", None) => open = Some(vec![]),
             (")", Some(_)) => groups.extend(open.take()),

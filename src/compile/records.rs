@@ -69,7 +69,9 @@ pub fn written(flat: &Flat) -> Result<(Value, Value)> {
     for statement in &flat.assignments {
         match &statement.kind {
             Kind::Link { config: field, args: name } => set(&mut args, name, facts.config[field].clone()),
-            Kind::Assign { record: Record::Config, field, value } => set(&mut config, field, flat.scope.evaluate(value, &[])?),
+            Kind::Assign { record: Record::Config, field, value } => {
+                set(&mut config, field, flat.scope.evaluate(value, &[])?)
+            }
             Kind::Assign { field, value, .. } => {
                 // Megatron tells an option that is unset from one that is absent.
                 let value = flat.scope.evaluate(value, &[])?;

@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 use crate::syntax::ast::{Expr, ExprKind, Kind, Statement};
 use crate::{limits, text};
 
-pub const BUILT_IN_NAMES: [&str; 11] = ["config", "args", "tp", "pp", "ep", "vp", "reading", "writing", "store", "format", "optimizer"];
+pub const BUILT_IN_NAMES: [&str; 11] =
+    ["config", "args", "tp", "pp", "ep", "vp", "reading", "writing", "store", "format", "optimizer"];
 
 /// Captures and parameters. Later entries hide earlier ones.
 pub type Locals = [(String, Value)];
@@ -56,7 +57,9 @@ impl<'a> Scope<'a> {
         for statement in body {
             let Some(key) = defined_name(statement) else { continue };
             if let Some(first) = here.insert(key, statement) {
-                return Err(err!(Map, "`{}` is defined twice", key.1).at(&first.span, "here").at(&statement.span, "and here"));
+                return Err(err!(Map, "`{}` is defined twice", key.1)
+                    .at(&first.span, "here")
+                    .at(&statement.span, "and here"));
             }
             if key.0 == Namespace::Value && BUILT_IN_NAMES.contains(&key.1) {
                 return Err(err!(Map, "`{}` is a built-in name", key.1).at(&statement.span, "").help("choose another"));
@@ -79,7 +82,9 @@ impl<'a> Scope<'a> {
     }
 
     pub fn is_defined(&self, name: &str) -> bool {
-        BUILT_IN_NAMES.contains(&name) || self.chosen.contains_key(name) || self.definition(Namespace::Value, name).is_some()
+        BUILT_IN_NAMES.contains(&name)
+            || self.chosen.contains_key(name)
+            || self.definition(Namespace::Value, name).is_some()
     }
 
     pub fn unknown_name(&self, name: &str, locals: &Locals) -> Error {
@@ -120,12 +125,15 @@ impl<'a> Scope<'a> {
     fn blame(&self, error: Error, expr: &Expr) -> Error {
         let missing = self.missing_field(expr, 0);
         match missing.filter(|_| error.message().contains("null")) {
-            Some(field) if self.facts.config.is_null() => err!(Map, "this needs the model's config, and none was found")
-                .at(&field.span, "")
-                .help("put config.json in or beside the checkpoint, or pass --config FILE"),
+            Some(field) if self.facts.config.is_null() => {
+                err!(Map, "this needs the model's config, and none was found")
+                    .at(&field.span, "")
+                    .help("put config.json in or beside the checkpoint, or pass --config FILE")
+            }
             Some(field) => {
                 let name = field.span.text().trim_start_matches("config.");
-                let near = self.facts.config.as_object().and_then(|all| text::nearest(name, all.keys().map(String::as_str)));
+                let near =
+                    self.facts.config.as_object().and_then(|all| text::nearest(name, all.keys().map(String::as_str)));
                 let help = near.map_or("add it to the config, or pass another with --config".into(), |near| {
                     format!("it has `{near}`: is one of the two misspelt?")
                 });
@@ -166,7 +174,8 @@ impl<'a> Scope<'a> {
     where
         'a: 'e,
     {
-        let (mut pending, mut seen, mut fields) = (exprs.into_iter().collect::<Vec<_>>(), IndexSet::new(), IndexSet::new());
+        let (mut pending, mut seen, mut fields) =
+            (exprs.into_iter().collect::<Vec<_>>(), IndexSet::new(), IndexSet::new());
         while let Some(expr) = pending.pop() {
             match &*expr.kind {
                 ExprKind::Field(of, field) if of.as_variable() == Some("config") => drop(fields.insert(field)),
@@ -248,7 +257,7 @@ impl<'a> Scope<'a> {
             ("writing", _) => (!facts.reading).into(),
             ("store", _) => facts.store.into(),
             ("format", _) => facts.format.into(),
-("optimizer", _) => facts.optimizer.into(),
+            ("optimizer", _) => facts.optimizer.into(),
             _ => return Err(self.unknown_name(name, locals)),
         };
         self.cache.borrow_mut().insert(name.into(), value.clone());
@@ -264,12 +273,17 @@ impl<'a> Scope<'a> {
         }
         let tensors = self.facts.listing.map(|listing| &listing.tensors);
         match (function, arguments.as_slice()) {
-            ("has", [Value::String(end)]) => Ok(tensors.is_some_and(|all| all.keys().any(|name| name.ends_with(end))).into()),
-            ("shape", [Value::String(name)]) => Ok(tensors.and_then(|all| all.get(name)?.values().next()).cloned().into()),
+            ("has", [Value::String(end)]) => {
+                Ok(tensors.is_some_and(|all| all.keys().any(|name| name.ends_with(end))).into())
+            }
+            ("shape", [Value::String(name)]) => {
+                Ok(tensors.and_then(|all| all.get(name)?.values().next()).cloned().into())
+            }
             _ if !value::FUNCTIONS.contains(&function) => {
                 Err(err!(Map, "there is no function `{function}`").help(text::suggest(function, value::FUNCTIONS)))
             }
-            _ => value::call(function, &arguments).ok_or_else(|| err!(Map, "`{function}` cannot take {}", text::list(&arguments, 4))),
+            _ => value::call(function, &arguments)
+                .ok_or_else(|| err!(Map, "`{function}` cannot take {}", text::list(&arguments, 4))),
         }
     }
 }

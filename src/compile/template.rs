@@ -132,7 +132,9 @@ impl fmt::Display for Template {
 fn match_from(segments: &[Segment], name: &str, captures: &mut Captures, tries: &mut usize) -> bool {
     let Some((segment, later)) = segments.split_first() else { return name.is_empty() };
     let (capture, longest) = match segment {
-        Segment::Text(text) => return name.strip_prefix(text.as_str()).is_some_and(|rest| match_from(later, rest, captures, tries)),
+        Segment::Text(text) => {
+            return name.strip_prefix(text.as_str()).is_some_and(|rest| match_from(later, rest, captures, tries));
+        }
         Segment::Index(index) => (index.name.as_str(), name.bytes().take_while(u8::is_ascii_digit).count()),
         Segment::Word(word) => (word.as_str(), name.find('.').unwrap_or(name.len())),
         Segment::Rest => (REST, name.len()),
@@ -211,17 +213,25 @@ impl<'a> Path<'a> {
 
     /// The captures that are declared as any word.
     pub fn any_words(&self) -> impl Iterator<Item = &'a str> {
-        self.parts.iter().flatten().filter_map(|part| if let Part::AnyWord(name) = part { Some(name.as_str()) } else { None })
+        self.parts
+            .iter()
+            .flatten()
+            .filter_map(|part| if let Part::AnyWord(name) = part { Some(name.as_str()) } else { None })
     }
 
     /// The members of its tuple, if it has one.
     pub fn members(&self) -> &'a [String] {
-        self.parts.iter().flatten().find_map(|part| if let Part::Tuple(all) = part { Some(&all[..]) } else { None }).unwrap_or(&[])
+        self.parts
+            .iter()
+            .flatten()
+            .find_map(|part| if let Part::Tuple(all) = part { Some(&all[..]) } else { None })
+            .unwrap_or(&[])
     }
 
     /// One template for each member of the tuple, or just one.
     pub fn templates(&self, scope: &Scope, bound: &Locals, any_words: &[&str]) -> Result<Vec<Template>> {
-        let mut tuples = self.parts.iter().flatten().filter_map(|part| if let Part::Tuple(all) = part { Some(all) } else { None });
+        let mut tuples =
+            self.parts.iter().flatten().filter_map(|part| if let Part::Tuple(all) = part { Some(all) } else { None });
         let members = tuples.next().map_or(1, Vec::len);
         if tuples.next().is_some() || self.parts.iter().filter(|part| matches!(part, Some(Part::Rest))).count() > 1 {
             return Err(err!(Map, "a name can have one tuple and one `*` at most")
@@ -231,7 +241,9 @@ impl<'a> Path<'a> {
         let template = |member: usize| {
             let mut template = Template::default();
             for part in &self.parts {
-                template.push(part.map_or(Ok(Segment::Text(".".into())), |part| segment(part, member, scope, bound, any_words))?);
+                template.push(
+                    part.map_or(Ok(Segment::Text(".".into())), |part| segment(part, member, scope, bound, any_words))?,
+                );
             }
             if template.to_string().len() > limits::NAME_BYTES {
                 return Err(err!(Map, "this name is longer than {} bytes", limits::NAME_BYTES).at(self.span, ""));
@@ -258,14 +270,17 @@ fn segment(part: &Part, member: usize, scope: &Scope, bound: &Locals, any_words:
         }
         Part::Words { capture, .. } => Segment::Word(capture.clone()),
         Part::Range { capture, .. } if scope.facts.linting => Segment::Index(index(capture, 0)),
-        Part::Range { capture, start, end } => {
-            Segment::Index(Index { range: Some(scope.size(start, bound)?..scope.size(end, bound)?), ..index(capture, 0) })
-        }
+        Part::Range { capture, start, end } => Segment::Index(Index {
+            range: Some(scope.size(start, bound)?..scope.size(end, bound)?),
+            ..index(capture, 0)
+        }),
         Part::Placed { capture, offset, local, axis } => {
             let spread = match axis.text.as_str() {
                 "pp" => Spread::Stages,
                 "ep" => Spread::Experts,
-                other => return Err(err!(Map, "an index is spread over `pp` or `ep`, not `{other}`").at(&axis.span, "")),
+                other => {
+                    return Err(err!(Map, "an index is spread over `pp` or `ep`, not `{other}`").at(&axis.span, ""));
+                }
             };
             let offset = offset.as_ref().map_or(Ok(0), number)?;
             Segment::Index(Index { spread: Some(spread), local: *local, ..index(capture, offset) })
@@ -277,7 +292,9 @@ fn segment(part: &Part, member: usize, scope: &Scope, bound: &Locals, any_words:
                 let offset = match sign.as_str() {
                     "+" => number(offset)?,
                     "-" => number(offset)?.saturating_neg(),
-                    _ => return Err(err!(Map, "a capture can only have a number added or taken off").at(&expr.span, "")),
+                    _ => {
+                        return Err(err!(Map, "a capture can only have a number added or taken off").at(&expr.span, ""));
+                    }
                 };
                 Segment::Index(index(name.span.text(), offset))
             }
@@ -292,7 +309,10 @@ fn segment(part: &Part, member: usize, scope: &Scope, bound: &Locals, any_words:
 }
 
 /// Every way to pick one word from each list.
-pub fn word_combinations<'a>(lists: impl Iterator<Item = (&'a str, &'a [String])>, span: &Span) -> Result<Vec<Vec<(String, Value)>>> {
+pub fn word_combinations<'a>(
+    lists: impl Iterator<Item = (&'a str, &'a [String])>,
+    span: &Span,
+) -> Result<Vec<Vec<(String, Value)>>> {
     let mut combinations: Vec<Vec<(String, Value)>> = vec![vec![]];
     let mut seen = BTreeMap::new();
     for (name, words) in lists {
@@ -307,7 +327,9 @@ pub fn word_combinations<'a>(lists: impl Iterator<Item = (&'a str, &'a [String])
             }
             None => {}
         }
-        let extend = |so_far: Vec<_>| words.iter().map(move |word| [&so_far[..], &[(name.to_owned(), word.as_str().into())]].concat());
+        let extend = |so_far: Vec<_>| {
+            words.iter().map(move |word| [&so_far[..], &[(name.to_owned(), word.as_str().into())]].concat())
+        };
         combinations = combinations.into_iter().flat_map(extend).collect();
     }
     Ok(combinations)

@@ -1,5 +1,6 @@
 //! A map compiled for one model and mesh.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -41,7 +42,8 @@ impl Plan {
         let settings = apply_settings(&program, settings, &mut config)?;
         let facts = Facts { config: &config, settings: &settings, degrees: mesh.checked()?, ..Facts::default() };
         let (outward, warnings) = match program.layout_name() {
-            Some(_) => route::write(&program, facts).map(|(compiled, _)| (Some(Arc::new(compiled.circuit)), compiled.warnings))?,
+            Some(_) => route::write(&program, facts)
+                .map(|(compiled, _)| (Some(Arc::new(compiled.circuit)), compiled.warnings))?,
             None => (None, compile::lint(&program)?),
         };
         outward.iter().try_for_each(|circuit| circuit.validate())?;
@@ -65,8 +67,13 @@ impl Plan {
 
     /// The names and shapes of the tensors that the framework has on `rank`, in all its virtual stages.
     pub fn tensors(&self, rank: Rank) -> Vec<(Slot, Vec<u64>)> {
-        let all = self.outward.iter().flat_map(|circuit| circuit.outputs.tensors.iter().map(|(slot, wire)| (slot, &circuit.shapes[*wire])));
-        all.filter(|(slot, _)| Rank { vp: rank.vp, ..slot.rank } == rank).map(|(slot, shape)| (slot.clone(), shape.clone())).collect()
+        let all = self
+            .outward
+            .iter()
+            .flat_map(|circuit| circuit.outputs.tensors.iter().map(|(slot, wire)| (slot, &circuit.shapes[*wire])));
+        all.filter(|(slot, _)| Rank { vp: rank.vp, ..slot.rank } == rank)
+            .map(|(slot, shape)| (slot.clone(), shape.clone()))
+            .collect()
     }
 
     /// The contents of a `.plan` file.
@@ -74,7 +81,11 @@ impl Plan {
         if let Some(bytes) = self.bytes.get() {
             return Ok(bytes);
         }
-        let sources = self.map.sources()?.into_iter().map(|source| SourceFile { name: source.name.clone(), text: source.text.clone() });
+        let sources = self
+            .map
+            .sources()?
+            .into_iter()
+            .map(|source| SourceFile { name: source.name.clone(), text: source.text.clone() });
         let bytes = file::encode(&PlanFile {
             map: self.map.name.clone(),
             file: self.map.file.clone(),
@@ -92,7 +103,16 @@ impl Plan {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let PlanFile { map, file, sources, config, mesh, settings, reverse, circuit } = file::decode(bytes)?;
         let map = Map::from_sources(&sources, file.as_deref(), Some(&map))?;
-        Ok(Self { map, config, mesh, settings, reverse, outward: circuit, warnings: vec![], bytes: bytes.to_vec().into() })
+        Ok(Self {
+            map,
+            config,
+            mesh,
+            settings,
+            reverse,
+            outward: circuit,
+            warnings: vec![],
+            bytes: bytes.to_vec().into(),
+        })
     }
 
     /// Reads a `.plan` file.
@@ -109,8 +129,31 @@ impl Plan {
     /// Whether a path means a plan, rather than a map.
     pub(crate) fn is_at(path: &Path) -> bool {
         let mut start = [0; 16];
-        let has_magic = path.is_file() && std::fs::File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut start)).is_ok();
-        path.extension().is_some_and(|extension| extension == "plan") || has_magic && start.starts_with(file::MAGIC.as_bytes())
+        let has_magic = path.is_file()
+            && std::fs::File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut start)).is_ok();
+        path.extension().is_some_and(|extension| extension == "plan")
+            || has_magic && start.starts_with(file::MAGIC.as_bytes())
+    }
+
+    /// Equal for plans that read a save's parts alike, wherever their maps' files lay.
+    pub(crate) fn digest(&self) -> String {
+        let texts: Vec<&str> =
+            self.map.sources().unwrap_or_default().into_iter().map(|source| source.text.as_str()).collect();
+        let sorted = |fields: &Settings| {
+            fields
+                .iter()
+                .filter(|(key, _)| !key.starts_with('_'))
+                .map(|(key, value)| (key.clone(), value.clone()))
+                .collect::<BTreeMap<_, _>>()
+        };
+        let described = serde_json::json!([
+            self.map.name,
+            texts,
+            self.config.as_object().map(sorted),
+            self.mesh,
+            sorted(&self.settings)
+        ]);
+        file::digest(described.to_string().as_bytes())
     }
 
     /// The side of the map that is the framework's.
@@ -136,20 +179,27 @@ impl Plan {
             checkpoint.config = self.config.clone();
         } else if !self.config.is_null() {
             let facts = Facts { config: &self.config, settings: &self.settings, ..Facts::default() };
-            compile::check_agreement(&self.map.program()?, facts, &checkpoint.config).map_err(|error| error.context("the plan is for another model").help(recompile))?;
+            compile::check_agreement(&self.map.program()?, facts, &checkpoint.config)
+                .map_err(|error| error.context("the plan is for another model").help(recompile))?;
         }
         if !self.gathers(options) {
             if options.mesh != Mesh::WHOLE && options.mesh != self.mesh {
                 return Err(err!(Usage, "the plan is for {}, not {}", self.mesh, options.mesh).help(recompile));
             }
             let set = self.settings.clone().into_iter().chain(options.set.clone()).collect();
-            return Ok(Options { set, mesh: self.mesh, reverse: self.framework_side() == Hand::Left, ..options.clone() });
+            return Ok(Options {
+                set,
+                mesh: self.mesh,
+                reverse: self.framework_side() == Hand::Left,
+                ..options.clone()
+            });
         }
         if checkpoint.tp_is_open && checkpoint.mesh.tp.is_multiple_of(self.mesh.tp) {
             *checkpoint = checkpoint.with_tp(self.mesh.tp)?;
         }
         if (Mesh { vp: self.mesh.vp, ..checkpoint.degrees }) != self.mesh {
-            return Err(err!(Usage, "the plan is for {}, and the checkpoint has {}", self.mesh, checkpoint.degrees).help(recompile));
+            return Err(err!(Usage, "the plan is for {}, and the checkpoint has {}", self.mesh, checkpoint.degrees)
+                .help(recompile));
         }
         Ok(self.reading_options(options))
     }

@@ -42,7 +42,10 @@ impl Equality {
         tensors.replicas.iter().filter(move |replica| matters(&replica.name)).map(|replica| Self {
             name: replica.name.clone(),
             tensors: replica.tensors.clone(),
-            complaint: format!("the copies of {} differ: the one in {} is not like the first", replica.name, replica.place),
+            complaint: format!(
+                "the copies of {} differ: the one in {} is not like the first",
+                replica.name, replica.place
+            ),
             is_tie: false,
         })
     }
@@ -61,11 +64,18 @@ pub struct Lowered {
 impl Lowered {
     pub fn weights(circuit: &Circuit, checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
         let (mut lowered, weights) = (Self::default(), &checkpoint.weights);
-        (lowered.outputs, lowered.cast) = lowered.lower(circuit, |slot| weights.tensors.get(slot), Role::Weights, options)?;
+        (lowered.outputs, lowered.cast) =
+            lowered.lower(circuit, |slot| weights.tensors.get(slot), Role::Weights, options)?;
         if lowered.outputs.len() != circuit.outputs.tensors.len() {
             bail!(Map, "the plan needs tensors that the checkpoint lacks");
         }
-        let used: HashSet<&str> = circuit.inputs.tensors.iter().filter(|_| !weights.replicas.is_empty()).map(|(slot, _)| slot.name.as_str()).collect();
+        let used: HashSet<&str> = circuit
+            .inputs
+            .tensors
+            .iter()
+            .filter(|_| !weights.replicas.is_empty())
+            .map(|(slot, _)| slot.name.as_str())
+            .collect();
         lowered.equalities.extend(Equality::of_replicas(weights, |name| used.contains(name)));
         Ok(lowered)
     }
@@ -78,17 +88,39 @@ impl Lowered {
         Ok(lowered)
     }
 
-    fn lower<'t>(&mut self, circuit: &Circuit, find: impl Fn(&Slot) -> Option<&'t Stored>, role: Role, options: &Options) -> Result<(Vec<(Slot, Stored)>, usize)> {
+    fn lower<'t>(
+        &mut self,
+        circuit: &Circuit,
+        find: impl Fn(&Slot) -> Option<&'t Stored>,
+        role: Role,
+        options: &Options,
+    ) -> Result<(Vec<(Slot, Stored)>, usize)> {
         let inputs = &circuit.inputs;
-        let lowering = circuit.lower(inputs.tensors.iter().map(|(slot, _)| find(slot).cloned()).collect(), role, options.dtype)?;
-        for comparison in lowering.comparisons.into_iter().filter(|comparison| !comparison.tensors[0].is_alias_of(&comparison.tensors[1])) {
+        let lowering =
+            circuit.lower(inputs.tensors.iter().map(|(slot, _)| find(slot).cloned()).collect(), role, options.dtype)?;
+        for comparison in lowering
+            .comparisons
+            .into_iter()
+            .filter(|comparison| !comparison.tensors[0].is_alias_of(&comparison.tensors[1]))
+        {
             let [first, second] = comparison.inputs.map(|input| &inputs.tensors[input].0);
-            let (is_tie, what) = (first.name != second.name, if role == Role::Moments { "the moments of " } else { "" });
+            let (is_tie, what) =
+                (first.name != second.name, if role == Role::Moments { "the moments of " } else { "" });
             let relation = if is_tie { "are tied, but differ" } else { "should be copies, but differ" };
             let complaint = format!("{what}{} and {} {relation}", inputs.mesh.label(first), inputs.mesh.label(second));
-            self.equalities.push(Equality { name: second.name.clone(), tensors: comparison.tensors, complaint, is_tie });
+            self.equalities.push(Equality {
+                name: second.name.clone(),
+                tensors: comparison.tensors,
+                complaint,
+                is_tie,
+            });
         }
-        let outputs = circuit.outputs.tensors.iter().zip(lowering.outputs).filter_map(|((slot, _), tensor)| Some((slot.clone(), tensor?)));
+        let outputs = circuit
+            .outputs
+            .tensors
+            .iter()
+            .zip(lowering.outputs)
+            .filter_map(|((slot, _), tensor)| Some((slot.clone(), tensor?)));
         Ok((outputs.collect(), lowering.cast))
     }
 
@@ -100,12 +132,17 @@ impl Lowered {
         let mut carried = Optimizer { moments: Tensors::default(), ..source.clone() };
         let mut by_weight = HashMap::<Slot, Vec<(Slot, Stored)>>::new();
         for moment in MOMENTS {
-            for (slot, tensor) in self.lower(&route.circuit, |slot| source.get(slot, moment), Role::Moments, &Options::default())?.0 {
+            for (slot, tensor) in
+                self.lower(&route.circuit, |slot| source.get(slot, moment), Role::Moments, &Options::default())?.0
+            {
                 let named = Slot::new(format!("{}.{moment}", slot.name), slot.rank);
                 by_weight.entry(slot).or_default().push((named, tensor));
             }
         }
-        carried.moments.tensors.extend(self.outputs.iter().flat_map(|(slot, _)| by_weight.remove(slot).unwrap_or_default()));
+        carried
+            .moments
+            .tensors
+            .extend(self.outputs.iter().flat_map(|(slot, _)| by_weight.remove(slot).unwrap_or_default()));
         self.equalities.extend(Equality::of_replicas(&source.moments, |_| true));
 
         // Groups list their members by name, which means nothing once the names change.
@@ -125,7 +162,8 @@ impl Lowered {
                     return Err(equality.error());
                 }
                 let dtype = equality.tensors[0].dtype;
-                let largest = cpu::numbers(a, dtype).zip(cpu::numbers(b, dtype)).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+                let largest =
+                    cpu::numbers(a, dtype).zip(cpu::numbers(b, dtype)).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
                 let mut drift = lock(&self.drift);
                 let known = drift.entry(equality.name.clone()).or_default();
                 *known = known.max(largest);
@@ -141,6 +179,8 @@ impl Lowered {
         drift.sort_keys();
         let (worst, largest) = drift.iter().max_by(|a, b| a.1.total_cmp(b.1))?;
         let names = text::list_folded(drift.keys().map(String::as_str), 6);
-        Some(Diagnostic::warning(format!("the copies of {names} differ, by up to {largest:.3e} in {worst}; the first of each was taken")))
+        Some(Diagnostic::warning(format!(
+            "the copies of {names} differ, by up to {largest:.3e} in {worst}; the first of each was taken"
+        )))
     }
 }

@@ -22,15 +22,26 @@ impl Map {
     /// A built-in name such as `collie.llama`, a file's path, or `path#name` for one of a file's several maps.
     pub fn open(name: impl AsRef<Path>) -> Result<Self> {
         let name = name.as_ref();
-        let text = name.to_str().ok_or_else(|| err!(Usage, "{} is not valid UTF-8", name.display()).help("rename the map's file or folder"))?;
-        let (path, chosen) = text.rsplit_once('#').filter(|_| !name.exists()).map_or((text, None), |(path, chosen)| (path, Some(chosen)));
+        let text = name.to_str().ok_or_else(|| {
+            err!(Usage, "{} is not valid UTF-8", name.display()).help("rename the map's file or folder")
+        })?;
+        let (path, chosen) = text
+            .rsplit_once('#')
+            .filter(|_| !name.exists())
+            .map_or((text, None), |(path, chosen)| (path, Some(chosen)));
         if Path::new(path).exists() && !Path::new(path).is_dir() {
             return Self::in_file(Self::library_around(path)?, path, chosen);
         }
         let library = Library::built_in()?;
-        let names = || library.maps().map(|map| map.ast.left.text.as_str()).chain(library.layouts().map(|layout| layout.ast.name.text.as_str()));
+        let names = || {
+            library
+                .maps()
+                .map(|map| map.ast.left.text.as_str())
+                .chain(library.layouts().map(|layout| layout.ast.name.text.as_str()))
+        };
         if !names().any(|name| name == text) {
-            let near = text::nearest(text, names()).map_or("`mapc list` shows the built-in maps".into(), |near| format!("did you mean `{near}`?"));
+            let near = text::nearest(text, names())
+                .map_or("`mapc list` shows the built-in maps".into(), |near| format!("did you mean `{near}`?"));
             return Err(err!(Usage, "`{text}` is neither a map's file nor a built-in map").help(near));
         }
         Ok(Self { library: Arc::new(library.clone()), file: None, name: text.into() })
@@ -38,7 +49,11 @@ impl Map {
 
     /// The one map in `text`, which can import and extend the built-in ones.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::from_sources(&[SourceFile { name: "<text>".into(), text: text::decode(text.as_bytes()) }], Some("<text>"), None)
+        Self::from_sources(
+            &[SourceFile { name: "<text>".into(), text: text::decode(text.as_bytes()) }],
+            Some("<text>"),
+            None,
+        )
     }
 
     /// A file, the layout in the `hf.map` beside it, and the built-in files.
@@ -69,11 +84,14 @@ impl Map {
         let names = || maps.iter().map(|map| map.left.text.as_str());
         let name = match (chosen, &maps[..], &between_two[..]) {
             (Some(chosen), ..) if names().any(|name| name == chosen) => chosen,
-            (Some(chosen), ..) => return Err(err!(Usage, "{file} has no map `{chosen}`").help(text::suggest(chosen, names()))),
+            (Some(chosen), ..) => {
+                return Err(err!(Usage, "{file} has no map `{chosen}`").help(text::suggest(chosen, names())));
+            }
             (None, [only], _) | (None, _, [only]) => &only.left.text,
             (None, [], _) => return Err(err!(Map, "{file} has no map").help("a map begins `source -> target:`")),
             (None, [first, ..], _) => {
-                return Err(err!(Usage, "{file} has several maps: {}", text::list(names(), 8)).help(format!("name one, as in {file}#{}", first.left.text)));
+                return Err(err!(Usage, "{file} has several maps: {}", text::list(names(), 8))
+                    .help(format!("name one, as in {file}#{}", first.left.text)));
             }
         };
         Ok(Self { name: name.into(), file: Some(file.into()), library: Arc::new(library) })
@@ -95,7 +113,8 @@ impl Map {
             needed.extend(Program::native(&self.library, layout)?.modules());
         }
         let mut seen = std::collections::HashSet::new();
-        let modules = self.library.modules().iter().filter(|module| needed.iter().any(|other| Arc::ptr_eq(module, other)));
+        let modules =
+            self.library.modules().iter().filter(|module| needed.iter().any(|other| Arc::ptr_eq(module, other)));
         Ok(modules.map(|module| &*module.source).filter(|source| seen.insert(&source.name)).collect())
     }
 }
@@ -103,7 +122,9 @@ impl Map {
 fn read_stream(path: &Path) -> Result<String> {
     use std::io::Read;
     let mut bytes = Vec::new();
-    std::fs::File::open(path).and_then(|file| file.take(limits::MAP_BYTES + 1).read_to_end(&mut bytes)).map_err(|error| Error::io("read", path, error))?;
+    std::fs::File::open(path)
+        .and_then(|file| file.take(limits::MAP_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| Error::io("read", path, error))?;
     if bytes.len() as u64 > limits::MAP_BYTES {
         bail!(Map, "{} is longer than a map may be", path.display());
     }

@@ -96,7 +96,8 @@ impl Input {
 
     pub fn deliver(&self, route: &Route, options: &Options, replace: Option<Replace>) -> Result<Report> {
         let mut lowered = Lowered::new(route, options)?;
-        let destination = options.output.as_deref().map_or_else(|| Ok(self.default_output(route, options)), Location::parse)?;
+        let destination =
+            options.output.as_deref().map_or_else(|| Ok(self.default_output(route, options)), Location::parse)?;
         let mut report = Report::new(route, &lowered, &destination, options);
         let files = self.lay_out(route, &mut lowered, options)?;
         (report.files, report.bytes) = (files.len(), files.iter().map(OutputFile::size).sum());
@@ -104,8 +105,18 @@ impl Input {
         let replace = replace.unwrap_or(if options.force { Replace::Checkpoint } else { Replace::Nothing });
         output::check(&destination, &self.location, &self.files, replace)?;
         if !options.dry_run {
-            let (id, Options { sync, worker, timeout, resources, .. }) = (&self.job_id(route, &files, options), options);
-            let job = Job { id, files: &files, inputs: &self.files, replace, sync: *sync, worker: *worker, timeout: *timeout, resources };
+            let (id, Options { sync, worker, timeout, resources, .. }) =
+                (&self.job_id(route, &files, options), options);
+            let job = Job {
+                id,
+                files: &files,
+                inputs: &self.files,
+                replace,
+                sync: *sync,
+                worker: *worker,
+                timeout: *timeout,
+                resources,
+            };
             report.files_reused = output::deliver(job, lowered.checks(options.first_replica), &destination)?;
         }
         report.warnings.extend(lowered.drift());
@@ -115,27 +126,47 @@ impl Input {
 
     fn lay_out(&self, route: &Route, lowered: &mut Lowered, options: &Options) -> Result<Vec<OutputFile>> {
         let (side, mut config) = (&route.circuit.outputs, route.config.clone());
-        let largest = lowered.outputs.iter().map(|(_, tensor)| tensor).filter(|tensor| tensor.dtype.is_castable()).max_by_key(|tensor| tensor.bytes());
+        let largest = lowered
+            .outputs
+            .iter()
+            .map(|(_, tensor)| tensor)
+            .filter(|tensor| tensor.dtype.is_castable())
+            .max_by_key(|tensor| tensor.bytes());
         if let (Some(fields), Some(largest)) = (config.as_object_mut(), largest) {
-            let stated: Vec<&str> = ["dtype", "torch_dtype"].into_iter().filter(|key| fields.contains_key(*key)).collect();
+            let stated: Vec<&str> =
+                ["dtype", "torch_dtype"].into_iter().filter(|key| fields.contains_key(*key)).collect();
             let keys = if stated.is_empty() { vec!["torch_dtype"] } else { stated };
             if options.dtype.is_some() || route.checkpoint.config.is_null() && !route.parameters.is_empty() {
                 fields.extend(keys.into_iter().map(|key| (key.into(), largest.dtype.to_string().into())));
             }
         }
         let mut content = Content::new(side.mesh, std::mem::take(&mut lowered.outputs), side.objects.clone());
-        (content.config, content.args, content.step, content.optimizer) = (config, route.args.clone(), route.checkpoint.step, lowered.optimizer.take());
+        (content.config, content.args, content.step, content.optimizer) =
+            (config, route.args.clone(), route.checkpoint.step, lowered.optimizer.take());
         // Every worker needs whole files of its own.
-        let total: u64 = side.mesh.processes().flat_map(|rank| content.tensors_of(rank)).map(|(_, tensor)| tensor.bytes()).sum();
-        let share = if options.worker.count > 1 { (total / u64::from(options.worker.count) / 4).max(256 << 20) } else { u64::MAX };
+        let total: u64 =
+            side.mesh.processes().flat_map(|rank| content.tensors_of(rank)).map(|(_, tensor)| tensor.bytes()).sum();
+        let share = if options.worker.count > 1 {
+            (total / u64::from(options.worker.count) / 4).max(256 << 20)
+        } else {
+            u64::MAX
+        };
         let companions = route.checkpoint.companions.iter().map(|location| OutputFile::copy(location, &self.files));
         companions.chain(route.kind.files(&content, options.max_shard_size.min(share))?.into_iter().map(Ok)).collect()
     }
 
     fn default_output(&self, route: &Route, options: &Options) -> Location {
         let name = self.location.name();
-        let stem = if self.location.is_file().unwrap_or(false) { name.rsplit_once('.').map_or(&*name, |(stem, _)| stem) } else { &name };
-        let degrees = if options.mesh == crate::Mesh::WHOLE { String::new() } else { format!("-{}", options.mesh).replace(", ", "-").replace(' ', "") };
+        let stem = if self.location.is_file().unwrap_or(false) {
+            name.rsplit_once('.').map_or(&*name, |(stem, _)| stem)
+        } else {
+            &name
+        };
+        let degrees = if options.mesh == crate::Mesh::WHOLE {
+            String::new()
+        } else {
+            format!("-{}", options.mesh).replace(", ", "-").replace(' ', "")
+        };
         self.location.parent().join(&format!("{stem}-{}{degrees}", reading::framework(&route.target)))
     }
 

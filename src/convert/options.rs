@@ -104,7 +104,8 @@ impl Default for Options {
 impl Options {
     pub(crate) fn check(&self) -> Result<()> {
         if let Some(dtype) = self.dtype.filter(|dtype| !dtype.is_castable()) {
-            return Err(err!(Usage, "cannot cast weights to {dtype}").help("--dtype takes float64, float32, float16 or bfloat16"));
+            return Err(err!(Usage, "cannot cast weights to {dtype}")
+                .help("--dtype takes float64, float32, float16 or bfloat16"));
         }
         self.mesh.checked()?;
         self.worker.checked()?;
@@ -112,7 +113,12 @@ impl Options {
     }
 
     pub(crate) fn request<'a>(&'a self, inputs: &'a Inputs) -> Request<'a> {
-        Request { inputs, optimizer: self.optimizer, select: self.select.as_deref(), stated: [self.from_tp, self.from_pp, self.from_ep] }
+        Request {
+            inputs,
+            optimizer: self.optimizer,
+            select: self.select.as_deref(),
+            stated: [self.from_tp, self.from_pp, self.from_ep],
+        }
     }
 
     pub(crate) fn leftovers(&self) -> Result<Leftovers> {
@@ -127,7 +133,8 @@ impl Options {
 /// Puts the values that are no options or choices of `program` into `config`, and returns the others.
 pub(crate) fn apply_settings(program: &Program, given: &Settings, config: &mut Value) -> Result<Settings> {
     let own = if given.is_empty() { vec![] } else { program.settings()?.0 };
-    let (settings, fields): (Settings, Settings) = given.clone().into_iter().partition(|(key, _)| own.contains(&key.as_str()));
+    let (settings, fields): (Settings, Settings) =
+        given.clone().into_iter().partition(|(key, _)| own.contains(&key.as_str()));
     for (key, value) in fields.into_iter().filter(|_| config.is_object() || config.is_null()).collect::<Vec<_>>() {
         // transformers 5 reads this one from its new place.
         if let Some(nested) = config.get_mut("rope_parameters").and_then(|nested| nested.get_mut(&key)) {
@@ -141,7 +148,9 @@ pub(crate) fn apply_settings(program: &Program, given: &Settings, config: &mut V
 /// A key that nothing reads is most likely misspelt.
 pub(crate) fn check_settings(program: &Program, given: &Settings, config: &Value, flag: &str) -> Result<()> {
     let (own, fields) = program.settings()?;
-    let known = || own.iter().chain(&fields).copied().chain(config.as_object().into_iter().flatten().map(|(key, _)| key.as_str()));
+    let known = || {
+        own.iter().chain(&fields).copied().chain(config.as_object().into_iter().flatten().map(|(key, _)| key.as_str()))
+    };
     let Some(key) = given.keys().find(|key| !known().any(|known| known == *key)) else { return Ok(()) };
     let help = match text::nearest(key, known()) {
         Some(near) => format!("did you mean `{near}`?"),

@@ -24,33 +24,64 @@ pub fn framework(name: &str) -> &str {
     name.split('.').next().unwrap_or(name)
 }
 
-pub fn facts<'a>(checkpoint: &'a Checkpoint, listing: &'a Listing, config: &'a Value, settings: &'a Settings) -> Facts<'a> {
+pub fn facts<'a>(
+    checkpoint: &'a Checkpoint,
+    listing: &'a Listing,
+    config: &'a Value,
+    settings: &'a Settings,
+) -> Facts<'a> {
     let (args, degrees, store) = (&checkpoint.args, checkpoint.degrees, Some(checkpoint.store));
     let optimizer = checkpoint.optimizer.as_ref().map(|optimizer| optimizer.kind);
-    Facts { config, args, settings, degrees, store, optimizer, reading: true, listing: Some(listing), ..Facts::default() }
+    Facts {
+        config,
+        args,
+        settings,
+        degrees,
+        store,
+        optimizer,
+        reading: true,
+        listing: Some(listing),
+        ..Facts::default()
+    }
 }
 
 impl<'a> Reading<'a> {
     /// With `explain`, a misfit has all of its faults, which takes longer.
-    pub fn attempt(program: &Program<'a>, checkpoint: &'a Checkpoint, listing: &Listing, options: &Options, explain: bool) -> Result<Self> {
+    pub fn attempt(
+        program: &Program<'a>,
+        checkpoint: &'a Checkpoint,
+        listing: &Listing,
+        options: &Options,
+        explain: bool,
+    ) -> Result<Self> {
         let mut best = Self::exactly(program, Cow::Borrowed(checkpoint), listing, options, explain)?;
         let open_tp = if checkpoint.tp_is_open { checkpoint.mesh.tp } else { 1 };
-        let regrouped = (1..open_tp).rev().filter(|tp| open_tp.is_multiple_of(*tp)).filter_map(|tp| checkpoint.with_tp(tp).ok());
-        let unwrapped = std::iter::once_with(|| checkpoint.without_common_prefix()).flatten().map(|(prefix, mut bare)| {
-            bare.description += &format!(", under `{prefix}`");
-            bare
-        });
+        let regrouped =
+            (1..open_tp).rev().filter(|tp| open_tp.is_multiple_of(*tp)).filter_map(|tp| checkpoint.with_tp(tp).ok());
+        let unwrapped =
+            std::iter::once_with(|| checkpoint.without_common_prefix()).flatten().map(|(prefix, mut bare)| {
+                bare.description += &format!(", under `{prefix}`");
+                bare
+            });
         let mut variants = regrouped.chain(unwrapped);
         while let Some(variant) = (!best.fits()).then(|| variants.next()).flatten() {
             let listing = variant.listing();
-            if let Some(other) = Self::exactly(program, Cow::Owned(variant), &listing, options, false).ok().filter(Self::fits) {
+            if let Some(other) =
+                Self::exactly(program, Cow::Owned(variant), &listing, options, false).ok().filter(Self::fits)
+            {
                 best = other;
             }
         }
         Ok(best)
     }
 
-    fn exactly(program: &Program<'a>, checkpoint: Cow<'a, Checkpoint>, listing: &Listing, options: &Options, explain: bool) -> Result<Self> {
+    fn exactly(
+        program: &Program<'a>,
+        checkpoint: Cow<'a, Checkpoint>,
+        listing: &Listing,
+        options: &Options,
+        explain: bool,
+    ) -> Result<Self> {
         let mut config = checkpoint.config.clone();
         let settings = apply_settings(program, &options.from_set, &mut config)?;
         let mut disagreement = None;
@@ -64,7 +95,13 @@ impl<'a> Reading<'a> {
                 disagreement = compile::check_agreement(program, given, &derived).err();
             }
         }
-        let mut compiled = compile::read(program, facts(&checkpoint, listing, &config, &settings), listing, &options.leftovers()?, explain)?;
+        let mut compiled = compile::read(
+            program,
+            facts(&checkpoint, listing, &config, &settings),
+            listing,
+            &options.leftovers()?,
+            explain,
+        )?;
         if let Some(disagreement) = disagreement {
             (compiled.faults, compiled.misfits) = (vec![disagreement], 0);
         }
@@ -83,7 +120,13 @@ impl<'a> Reading<'a> {
 }
 
 /// The maps whose layout is for this model, or is the one named. Each layout's own framework comes first.
-pub fn candidates<'a>(library: &'a Library, checkpoint: &Checkpoint, listing: &Listing, options: &Options, layout: Option<&str>) -> Result<Vec<Program<'a>>> {
+pub fn candidates<'a>(
+    library: &'a Library,
+    checkpoint: &Checkpoint,
+    listing: &Listing,
+    options: &Options,
+    layout: Option<&str>,
+) -> Result<Vec<Program<'a>>> {
     let mut config = checkpoint.config.clone();
     config.as_object_mut().into_iter().for_each(|fields| fields.extend(options.from_set.clone()));
     let facts = facts(checkpoint, listing, &config, &options.from_set);
@@ -104,12 +147,21 @@ pub fn candidates<'a>(library: &'a Library, checkpoint: &Checkpoint, listing: &L
 /// Every layout's own map, and then every other map that has a layout.
 pub fn programs(library: &Library) -> Result<Vec<Program<'_>>> {
     let native = library.layouts().map(|layout| Program::native(library, &layout.ast.name.text));
-    let others = library.maps().filter(|map| map.ast.left.text != map.ast.right.text).map(|map| Program::new(library, map));
-    native.chain(others).filter(|program| program.as_ref().map_or(true, |program| program.layout_name().is_some())).collect()
+    let others =
+        library.maps().filter(|map| map.ast.left.text != map.ast.right.text).map(|map| Program::new(library, map));
+    native
+        .chain(others)
+        .filter(|program| program.as_ref().map_or(true, |program| program.layout_name().is_some()))
+        .collect()
 }
 
 /// The reading of the framework in `--from`, or the one that all fitting maps agree on. Nothing if no layout is for the model.
-pub fn choose<'a>(library: &'a Library, checkpoint: &'a Checkpoint, options: &Options, layout: Option<&str>) -> Result<Option<Reading<'a>>> {
+pub fn choose<'a>(
+    library: &'a Library,
+    checkpoint: &'a Checkpoint,
+    options: &Options,
+    layout: Option<&str>,
+) -> Result<Option<Reading<'a>>> {
     let listing = checkpoint.listing();
     let all = candidates(library, checkpoint, &listing, options, layout)?;
     let facts = facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
@@ -132,9 +184,18 @@ pub fn choose<'a>(library: &'a Library, checkpoint: &'a Checkpoint, options: &Op
         }
     }
     if fits.is_empty() {
-        let nearest = tried.iter().map(|program| attempt(program, true)).min_by_key(|miss| miss.as_ref().map_or(usize::MAX, |miss| miss.compiled.misfits));
+        let nearest = tried
+            .iter()
+            .map(|program| attempt(program, true))
+            .min_by_key(|miss| miss.as_ref().map_or(usize::MAX, |miss| miss.compiled.misfits));
         let other = untried.iter().find(|program| attempt(program, false).is_ok_and(|reading| reading.fits()));
-        let hint = other.map(|other| Diagnostic::warning(format!("the tensors fit {}: if that is what saved them, add --from {}", other.name(), framework(other.name()))));
+        let hint = other.map(|other| {
+            Diagnostic::warning(format!(
+                "the tensors fit {}: if that is what saved them, add --from {}",
+                other.name(),
+                framework(other.name())
+            ))
+        });
         return nearest.map(|miss| miss?.checked(options)).transpose().map_err(|error| error.with(hint));
     }
     for other in &fits[1..] {
@@ -155,22 +216,42 @@ fn ambiguous(fits: &[Reading], options: &Options) -> Error {
 }
 
 /// Succeeds if the tensors may keep their own names, as those of a Hugging Face model with no layout.
-fn unmapped(library: &Library, checkpoint: &Checkpoint, facts: Facts, options: &Options, for_model: &[Program]) -> Result<()> {
+fn unmapped(
+    library: &Library,
+    checkpoint: &Checkpoint,
+    facts: Facts,
+    options: &Options,
+    for_model: &[Program],
+) -> Result<()> {
     let programs = programs(library)?;
     let frameworks: indexmap::IndexSet<&str> = programs.iter().map(|program| framework(program.name())).collect();
-    let needs_config = |what: String| err!(Usage, "{what} needs the model's config, and none was found").help("put config.json in or beside the checkpoint, or pass --config FILE");
+    let needs_config = |what: String| {
+        err!(Usage, "{what} needs the model's config, and none was found")
+            .help("put config.json in or beside the checkpoint, or pass --config FILE")
+    };
     match options.from.as_deref() {
-        Some(from) if !frameworks.contains(framework(from)) => Err(err!(Usage, "there is no framework `{from}`").help(text::suggest(from, frameworks))),
+        Some(from) if !frameworks.contains(framework(from)) => {
+            Err(err!(Usage, "there is no framework `{from}`").help(text::suggest(from, frameworks)))
+        }
         Some(compile::IDENTITY) => Ok(()),
-        Some(from) if checkpoint.config.is_null() && !checkpoint.args.is_object() => Err(needs_config(format!("--from {from}"))),
+        Some(from) if checkpoint.config.is_null() && !checkpoint.args.is_object() => {
+            Err(needs_config(format!("--from {from}")))
+        }
         Some(from) => Err(no_map(from, &checkpoint.config, for_model)),
-        None if checkpoint.args.is_object() || ["megatron", "torch_dist", "meta"].contains(&checkpoint.store) => match checkpoint.config {
-            Value::Null => Err(needs_config(format!("reading {}", checkpoint.description))),
-            _ => Err(no_map(checkpoint.store, &checkpoint.config, for_model)),
-        },
-        None => match programs.iter().find(|program| checkpoint.config.is_null() && program.has_evidence(facts, false).unwrap_or(false)) {
-            Some(suspect) => Err(err!(Usage, "there is no config, and the tensors may be those of {}", framework(suspect.name()))
-                .help("pass the model's config with --config FILE, or add --from hf to keep every tensor as it is")),
+        None if checkpoint.args.is_object() || ["megatron", "torch_dist", "meta"].contains(&checkpoint.store) => {
+            match checkpoint.config {
+                Value::Null => Err(needs_config(format!("reading {}", checkpoint.description))),
+                _ => Err(no_map(checkpoint.store, &checkpoint.config, for_model)),
+            }
+        }
+        None => match programs
+            .iter()
+            .find(|program| checkpoint.config.is_null() && program.has_evidence(facts, false).unwrap_or(false))
+        {
+            Some(suspect) => {
+                Err(err!(Usage, "there is no config, and the tensors may be those of {}", framework(suspect.name()))
+                    .help("pass the model's config with --config FILE, or add --from hf to keep every tensor as it is"))
+            }
             None => Ok(()),
         },
     }
@@ -178,7 +259,9 @@ fn unmapped(library: &Library, checkpoint: &Checkpoint, facts: Facts, options: &
 
 pub fn no_map(framework: &str, config: &Value, for_model: &[Program]) -> Error {
     let model = config["model_type"].as_str().unwrap_or("this model");
-    let error = err!(Usage, "there is no built-in map between {framework} and {model}").help("`mapc list` shows the maps; write your own and run it with `mapc apply`");
-    let others = (!for_model.is_empty()).then(|| format!("for this model there are {}", text::list(for_model.iter().map(Program::name), 8)));
+    let error = err!(Usage, "there is no built-in map between {framework} and {model}")
+        .help("`mapc list` shows the maps; write your own and run it with `mapc apply`");
+    let others = (!for_model.is_empty())
+        .then(|| format!("for this model there are {}", text::list(for_model.iter().map(Program::name), 8)));
     others.into_iter().fold(error, Error::note)
 }

@@ -57,7 +57,8 @@ pub struct Report {
 
 impl Report {
     pub(super) fn new(route: &Route, lowered: &Lowered, output: &Location, options: &Options) -> Self {
-        let dropped: indexmap::IndexSet<&String> = route.circuit.dropped().map(|slot| &slot.name).chain(&route.left_out).collect();
+        let dropped: indexmap::IndexSet<&String> =
+            route.circuit.dropped().map(|slot| &slot.name).chain(&route.left_out).collect();
         Self {
             input: route.checkpoint.description.clone(),
             from: route.source.clone(),
@@ -86,16 +87,34 @@ impl fmt::Display for Report {
         let choices = if self.choices.is_empty() { String::new() } else { format!(" ({})", text::list(choices, 8)) };
         let mut lines = vec![
             format!("read     {} as {}{}{choices}", self.input, self.from, degrees(self.from_mesh)),
-            format!("{} {}{} as {}", if self.dry_run { "planned " } else { "wrote   " }, self.to, degrees(self.mesh), self.format),
+            format!(
+                "{} {}{} as {}",
+                if self.dry_run { "planned " } else { "wrote   " },
+                self.to,
+                degrees(self.mesh),
+                self.format
+            ),
             format!("tensors  {} written, {} dropped, {} cast", self.tensors, self.dropped.len(), self.cast),
         ];
         if self.moments > 0 {
             lines[2] += &format!(", and {} of Adam's moments", self.moments);
         }
-        lines.extend((!self.dropped.is_empty()).then(|| format!("dropped  {}", text::list_folded(self.dropped.iter().map(String::as_str), 4))));
-        lines.extend((self.files_reused > 0).then(|| format!("kept     {} from an earlier run", text::count(self.files_reused, "file"))));
-        let end = if self.dry_run { "not written, as this is a dry run".into() } else { format!("{:.2} s", self.seconds) };
-        lines.push(format!("output   {} ({} in {}, {end})", self.output, text::size(self.bytes), text::count(self.files, "file")));
+        lines.extend(
+            (!self.dropped.is_empty())
+                .then(|| format!("dropped  {}", text::list_folded(self.dropped.iter().map(String::as_str), 4))),
+        );
+        lines.extend(
+            (self.files_reused > 0)
+                .then(|| format!("kept     {} from an earlier run", text::count(self.files_reused, "file"))),
+        );
+        let end =
+            if self.dry_run { "not written, as this is a dry run".into() } else { format!("{:.2} s", self.seconds) };
+        lines.push(format!(
+            "output   {} ({} in {}, {end})",
+            self.output,
+            text::size(self.bytes),
+            text::count(self.files, "file")
+        ));
         f.write_str(&lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))
     }
 }

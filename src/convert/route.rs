@@ -35,7 +35,12 @@ pub struct Route<'a> {
 
 impl<'a> Route<'a> {
     /// By the built-in maps, to the framework `to`.
-    pub fn convert(checkpoint: &'a Checkpoint, saved_with: Option<&'a Plan>, to: &str, options: &Options) -> Result<Self> {
+    pub fn convert(
+        checkpoint: &'a Checkpoint,
+        saved_with: Option<&'a Plan>,
+        to: &str,
+        options: &Options,
+    ) -> Result<Self> {
         let library = saved_with.map_or(Library::built_in(), |plan| Ok(&*plan.map.library))?;
         let programs = reading::programs(library)?;
         let frameworks: indexmap::IndexSet<&str> = programs.iter().map(|program| framework(program.name())).collect();
@@ -43,21 +48,30 @@ impl<'a> Route<'a> {
             return Err(err!(Usage, "there is no framework `{to}`").help(text::suggest(to, frameworks)));
         }
         let reading = match saved_with {
-            Some(plan) if plan.map.program()?.layout_name().is_none() => return Self::apply(checkpoint, &plan.map, &plan.reading_options(options)),
+            Some(plan) if plan.map.program()?.layout_name().is_none() => {
+                return Self::apply(checkpoint, &plan.map, &plan.reading_options(options));
+            }
             Some(plan) => Some(read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options))?),
             None => reading::choose(library, checkpoint, options, None)?,
         };
         let Some(reading) = reading else {
             if to != compile::IDENTITY {
                 return Err(match checkpoint.config {
-                    Value::Null => err!(Usage, "--to {to} needs the model's config, and none was found").help("pass it with --config FILE"),
+                    Value::Null => err!(Usage, "--to {to} needs the model's config, and none was found")
+                        .help("pass it with --config FILE"),
                     _ => reading::no_map(to, &checkpoint.config, &[]),
                 });
             }
             refuse_degrees(compile::IDENTITY, options.mesh)?;
-            return Self::without_layout(checkpoint, &Program::native(library, compile::IDENTITY)?, Hand::Left, options);
+            return Self::without_layout(
+                checkpoint,
+                &Program::native(library, compile::IDENTITY)?,
+                Hand::Left,
+                options,
+            );
         };
-        let for_model: Vec<Program> = programs.into_iter().filter(|program| program.layout_name() == reading.program.layout_name()).collect();
+        let for_model: Vec<Program> =
+            programs.into_iter().filter(|program| program.layout_name() == reading.program.layout_name()).collect();
         let is_target = |program: &&Program| framework(program.name()) == to || program.name() == to;
         // A layout is the way to Hugging Face, whatever its own name is.
         let writer = for_model.iter().find(is_target).or(for_model.first().filter(|_| to == compile::IDENTITY));
@@ -68,13 +82,19 @@ impl<'a> Route<'a> {
     /// By one map, in the direction that `options` says.
     pub fn apply(checkpoint: &'a Checkpoint, map: &'a Map, options: &Options) -> Result<Self> {
         let (program, from) = (map.program()?, if options.reverse { Hand::Right } else { Hand::Left });
-        let Some(layout) = program.layout_name() else { return Self::without_layout(checkpoint, &program, from, options) };
+        let Some(layout) = program.layout_name() else {
+            return Self::without_layout(checkpoint, &program, from, options);
+        };
         let native = Program::native(&map.library, layout)?;
         let (reader, writer) = if from == program.anchor { (&native, &program) } else { (&program, &native) };
         let mut route = Self::join(read_with(reader, checkpoint, options)?, writer, options)?;
         let facts = Facts { config: &route.config, ..Facts::default() };
-        if route.config["model_type"].is_string() && program.has_recognition() && !program.layout_recognises(facts).unwrap_or(true) {
-            let message = format!("the config, of a {} model, is not one that {layout} is meant for", route.config["model_type"]);
+        if route.config["model_type"].is_string()
+            && program.has_recognition()
+            && !program.layout_recognises(facts).unwrap_or(true)
+        {
+            let message =
+                format!("the config, of a {} model, is not one that {layout} is meant for", route.config["model_type"]);
             route.warnings.push(Diagnostic::warning(message));
         }
         Ok(route)
@@ -87,10 +107,18 @@ impl<'a> Route<'a> {
         check_settings(writer, &options.set, &reading.config, "--set")?;
         // Resharding keeps what the checkpoint says about itself.
         let is_same = reading.program.name() == writer.name();
-        let (mut config, args) = (reading.config.clone(), if is_same { &reading.checkpoint.args } else { &Value::Null });
+        let (mut config, args) =
+            (reading.config.clone(), if is_same { &reading.checkpoint.args } else { &Value::Null });
         let mut settings = if is_same { reading.compiled.lasting_choices.clone() } else { Settings::new() };
         settings.extend(apply_settings(writer, &options.set, &mut config)?);
-        let facts = Facts { config: &config, args, settings: &settings, degrees: options.mesh, format: options.format.as_deref(), ..Facts::default() };
+        let facts = Facts {
+            config: &config,
+            args,
+            settings: &settings,
+            degrees: options.mesh,
+            format: options.format.as_deref(),
+            ..Facts::default()
+        };
         let (mut written, kind) = write(writer, facts)?;
 
         let Reading { program, checkpoint, compiled: read, .. } = reading;
@@ -98,7 +126,20 @@ impl<'a> Route<'a> {
         let warnings = [read.warnings, written.warnings].concat();
         let (source, target) = (program.name().into(), writer.name().into());
         let (config, args, parameters, choices) = (written.config, written.args, read.parameters, read.choices);
-        Self { checkpoint, circuit, source, target, kind, config, args, parameters, choices, left_out: read.leftovers, warnings }.completed(options)
+        Self {
+            checkpoint,
+            circuit,
+            source,
+            target,
+            kind,
+            config,
+            args,
+            parameters,
+            choices,
+            left_out: read.leftovers,
+            warnings,
+        }
+        .completed(options)
     }
 
     fn without_layout(checkpoint: &'a Checkpoint, program: &Program, from: Hand, options: &Options) -> Result<Self> {
@@ -111,39 +152,81 @@ impl<'a> Route<'a> {
         let degrees = if from == Hand::Left && options.mesh == Mesh::WHOLE { checkpoint.degrees } else { options.mesh };
         let facts = reading::facts(checkpoint, &listing, &config, &settings);
         let facts = Facts { degrees, reading: from == Hand::Left, format: options.format.as_deref(), ..facts };
-        let compiled = compile::unchecked(program, facts, &listing, from, options.mesh, &options.leftovers()?)?.checked()?;
+        let compiled =
+            compile::unchecked(program, facts, &listing, from, options.mesh, &options.leftovers()?)?.checked()?;
 
         let store = compiled.store.as_ref().filter(|_| from == Hand::Right).map(|(name, _)| name.as_str());
         let kind = Kind::choose(store, options.format.as_deref(), options.mesh)?;
-        let mut sides = program.map().map_or([compile::IDENTITY; 2], |map| [&map.left.text, &map.right.text]).map(String::from);
+        let mut sides =
+            program.map().map_or([compile::IDENTITY; 2], |map| [&map.left.text, &map.right.text]).map(String::from);
         sides.rotate_left(usize::from(from == Hand::Right));
-        let ([source, target], Compiled { circuit, config, args, choices, leftovers, mut warnings, .. }) = (sides, compiled);
-        let why = if source == compile::IDENTITY && target == source { "no layout is known for this model, so names stay as they are" } else { "the map has no layout" };
+        let ([source, target], Compiled { circuit, config, args, choices, leftovers, mut warnings, .. }) =
+            (sides, compiled);
+        let why = if source == compile::IDENTITY && target == source {
+            "no layout is known for this model, so names stay as they are"
+        } else {
+            "the map has no layout"
+        };
         warnings.push(Diagnostic::warning(format!("shapes were not checked: {why}")));
         let checkpoint = Cow::Borrowed(checkpoint);
-        Self { checkpoint, circuit, source, target, kind, config, args, parameters: vec![], choices, left_out: leftovers, warnings }.completed(options)
+        Self {
+            checkpoint,
+            circuit,
+            source,
+            target,
+            kind,
+            config,
+            args,
+            parameters: vec![],
+            choices,
+            left_out: leftovers,
+            warnings,
+        }
+        .completed(options)
     }
 
     /// Adds the tensors to keep, and proves the circuit whole and its inputs sound.
     fn completed(mut self, options: &Options) -> Result<Self> {
         let (leftovers, mesh) = (options.leftovers()?, self.circuit.outputs.mesh);
         let unused = |globs: &[String], set: &globset::GlobSet| {
-            let used: std::collections::HashSet<usize> = self.left_out.iter().flat_map(|name| set.matches(name)).collect();
+            let used: std::collections::HashSet<usize> =
+                self.left_out.iter().flat_map(|name| set.matches(name)).collect();
             let unused = globs.iter().enumerate().filter(|(index, _)| !used.contains(index));
-            unused.map(|(_, glob)| Diagnostic::warning(format!("'{glob}' matches no tensor that the map leaves unclaimed"))).collect::<Vec<_>>()
+            unused
+                .map(|(_, glob)| {
+                    Diagnostic::warning(format!("'{glob}' matches no tensor that the map leaves unclaimed"))
+                })
+                .collect::<Vec<_>>()
         };
-        let idle = [if self.parameters.is_empty() { vec![] } else { unused(&options.keep, &leftovers.keep) }, unused(&options.drop, &leftovers.drop)];
+        let idle = [
+            if self.parameters.is_empty() { vec![] } else { unused(&options.keep, &leftovers.keep) },
+            unused(&options.drop, &leftovers.drop),
+        ];
         self.warnings.extend(idle.concat());
 
         let kept: Vec<String> = self.left_out.extract_if(.., |name| !leftovers.drop.is_match(name)).collect();
         let listing = if kept.is_empty() { Default::default() } else { self.checkpoint.listing() };
         for (name, copies) in kept.iter().map(|name| (name, &listing.tensors[name])) {
             let shape = copies.values().next().cloned().unwrap_or_default();
-            if copies.values().any(|other| *other != shape) || self.circuit.outputs.tensors.iter().any(|(slot, _)| slot.name == *name) {
-                return Err(err!(Usage, "cannot keep {name}: ranks have it in different shapes, or the output has one of that name").help("give it a rule, or use --drop"));
+            if copies.values().any(|other| *other != shape)
+                || self.circuit.outputs.tensors.iter().any(|(slot, _)| slot.name == *name)
+            {
+                return Err(err!(
+                    Usage,
+                    "cannot keep {name}: ranks have it in different shapes, or the output has one of that name"
+                )
+                .help("give it a rule, or use --drop"));
             }
-            let last_stage = mesh.processes().filter(|rank| rank.pp + 1 == mesh.pp).map(|rank| Slot::new(name, crate::Rank { vp: mesh.vp - 1, ..rank }));
-            self.circuit.pass_through(copies.keys().map(|&rank| Slot::new(name, rank)).collect(), last_stage.collect(), &shape, "--keep");
+            let last_stage = mesh
+                .processes()
+                .filter(|rank| rank.pp + 1 == mesh.pp)
+                .map(|rank| Slot::new(name, crate::Rank { vp: mesh.vp - 1, ..rank }));
+            self.circuit.pass_through(
+                copies.keys().map(|&rank| Slot::new(name, rank)).collect(),
+                last_stage.collect(),
+                &shape,
+                "--keep",
+            );
         }
         self.circuit.validate()?;
 
@@ -164,8 +247,9 @@ fn refuse_degrees(layout: &str, mesh: Mesh) -> Result<()> {
     if mesh == Mesh::WHOLE {
         return Ok(());
     }
-    Err(err!(Usage, "the output is {layout}, which is never split, so {mesh} does not apply")
-        .help("--tp and its kin are the output's degrees: add --reverse or another --to, or state the input's with --from-tp"))
+    Err(err!(Usage, "the output is {layout}, which is never split, so {mesh} does not apply").help(
+        "--tp and its kin are the output's degrees: add --reverse or another --to, or state the input's with --from-tp",
+    ))
 }
 
 /// Reads with one given map, and warns if that poses as a built-in one.
@@ -189,7 +273,11 @@ pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, Kind)> {
     if let Some(built_in) = namesake(program)?
         && let Ok(theirs) = compile::write(&built_in, facts, &mesh).and_then(Compiled::checked)
     {
-        let inverse = |compiled: &Compiled| Compiled { circuit: compiled.circuit.clone().inverse(), faulty: compiled.faulty.clone(), ..Compiled::default() };
+        let inverse = |compiled: &Compiled| Compiled {
+            circuit: compiled.circuit.clone().inverse(),
+            faulty: compiled.faulty.clone(),
+            ..Compiled::default()
+        };
         compiled.warnings.extend(divergence(program, &inverse(&compiled), &inverse(&theirs)));
     }
     let compiled = compiled.checked().map_err(|error| error.help_or_keep(working_degrees(program, facts)))?;
@@ -200,22 +288,35 @@ pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, Kind)> {
 /// If one degree is at fault, the values that it could have.
 fn working_degrees(program: &Program, facts: Facts) -> Option<String> {
     type Field = fn(&mut Mesh) -> &mut u32;
-    let axes: [(&str, Field); 4] = [("tp", |mesh| &mut mesh.tp), ("pp", |mesh| &mut mesh.pp), ("ep", |mesh| &mut mesh.ep), ("vp", |mesh| &mut mesh.vp)];
-    let advice = axes.into_iter().filter(|(_, field)| *field(&mut { facts.degrees }) > 1).filter_map(|(name, field)| {
-        let works = |base: Mesh, degree: u32| {
-            let mut degrees = base;
-            *field(&mut degrees) = degree;
-            compile::can_write(program, Facts { degrees, ..facts })
-        };
-        let base = [facts.degrees, Mesh::WHOLE].into_iter().find(|base| works(*base, 1) && !works(*base, *field(&mut { facts.degrees })))?;
-        Some(format!("--{name} can be {}", text::list((1..=128).filter(|degree| works(base, *degree)).take(17), 16)))
-    });
+    let axes: [(&str, Field); 4] = [
+        ("tp", |mesh| &mut mesh.tp),
+        ("pp", |mesh| &mut mesh.pp),
+        ("ep", |mesh| &mut mesh.ep),
+        ("vp", |mesh| &mut mesh.vp),
+    ];
+    let advice =
+        axes.into_iter().filter(|(_, field)| *field(&mut { facts.degrees }) > 1).filter_map(|(name, field)| {
+            let works = |base: Mesh, degree: u32| {
+                let mut degrees = base;
+                *field(&mut degrees) = degree;
+                compile::can_write(program, Facts { degrees, ..facts })
+            };
+            let base = [facts.degrees, Mesh::WHOLE]
+                .into_iter()
+                .find(|base| works(*base, 1) && !works(*base, *field(&mut { facts.degrees })))?;
+            Some(format!(
+                "--{name} can be {}",
+                text::list((1..=128).filter(|degree| works(base, *degree)).take(17), 16)
+            ))
+        });
     Some(advice.collect::<Vec<_>>().join("; ")).filter(|advice| !advice.is_empty())
 }
 
 /// The built-in map that a user's has the header of.
 fn namesake(program: &Program) -> Result<Option<Program<'static>>> {
-    let Some(own) = program.maps.last().filter(|map| !compile::is_built_in(&map.module.source.name)) else { return Ok(None) };
+    let Some(own) = program.maps.last().filter(|map| !compile::is_built_in(&map.module.source.name)) else {
+        return Ok(None);
+    };
     let library = Library::built_in()?;
     let built_in = library.map(&own.ast.left.text).filter(|map| map.ast.right.text == own.ast.right.text);
     built_in.map(|map| Program::new(library, map)).transpose()
@@ -225,8 +326,19 @@ fn namesake(program: &Program) -> Result<Option<Program<'static>>> {
 fn divergence(program: &Program, ours: &Compiled, theirs: &Compiled) -> Option<Diagnostic> {
     let (own, built_in) = (ours.circuit.fingerprints().ok()?, theirs.circuit.fingerprints().ok()?);
     let slots = theirs.circuit.outputs.tensors.iter().map(|(slot, _)| slot);
-    let differing = slots.filter(|slot| !ours.faulty.contains(&slot.name) && own.get(slot).is_some_and(|own| Some(own) != built_in.get(slot)));
-    let names = Some(text::list_folded(differing.map(|slot| slot.name.as_str()), 8)).filter(|names| !names.is_empty())?;
-    let warning = err!(Map, "this map gives other bytes than the built-in {} for {names}", program.name()).at(program.header()?, "");
-    Some(warning.help(format!("a model with such weights loads and is wrong; `mapc explain {}` shows what the built-in map does", program.name())).into_warning())
+    let differing = slots.filter(|slot| {
+        !ours.faulty.contains(&slot.name) && own.get(slot).is_some_and(|own| Some(own) != built_in.get(slot))
+    });
+    let names =
+        Some(text::list_folded(differing.map(|slot| slot.name.as_str()), 8)).filter(|names| !names.is_empty())?;
+    let warning = err!(Map, "this map gives other bytes than the built-in {} for {names}", program.name())
+        .at(program.header()?, "");
+    Some(
+        warning
+            .help(format!(
+                "a model with such weights loads and is wrong; `mapc explain {}` shows what the built-in map does",
+                program.name()
+            ))
+            .into_warning(),
+    )
 }

@@ -22,14 +22,24 @@ const MOST_ROWS: u64 = 2048;
 
 pub fn warning(reading: &Reading, resources: &Resources) -> Result<Option<Diagnostic>> {
     let lowered = Lowered::weights(&reading.compiled.circuit, &reading.checkpoint, &Options::default())?;
-    let sizes: std::collections::HashMap<&str, u64> = reading.compiled.parameters.iter().filter_map(|parameter| Some((&*parameter.name, parameter.rotary?))).collect();
+    let sizes: std::collections::HashMap<&str, u64> = reading
+        .compiled
+        .parameters
+        .iter()
+        .filter_map(|parameter| Some((&*parameter.name, parameter.rotary?)))
+        .collect();
     let matrices = lowered.outputs.iter().filter_map(|(slot, tensor)| Some((tensor, *sizes.get(&*slot.name)?)));
-    let matrices: Vec<_> = matrices.filter(|(tensor, head)| matches!(tensor.shape(), [rows, _] if *head >= 8 && rows >= head) && tensor.dtype.is_castable()).collect();
+    let matrices: Vec<_> = matrices
+        .filter(|(tensor, head)| {
+            matches!(tensor.shape(), [rows, _] if *head >= 8 && rows >= head) && tensor.dtype.is_castable()
+        })
+        .collect();
     let (mut scores, mut pairs) = ([const { Vec::new() }; 3], 0);
     // An odd step takes q and k alike.
     for (tensor, head) in matrices.iter().step_by(matrices.len().div_ceil(MOST_MATRICES) | 1) {
         let rows = (tensor.shape()[0].min(MOST_ROWS) / head).max(1) * head;
-        let (norms, half) = (log_norms(&tensor.with_view(tensor.view.slice(0, 0..rows)), resources)?, *head as usize / 2);
+        let (norms, half) =
+            (log_norms(&tensor.with_view(tensor.view.slice(0, 0..rows)), resources)?, *head as usize / 2);
         // As the layout has it; interleaved; and with the inverse permutation applied once too often.
         let orders: [&dyn Fn(usize) -> (usize, usize); 3] = [&|i| (i, i + half), &|i| (2 * i, 2 * i + 1), &|i| {
             let place = |row: usize| row % 2 * half + row / 2;
@@ -39,7 +49,8 @@ pub fn warning(reading: &Reading, resources: &Resources) -> Result<Option<Diagno
         pairs += norms.len() / 2;
     }
     let [stated, interleaved, twice] = scores.map(median);
-    let (best, how) = if interleaved >= twice { (interleaved, "still interleaved") } else { (twice, "permuted once too often") };
+    let (best, how) =
+        if interleaved >= twice { (interleaved, "still interleaved") } else { (twice, "permuted once too often") };
     if pairs < LEAST_PAIRS || best < LEAST_CORRELATION || best - stated < LEAST_LEAD {
         return Ok(None);
     }
@@ -51,7 +62,8 @@ pub fn warning(reading: &Reading, resources: &Resources) -> Result<Option<Diagno
 }
 
 fn log_norms(matrix: &Stored, resources: &Resources) -> Result<Vec<f64>> {
-    let (squares, row_bytes) = (Mutex::new(vec![0.0; matrix.shape()[0] as usize]), matrix.shape()[1] * matrix.dtype.size());
+    let (squares, row_bytes) =
+        (Mutex::new(vec![0.0; matrix.shape()[0] as usize]), matrix.shape()[1] * matrix.dtype.size());
     let sink = |mut bytes: &[u8], mut offset: u64| {
         while !bytes.is_empty() {
             let (row, rest) = bytes.split_at(bytes.len().min((row_bytes - offset % row_bytes) as usize));

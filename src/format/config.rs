@@ -15,9 +15,17 @@ pub fn read(location: &Location) -> Result<Value> {
     let is_json = location.name().to_lowercase().ends_with(".json");
     match parse(&text, is_json) {
         Ok(value) if value.is_object() => Ok(value),
-        Ok(_) => Err(err!(Map, "{location} does not hold keys and values").help("a config is a JSON object or a YAML mapping")),
+        Ok(_) => {
+            Err(err!(Map, "{location} does not hold keys and values")
+                .help("a config is a JSON object or a YAML mapping"))
+        }
         Err(cause) => Err(err!(Map, "cannot read {location}: {cause}").help("correct the file at that place")),
     }
+}
+
+#[cfg(feature = "python")]
+pub fn from_json(text: &str) -> Result<Value> {
+    parse(text, true).map_err(|cause| err!(Usage, "cannot read the config: {cause}"))
 }
 
 fn parse(text: &str, is_json: bool) -> Result<Value, String> {

@@ -22,7 +22,11 @@ pub enum Entry {
     Whole(Stored),
     Shard(Shard),
     /// The file describes a tensor, but its values are not there, or cannot be used. The message lacks its subject.
-    Faulty { dtype: DType, shape: Vec<u64>, fault: Error },
+    Faulty {
+        dtype: DType,
+        shape: Vec<u64>,
+        fault: Error,
+    },
 }
 
 /// Boxes of a tensor that is spread over several files.
@@ -88,17 +92,25 @@ pub fn not_a_checkpoint(name: &str, start: &[u8]) -> Error {
     let text = String::from_utf8_lossy(start).trim_start().to_lowercase();
     let (what, help) = match start {
         [] => ("is empty", "the save or the copy was cut short; make it again"),
-        _ if text.starts_with("version https://git-lfs") => {
-            ("is a Git LFS pointer, not the weights", "run `git lfs pull` in that repository, or download the file itself")
-        }
+        _ if text.starts_with("version https://git-lfs") => (
+            "is a Git LFS pointer, not the weights",
+            "run `git lfs pull` in that repository, or download the file itself",
+        ),
         _ if text.starts_with("<!doctype") || text.starts_with("<html") || text.starts_with("<?xml") => {
             ("is a web page, not the weights", "the download was refused or redirected; log in and download it again")
         }
-        _ if start.iter().all(|byte| *byte == 0) => ("begins with zeros", "it was allocated and never written; save or copy it again"),
-        [b'G', b'G', b'U', b'F', ..] => ("is a GGUF file, which mapc does not read", "start from the model's original weights"),
+        _ if start.iter().all(|byte| *byte == 0) => {
+            ("begins with zeros", "it was allocated and never written; save or copy it again")
+        }
+        [b'G', b'G', b'U', b'F', ..] => {
+            ("is a GGUF file, which mapc does not read", "start from the model's original weights")
+        }
         [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => ("is compressed", "unpack it first"),
         [0x80, 2..=5, ..] => ("is a plain pickle", "save the weights with torch.save or as safetensors"),
-        _ => ("is neither a safetensors file nor a torch.save file", "check the path, and that the file was copied whole"),
+        _ => (
+            "is neither a safetensors file nor a torch.save file",
+            "check the path, and that the file was copied whole",
+        ),
     };
     err!(Checkpoint, "{name} {what}").help(help)
 }

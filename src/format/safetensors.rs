@@ -27,7 +27,8 @@ pub struct Contents {
 }
 
 pub fn read(blob: &Arc<dyn Blob>) -> Result<Contents> {
-    let damaged = |cause: String| err!(Checkpoint, "{} is damaged: {cause}", blob.name()).help("copy or download it again");
+    let damaged =
+        |cause: String| err!(Checkpoint, "{} is damaged: {cause}", blob.name()).help("copy or download it again");
     let mut length = [0; 8];
     blob.read_at(&mut length, 0)?;
     let length = u64::from_le_bytes(length);
@@ -40,14 +41,20 @@ pub fn read(blob: &Arc<dyn Blob>) -> Result<Contents> {
     let (start, needed) = (8 + length, (8 + length).saturating_add(header.data_len() as u64));
     if needed != blob.size() {
         let what = if needed > blob.size() { "is truncated" } else { "has bytes after its last tensor" };
-        return Err(err!(Checkpoint, "{} {what}: its header describes {needed} bytes, and it has {}", blob.name(), blob.size())
-            .help("copy or download it again"));
+        return Err(err!(
+            Checkpoint,
+            "{} {what}: its header describes {needed} bytes, and it has {}",
+            blob.name(),
+            blob.size()
+        )
+        .help("copy or download it again"));
     }
     let mut infos: Vec<_> = names.into_iter().filter_map(|name| Some((header.info(&name)?, name))).collect();
     infos.sort_by_key(|(info, _)| info.data_offsets);
     let tensors = infos.into_iter().map(|(info, name)| {
         let dtype = DType::from_safetensors(&info.dtype.to_string());
-        let dtype = dtype.ok_or_else(|| err!(Checkpoint, "{name} in {} is {}, which mapc does not read", blob.name(), info.dtype))?;
+        let dtype = dtype
+            .ok_or_else(|| err!(Checkpoint, "{name} in {} is {}, which mapc does not read", blob.name(), info.dtype))?;
         let mut shape: Vec<u64> = info.shape.iter().map(|&size| size as u64).collect();
         // safetensors counts 4-bit values, and torch pairs of them.
         if let Some(last) = shape.last_mut().filter(|_| dtype == DType::F4x2) {
@@ -59,7 +66,8 @@ pub fn read(blob: &Arc<dyn Blob>) -> Result<Contents> {
         }
         Ok((name, Tensor::dense(Source::Stored(blob.clone(), start + info.data_offsets.0 as u64), dtype, &shape)))
     });
-    let metadata = header.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.as_str().into())).collect();
+    let metadata =
+        header.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.as_str().into())).collect();
     Ok(Contents { tensors: tensors.collect::<Result<_>>()?, metadata })
 }
 
@@ -98,7 +106,10 @@ pub fn write(mut tensors: Vec<(String, Stored)>, metadata: &[(&str, String)]) ->
     // The format allows no gaps, so this is what keeps every tensor aligned.
     tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype.size()));
     let metadata = metadata.iter().map(|(key, value)| (key.to_string(), json!(value)));
-    let mut header = Map::from_iter([("__metadata__".into(), Value::from_iter([("format".into(), json!("pt"))].into_iter().chain(metadata)))]);
+    let mut header = Map::from_iter([(
+        "__metadata__".into(),
+        Value::from_iter([("format".into(), json!("pt"))].into_iter().chain(metadata)),
+    )]);
     let mut end = 0;
     for (name, tensor) in &tensors {
         let mut shape = tensor.shape().to_vec();
@@ -106,15 +117,19 @@ pub fn write(mut tensors: Vec<(String, Stored)>, metadata: &[(&str, String)]) ->
             *last *= 2;
         }
         let dtype = tensor.dtype.safetensors_name().filter(|_| name != "__metadata__");
-        let dtype = dtype.ok_or_else(|| err!(Usage, "safetensors cannot hold {name}, which is {}", tensor.dtype).help("use --format torch"))?;
-        header.insert(name.clone(), json!({"dtype": dtype, "shape": shape, "data_offsets": [end, end + tensor.bytes()]}));
+        let dtype = dtype.ok_or_else(|| {
+            err!(Usage, "safetensors cannot hold {name}, which is {}", tensor.dtype).help("use --format torch")
+        })?;
+        header
+            .insert(name.clone(), json!({"dtype": dtype, "shape": shape, "data_offsets": [end, end + tensor.bytes()]}));
         end += tensor.bytes();
     }
     let mut text = Value::Object(header).to_string().into_bytes();
     // Writes that start on a page are cheaper, and worth the padding in a large file.
     text.resize((text.len() + 8).next_multiple_of(if end > 1 << 24 { 4096 } else { 8 }) - 8, b' ');
     if text.len() as u64 > limits::SAFETENSORS_HEADER_BYTES {
-        return Err(err!(Usage, "{} tensors are too many for one safetensors file", tensors.len()).help("lower --max-shard-size"));
+        return Err(err!(Usage, "{} tensors are too many for one safetensors file", tensors.len())
+            .help("lower --max-shard-size"));
     }
     let header = Part::Bytes([&(text.len() as u64).to_le_bytes()[..], &text].concat());
     Ok([header].into_iter().chain(tensors.into_iter().map(|(_, tensor)| Part::Tensor(tensor, None))).collect())

@@ -35,7 +35,8 @@ impl Inputs {
     /// `blob`, which fails the read that completes it unless it has the CRC `expected`.
     pub fn checked(&self, blob: Arc<dyn Blob>, expected: u32) -> Arc<dyn Blob> {
         let most_runs = if self.is_partial { 64 } else { 1 << 16 };
-        let entry = Arc::new(Checked { blob, expected, seen: Checksum::default(), most_runs, was_absorbed: false.into() });
+        let entry =
+            Arc::new(Checked { blob, expected, seen: Checksum::default(), most_runs, was_absorbed: false.into() });
         lock(&self.entries).push(entry.clone());
         entry
     }
@@ -46,7 +47,8 @@ impl Inputs {
 
     /// The name and stamp of each file, in an order that does not depend on threads.
     pub fn stamps(&self) -> Vec<String> {
-        let mut stamps: Vec<_> = lock(&self.files).iter().map(|(at, file)| format!("{} {}", at.name(), file.stamp())).collect();
+        let mut stamps: Vec<_> =
+            lock(&self.files).iter().map(|(at, file)| format!("{} {}", at.name(), file.stamp())).collect();
         stamps.sort_unstable();
         stamps.dedup();
         stamps
@@ -63,9 +65,9 @@ impl Inputs {
         for entry in lock(&self.entries).iter() {
             let runs = coverage.get(entry.name()).into_iter().flatten();
             for run in runs.filter(|run| run.0 < run.1 && run.1 <= entry.size()) {
- entry.seen.merge(*run);
- entry.was_absorbed.store(true, Ordering::Relaxed);
-}
+                entry.seen.merge(*run);
+                entry.was_absorbed.store(true, Ordering::Relaxed);
+            }
         }
     }
 
@@ -75,8 +77,13 @@ impl Inputs {
         let complete = |buffer: &mut Vec<u8>, index: usize| {
             let entry = &entries[index];
             let gaps = entry.seen.gaps(entry.size());
-            if entry.was_absorbed.load(Ordering::Relaxed) || gaps.iter().map(|gap| gap.end - gap.start).sum::<u64>() <= entry.size() / 2 {
-                for (start, end) in gaps.into_iter().flat_map(|gap| gap.clone().step_by(BUFFER_BYTES as usize).map(move |at| (at, gap.end))) {
+            if entry.was_absorbed.load(Ordering::Relaxed)
+                || gaps.iter().map(|gap| gap.end - gap.start).sum::<u64>() <= entry.size() / 2
+            {
+                for (start, end) in gaps
+                    .into_iter()
+                    .flat_map(|gap| gap.clone().step_by(BUFFER_BYTES as usize).map(move |at| (at, gap.end)))
+                {
                     entry.read_at(&mut buffer[..(end - start).min(BUFFER_BYTES) as usize], start)?;
                 }
             }
@@ -102,9 +109,11 @@ struct Checked {
 impl Checked {
     fn compare(&self) -> Result<()> {
         match self.seen.whole(self.size()) {
-            Some(found) if found != self.expected => Err(err!(Checkpoint, "{} is damaged: its checksum is wrong", self.name())
-                .note(format!("the file records the CRC {:08x}, and the bytes give {found:08x}", self.expected))
-                .help("copy or download it again, or use another save")),
+            Some(found) if found != self.expected => {
+                Err(err!(Checkpoint, "{} is damaged: its checksum is wrong", self.name())
+                    .note(format!("the file records the CRC {:08x}, and the bytes give {found:08x}", self.expected))
+                    .help("copy or download it again, or use another save"))
+            }
             _ => Ok(()),
         }
     }

@@ -73,7 +73,12 @@ impl Reader {
         if !metadata.is_file() {
             bail!(Io, "{} is not a regular file", path.display());
         }
-        Ok(Self { handle: Handle::new(path), name: path.display().to_string(), size: metadata.len(), stamp: stamp(&metadata) })
+        Ok(Self {
+            handle: Handle::new(path),
+            name: path.display().to_string(),
+            size: metadata.len(),
+            stamp: stamp(&metadata),
+        })
     }
 }
 
@@ -167,7 +172,9 @@ fn start_writeback(file: &fs::File, offset: u64, length: u64) {
     use std::os::fd::AsRawFd;
     const BLOCK: u64 = 8 << 20;
     // One block behind, because other threads may still be filling the latest.
-    if let Some(block) = ((offset + length) / BLOCK).checked_sub(2).filter(|_| (offset + length) / BLOCK > offset / BLOCK) {
+    if let Some(block) =
+        ((offset + length) / BLOCK).checked_sub(2).filter(|_| (offset + length) / BLOCK > offset / BLOCK)
+    {
         let start = (offset / BLOCK).saturating_sub(1).min(block) * BLOCK;
         let length = (block + 1) * BLOCK - start;
         // SAFETY: the descriptor is open, and the call touches no memory.
@@ -190,13 +197,17 @@ pub fn create_folder(path: &Path) -> Result<()> {
 pub fn remove(path: &Path) -> Result<()> {
     let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
     let removed = if metadata.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(Error::io("remove", path, error)) })
+    removed.or_else(
+        |error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(Error::io("remove", path, error)) },
+    )
 }
 
 /// Makes a folder's entries durable, on file systems that can.
 pub fn sync_folder(path: &Path) -> Result<()> {
     match fs::File::open(path).and_then(|folder| folder.sync_all()) {
-        Err(error) if !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Err(Error::io("flush", path, error)),
+        Err(error) if !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
+            Err(Error::io("flush", path, error))
+        }
         _ => Ok(()),
     }
 }

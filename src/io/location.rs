@@ -26,7 +26,9 @@ impl Location {
         match path.to_str().and_then(|text| text.split_once("://")).filter(|(scheme, _)| !scheme.contains('/')) {
             #[cfg(feature = "s3")]
             Some(("s3", rest)) => super::s3::Key::parse(rest).map(Self::S3),
-            Some((scheme, _)) => Err(err!(Usage, "this build of mapc cannot reach {scheme}:// locations").help("use a local path")),
+            Some((scheme, _)) => {
+                Err(err!(Usage, "this build of mapc cannot reach {scheme}:// locations").help("use a local path"))
+            }
             None => Ok(Self::Local(path.into())),
         }
     }
@@ -49,7 +51,8 @@ impl Location {
 
     /// Joins a name that the file `origin` gives, which may not lead outside this folder.
     pub fn join_untrusted(&self, name: &str, origin: &Self) -> Result<Self> {
-        let stays_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        let stays_inside =
+            Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         if name.is_empty() || name.contains('\0') || !stays_inside {
             return Err(err!(Checkpoint, "{origin} refers to `{name}`, which is outside the checkpoint's folder")
                 .help("mapc follows only relative names without `..`"));
@@ -95,9 +98,12 @@ impl Location {
             Self::Local(path) => {
                 let listed = |entry: std::fs::DirEntry| Listed {
                     name: entry.file_name().to_string_lossy().into(),
-                    is_folder: entry.file_type().is_ok_and(|kind| kind.is_dir() || kind.is_symlink() && entry.path().is_dir()),
+                    is_folder: entry
+                        .file_type()
+                        .is_ok_and(|kind| kind.is_dir() || kind.is_symlink() && entry.path().is_dir()),
                 };
-                let entries = std::fs::read_dir(path).and_then(|entries| entries.map(|entry| entry.map(listed)).collect());
+                let entries =
+                    std::fs::read_dir(path).and_then(|entries| entries.map(|entry| entry.map(listed)).collect());
                 entries.map_err(|error| Error::io("open", path, error))
             }
             #[cfg(feature = "s3")]
@@ -109,7 +115,8 @@ impl Location {
 
     /// As [`Self::list`], but a folder that is not there is empty.
     pub fn list_if_present(&self) -> Result<Vec<Listed>> {
-        self.list().or_else(|error| if self.as_path().is_some_and(|path| !path.exists()) { Ok(vec![]) } else { Err(error) })
+        self.list()
+            .or_else(|error| if self.as_path().is_some_and(|path| !path.exists()) { Ok(vec![]) } else { Err(error) })
     }
 
     pub fn open(&self) -> Result<Arc<dyn File>> {

@@ -59,8 +59,13 @@ impl dyn Blob + '_ {
 pub fn check_range(blob: &(impl Blob + ?Sized), offset: u64, length: u64) -> Result<()> {
     match offset.checked_add(length) {
         Some(end) if end <= blob.size() => Ok(()),
-        _ => Err(err!(Checkpoint, "{} is truncated: it has {} bytes, and {length} are needed at {offset}", blob.name(), blob.size())
-            .help("copy or download it again")),
+        _ => Err(err!(
+            Checkpoint,
+            "{} is truncated: it has {} bytes, and {length} are needed at {offset}",
+            blob.name(),
+            blob.size()
+        )
+        .help("copy or download it again")),
     }
 }
 

@@ -38,7 +38,8 @@ impl Key {
     /// From `bucket/path`.
     pub fn parse(text: &str) -> Result<Self> {
         let (name, path) = text.split_once('/').unwrap_or((text, ""));
-        let retry = RetryConfig { max_retries: RETRIES, retry_timeout: Duration::from_secs(120), ..RetryConfig::default() };
+        let retry =
+            RetryConfig { max_retries: RETRIES, retry_timeout: Duration::from_secs(120), ..RetryConfig::default() };
         let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
         // Naming a plain HTTP endpoint is consent to use it, as it is for other S3 clients.
         let endpoints = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
@@ -46,7 +47,10 @@ impl Key {
             builder = builder.with_allow_http(endpoint.starts_with("http://")).with_endpoint(endpoint);
         }
         let store = builder.build().map_err(|error| err!(Usage, "cannot use s3://{name}: {error}"))?;
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(crate::threads::cores().min(4)).enable_all().build();
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(crate::threads::cores().min(4))
+            .enable_all()
+            .build();
         let runtime = runtime.map_err(|error| err!(Io, "cannot start the S3 client: {error}"))?;
         let bucket = Arc::new(Bucket { name: name.into(), store, runtime, recent: Mutex::default() });
         Ok(Self { bucket, path: path.trim_matches('/').into() })
@@ -64,7 +68,11 @@ impl Key {
         self.path.rsplit('/').next().unwrap_or_default()
     }
 
-    fn call<T>(&self, action: &str, request: impl AsyncFnOnce(&AmazonS3, &Path) -> object_store::Result<T>) -> Result<T> {
+    fn call<T>(
+        &self,
+        action: &str,
+        request: impl AsyncFnOnce(&AmazonS3, &Path) -> object_store::Result<T>,
+    ) -> Result<T> {
         let path = Path::parse(&self.path).map_err(|error| err!(Usage, "{self} is not a usable key: {error}"))?;
         self.bucket.runtime.block_on(request(&self.bucket.store, &path)).map_err(|error| self.explain(action, &error))
     }
@@ -72,9 +80,12 @@ impl Key {
     fn explain(&self, action: &str, error: &object_store::Error) -> Error {
         match error {
             object_store::Error::Precondition { .. } => changed(&self.to_string()),
-            object_store::Error::NotFound { .. } => err!(Io, "cannot {action} {self}: it does not exist").help("check the bucket and the key"),
-            _ => err!(Io, "cannot {action} {self}: {error}")
-                .help("check AWS_ENDPOINT_URL, AWS_REGION and the credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"),
+            object_store::Error::NotFound { .. } => {
+                err!(Io, "cannot {action} {self}: it does not exist").help("check the bucket and the key")
+            }
+            _ => err!(Io, "cannot {action} {self}: {error}").help(
+                "check AWS_ENDPOINT_URL, AWS_REGION and the credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+            ),
         }
     }
 
@@ -89,7 +100,9 @@ impl Key {
     pub fn list(&self) -> Result<Vec<Listed>> {
         let found = self.call("list", async |store, path| store.list_with_delimiter(Some(path)).await)?;
         let files = found.objects.iter().map(|object| (&object.location, false));
-        let all = files.chain(found.common_prefixes.iter().map(|prefix| (prefix, true))).filter(|(path, _)| path.as_ref() != self.path);
+        let all = files
+            .chain(found.common_prefixes.iter().map(|prefix| (prefix, true)))
+            .filter(|(path, _)| path.as_ref() != self.path);
         Ok(all.filter_map(|(path, is_folder)| Some(Listed { name: path.filename()?.into(), is_folder })).collect())
     }
 
@@ -180,7 +193,8 @@ impl Object {
             let (mut filled, mut failures) = (0, 0);
             loop {
                 let range = offset + filled as u64..offset + buffer.len() as u64;
-                let options = GetOptions { range: Some(range.into()), if_match: self.tag.clone(), ..GetOptions::default() };
+                let options =
+                    GetOptions { range: Some(range.into()), if_match: self.tag.clone(), ..GetOptions::default() };
                 let mut body = store.get_opts(path, options).await?.into_stream();
                 // The client retries a request, but gives up on some connections that drop within a body.
                 let broken = loop {

@@ -10,7 +10,6 @@ mod write;
 use std::time::Duration;
 
 pub use guard::check;
-pub use staging::is_busy;
 pub use team::Worker;
 pub use write::write_file;
 
@@ -88,7 +87,10 @@ pub fn deliver(job: Job, checks: Vec<Task>, location: &Location) -> Result<usize
             Ok(reused)
         }
         // Other workers may still be using the folder, and an interrupted run is worth resuming.
-        Err(error) => Err(destination.clean_up(count > 1 || error.kind() == ErrorKind::Interrupted).into_iter().fold(error, Error::note)),
+        Err(error) => Err(destination
+            .clean_up(count > 1 || error.kind() == ErrorKind::Interrupted)
+            .into_iter()
+            .fold(error, Error::note)),
     }
 }
 

@@ -17,12 +17,6 @@ use crate::io::{Blob, Coverage, Location};
 use crate::runtime::Task;
 use crate::{text, threads};
 
-const BUSY: &str = "another mapc is writing";
-
-pub fn is_busy(error: &Error) -> bool {
-    error.message().starts_with(BUSY)
-}
-
 #[derive(Serialize, Deserialize)]
 struct Receipt {
     crc32: u32,
@@ -43,11 +37,15 @@ pub struct Staging<'a> {
 
 impl<'a> Staging<'a> {
     pub fn begin(job: Job<'a>, output: &Path) -> Result<Self> {
-        let output = output.canonicalize().or_else(|_| std::path::absolute(output)).map_err(|error| Error::io("use", output, error))?;
+        let output = output
+            .canonicalize()
+            .or_else(|_| std::path::absolute(output))
+            .map_err(|error| Error::io("use", output, error))?;
         let is_inside = job.replace == Replace::Weights || output.is_dir() && !can_be_renamed(&output);
         let name = output.file_name().unwrap_or_default().to_string_lossy();
         let root = if is_inside { output.join(PARTIAL) } else { parent(&output).join(format!(".{name}{PARTIAL}")) };
-        let created: Vec<PathBuf> = root.ancestors().take_while(|folder| !folder.exists()).map(Path::to_owned).collect();
+        let created: Vec<PathBuf> =
+            root.ancestors().take_while(|folder| !folder.exists()).map(Path::to_owned).collect();
         let lock = create_folder(&root).and_then(|()| lock(&root.join(format!("lock-{}", job.worker.rank)), &output));
         let _lock = lock.inspect_err(|_| created.iter().for_each(|folder| drop(fs::remove_dir(folder))))?;
         Ok(Self { job, output, root, is_inside, created, _lock })
@@ -63,7 +61,12 @@ impl<'a> Staging<'a> {
         if replaced.exists() && !self.output.exists() {
             rename(&replaced, &self.output)?;
             if self.job.replace == Replace::Nothing {
-                return Err(err!(Usage, "{} was being replaced when a run was killed, and is back", self.output.display()).help("add --force to replace it"));
+                return Err(err!(
+                    Usage,
+                    "{} was being replaced when a run was killed, and is back",
+                    self.output.display()
+                )
+                .help("add --force to replace it"));
             }
         }
         let is_stale = |name: &str| name != self.job.id && name != "board" && !name.starts_with("lock-");
@@ -79,14 +82,17 @@ impl<'a> Staging<'a> {
     fn verified(&self, index: usize) -> Option<Receipt> {
         let receipt: Receipt = serde_json::from_slice(&fs::read(self.receipt(index)).ok()?).ok()?;
         let (wanted, mut hasher) = (&self.job.files[index], crc32fast::Hasher::new());
-        let file = local::Reader::open(&self.folder("files").join(&wanted.name)).ok().filter(|file| file.size() == wanted.size())?;
+        let file = local::Reader::open(&self.folder("files").join(&wanted.name))
+            .ok()
+            .filter(|file| file.size() == wanted.size())?;
         let mut buffer = vec![0; file.size().min(1 << 20) as usize];
         for offset in (0..file.size()).step_by(1 << 20) {
             let chunk = &mut buffer[..(file.size() - offset).min(1 << 20) as usize];
             self.job.resources.progress.check().and_then(|()| file.read_at(chunk, offset)).ok()?;
             hasher.update(chunk);
         }
-        let is_durable = !self.job.sync || File::open(self.folder("files").join(&wanted.name)).and_then(|file| file.sync_all()).is_ok();
+        let is_durable = !self.job.sync
+            || File::open(self.folder("files").join(&wanted.name)).and_then(|file| file.sync_all()).is_ok();
         (hasher.finalize() == receipt.crc32 && is_durable).then_some(receipt)
     }
 
@@ -94,10 +100,14 @@ impl<'a> Staging<'a> {
         // Some network and FUSE file systems report no size at all.
         let known = rustix::fs::statvfs(&self.root).ok().filter(|disk| disk.f_blocks > 0);
         match known.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {
-            Some(free) if free < needed => {
-                Err(err!(Io, "there is not enough space for {}: it needs {}, and {} is free", self.output.display(), text::size(needed), text::size(free))
-                    .help("free some space, or choose another place with -o"))
-            }
+            Some(free) if free < needed => Err(err!(
+                Io,
+                "there is not enough space for {}: it needs {}, and {} is free",
+                self.output.display(),
+                text::size(needed),
+                text::size(free)
+            )
+            .help("free some space, or choose another place with -o")),
             _ => Ok(()),
         }
     }
@@ -108,7 +118,12 @@ impl<'a> Staging<'a> {
 
     /// The folders under `base` that the job's files are in, deepest first.
     fn folders_of_files(&self, base: &Path) -> Vec<PathBuf> {
-        let folders = self.job.files.iter().flat_map(|file| Path::new(&file.name).ancestors().skip(1)).map(|folder| base.join(folder));
+        let folders = self
+            .job
+            .files
+            .iter()
+            .flat_map(|file| Path::new(&file.name).ancestors().skip(1))
+            .map(|folder| base.join(folder));
         folders.collect::<std::collections::BTreeSet<_>>().into_iter().rev().collect()
     }
 
@@ -118,7 +133,9 @@ impl<'a> Staging<'a> {
         folders.iter().try_for_each(|folder| create_folder(folder))?;
         let (others, last) = self.job.files.split_at(self.job.files.len() - 1);
         for files in [others, last] {
-            files.iter().try_for_each(|file| rename(&self.folder("files").join(&file.name), &self.output.join(&file.name)))?;
+            files
+                .iter()
+                .try_for_each(|file| rename(&self.folder("files").join(&file.name), &self.output.join(&file.name)))?;
             folders.iter().try_for_each(|folder| self.sync(folder))?;
         }
         guard::remove_stale(&destination, self.job)
@@ -135,7 +152,8 @@ impl<'a> Staging<'a> {
             rename(&self.output, &replaced)?;
             rename(&new, &self.output).inspect_err(|_| drop(rename(&replaced, &self.output)))?;
         }
-        self.sync(parent(&self.output)).map_err(|error| error.note("the output is whole, but may not survive a power failure"))
+        self.sync(parent(&self.output))
+            .map_err(|error| error.note("the output is whole, but may not survive a power failure"))
     }
 }
 
@@ -151,11 +169,15 @@ impl Destination for Staging<'_> {
         }
         let writing = self.folder("writing").join(rank.to_string());
         remove(&if job.worker.count == 1 { self.folder("writing") } else { writing.clone() })?;
-        [writing.clone(), self.folder("receipts")].iter().chain(&self.folders_of_files(&self.folder("files"))).try_for_each(|folder| create_folder(folder))?;
+        [writing.clone(), self.folder("receipts")]
+            .iter()
+            .chain(&self.folders_of_files(&self.folder("files")))
+            .try_for_each(|folder| create_folder(folder))?;
 
         let receipts = threads::map(files, |&index| Ok(self.verified(index)))?;
         receipts.iter().flatten().for_each(|receipt| job.inputs.absorb(&receipt.inputs));
-        let unfinished: Vec<usize> = files.iter().zip(&receipts).filter(|(_, receipt)| receipt.is_none()).map(|(index, _)| *index).collect();
+        let unfinished: Vec<usize> =
+            files.iter().zip(&receipts).filter(|(_, receipt)| receipt.is_none()).map(|(index, _)| *index).collect();
         self.check_space(unfinished.iter().map(|&index| job.files[index].size()).sum())?;
 
         // Where one file is nearly everything, there is nothing to resume, and no checksum is worth computing.
@@ -177,9 +199,12 @@ impl Destination for Staging<'_> {
 
     fn publish(&mut self) -> Result<()> {
         // Opening a file makes a network file system look afresh at what other machines wrote.
-        let size = |name: &str| File::open(self.folder("files").join(name)).and_then(|file| file.metadata()).map(|metadata| metadata.len());
+        let size = |name: &str| {
+            File::open(self.folder("files").join(name)).and_then(|file| file.metadata()).map(|metadata| metadata.len())
+        };
         if let Some(file) = self.job.files.iter().find(|file| size(&file.name).ok() != Some(file.size())) {
-            return Err(err!(Io, "{} is missing from {}, or cut short", file.name, self.root.display()).help("all workers must see the same storage"));
+            return Err(err!(Io, "{} is missing from {}, or cut short", file.name, self.root.display())
+                .help("all workers must see the same storage"));
         }
         if self.is_inside { self.move_files_in() } else { self.rename_folder() }
     }
@@ -189,11 +214,18 @@ impl Destination for Staging<'_> {
         let holds_the_old = self.root.join("replaced").exists() && !self.output.exists();
         if holds_the_old || keep_finished && (finished > 0 || self.job.worker.count > 1) {
             drop(remove(&self.folder("writing").join(self.job.worker.rank.to_string())));
-            return Some(format!("{} keeps {} for the next run", self.root.display(), text::count(finished, "finished file")));
+            return Some(format!(
+                "{} keeps {} for the next run",
+                self.root.display(),
+                text::count(finished, "finished file")
+            ));
         }
         // The lock goes last, so that no other run starts in a folder that is being emptied.
         let entries = Location::Local(self.root.clone()).list().unwrap_or_default();
-        entries.iter().filter(|entry| entry.name != "lock-0").for_each(|entry| drop(remove(&self.root.join(&entry.name))));
+        entries
+            .iter()
+            .filter(|entry| entry.name != "lock-0")
+            .for_each(|entry| drop(remove(&self.root.join(&entry.name))));
         drop((remove(&self.root.join("lock-0")), fs::remove_dir(&self.root)));
         self.created.iter().for_each(|folder| drop(fs::remove_dir(folder)));
         None
@@ -210,9 +242,14 @@ fn can_be_renamed(folder: &Path) -> bool {
 
 /// The lock ends with its process. File systems without locks go without.
 fn lock(path: &Path, output: &Path) -> Result<File> {
-    let busy = || err!(Usage, "{BUSY} {}", output.display()).help("wait for it to end, or choose another place with -o");
+    let busy = || {
+        err!(Usage, "another mapc is writing {}", output.display())
+            .help("wait for it to end, or choose another place with -o")
+    };
     let file = File::options().create(true).append(true).open(path);
-    let file = file.map_err(|error| if error.kind() == std::io::ErrorKind::NotFound { busy() } else { Error::io("create", path, error) })?;
+    let file = file.map_err(|error| {
+        if error.kind() == std::io::ErrorKind::NotFound { busy() } else { Error::io("create", path, error) }
+    })?;
     let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
     let was_removed = path.metadata().map(|named| named.ino()).ok() != file.metadata().map(|open| open.ino()).ok();
     if is_held || was_removed { Err(busy()) } else { Ok(file) }
@@ -221,7 +258,8 @@ fn lock(path: &Path, output: &Path) -> Result<File> {
 /// Swaps two folders in one step, where the system can.
 fn exchange(a: &Path, b: &Path) -> bool {
     #[cfg(any(target_os = "linux", target_os = "macos"))]
-    return rustix::fs::renameat_with(rustix::fs::CWD, a, rustix::fs::CWD, b, rustix::fs::RenameFlags::EXCHANGE).is_ok();
+    return rustix::fs::renameat_with(rustix::fs::CWD, a, rustix::fs::CWD, b, rustix::fs::RenameFlags::EXCHANGE)
+        .is_ok();
     #[cfg(not(any(target_os = "linux", target_os = "macos")))]
     false
 }

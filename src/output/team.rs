@@ -3,8 +3,8 @@
 //! The leader, rank 0, watches all the others, and they watch the leader. A state counts only once its file
 //! has been seen to change, so those of an earlier attempt are ignored, and no clocks need agree.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -31,9 +31,16 @@ impl Worker {
     /// As torchrun, Open MPI or Slurm has numbered this process.
     pub fn from_environment() -> Result<Self> {
         // A launcher that runs inside another comes first.
-        let launchers = [("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("SLURM_PROCID", "SLURM_NTASKS")];
+        let launchers = [
+            ("RANK", "WORLD_SIZE"),
+            ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+            ("PMI_RANK", "PMI_SIZE"),
+            ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+            ("SLURM_PROCID", "SLURM_NTASKS"),
+        ];
         let number = |name: &str| std::env::var(name).ok()?.trim().parse().ok();
-        let found = launchers.iter().find_map(|(rank, count)| Some(Self { rank: number(rank)?, count: number(count)? }));
+        let found =
+            launchers.iter().find_map(|(rank, count)| Some(Self { rank: number(rank)?, count: number(count)? }));
         let help = "start it with torchrun --no-python, srun or mpirun, or set RANK and WORLD_SIZE";
         found.ok_or_else(|| err!(Usage, "--distributed finds no rank in the environment").help(help))?.checked()
     }
@@ -91,7 +98,8 @@ impl<'a> Team<'a> {
         }
         team.board.create_folder()?;
         let ranks = if job.worker.rank == 0 { 1..job.worker.count } else { 0..1 };
-        *lock(&team.peers) = ranks.map(|rank| Peer { rank, state: team.read(rank), is_live: false, changed: Instant::now() }).collect();
+        *lock(&team.peers) =
+            ranks.map(|rank| Peer { rank, state: team.read(rank), is_live: false, changed: Instant::now() }).collect();
         let is_over = AtomicBool::new(false);
         let outcome = std::thread::scope(|scope| {
             let watcher = scope.spawn(|| team.keep_in_touch(&is_over));
@@ -128,11 +136,17 @@ impl<'a> Team<'a> {
     }
 
     pub fn announce(&self, phase: Phase, coverage: Coverage) -> Result<()> {
-        if self.job.worker.count == 1 { Ok(()) } else { self.update(|state| (state.phase, state.coverage) = (phase, coverage)) }
+        if self.job.worker.count == 1 {
+            Ok(())
+        } else {
+            self.update(|state| (state.phase, state.coverage) = (phase, coverage))
+        }
     }
 
     fn keep_in_touch(&self, is_over: &AtomicBool) {
-        let pause = Duration::from_millis(20 * u64::from(self.job.worker.count)).min(self.job.timeout / 10).min(Duration::from_secs(1));
+        let pause = Duration::from_millis(20 * u64::from(self.job.worker.count))
+            .min(self.job.timeout / 10)
+            .min(Duration::from_secs(1));
         while !is_over.load(Ordering::Relaxed) {
             // A beat that storage drops is made up for by the next.
             drop(self.update(|_| ()));
@@ -154,7 +168,8 @@ impl<'a> Team<'a> {
                 bail!(Io, "worker {} failed: {failure}", peer.rank);
             }
             if state.job != job {
-                return Err(err!(Usage, "worker {} has another plan, input or worker count", peer.rank).help("give every worker the same command and paths"));
+                return Err(err!(Usage, "worker {} has another plan, input or worker count", peer.rank)
+                    .help("give every worker the same command and paths"));
             }
             (peer.state, peer.is_live, peer.changed) = (Some(state), true, Instant::now());
         }
@@ -163,8 +178,13 @@ impl<'a> Team<'a> {
         if silent.is_empty() {
             return Ok(());
         }
-        Err(err!(Timeout, "there has been no sign of {} for {} s", text::list(silent, 16), self.job.timeout.as_secs_f64())
-            .help("it died, never started, or does not see this storage; run again, and finished files are kept"))
+        Err(err!(
+            Timeout,
+            "there has been no sign of {} for {} s",
+            text::list(silent, 16),
+            self.job.timeout.as_secs_f64()
+        )
+        .help("it died, never started, or does not see this storage; run again, and finished files are kept"))
     }
 
     /// Waits until all whom this worker watches have reached `phase`, and returns what they have read.

@@ -43,7 +43,10 @@ impl Destination for Uploads<'_> {
     fn write(&mut self, files: &[usize], checks: Vec<Task>) -> Result<usize> {
         self.job.resources.progress.expect(checks.iter().map(Task::bytes).sum());
         runtime::run(&checks, self.job.resources)?;
-        let named = files.iter().map(|&index| &self.job.files[index]).map(|file| (self.folder.join(&file.name), file.parts.as_slice()));
+        let named = files
+            .iter()
+            .map(|&index| &self.job.files[index])
+            .map(|file| (self.folder.join(&file.name), file.parts.as_slice()));
         self.open = files.iter().copied().zip(send(&named.collect::<Vec<_>>(), self.job.resources)?).collect();
         Ok(0)
     }
@@ -75,23 +78,38 @@ impl Destination for Uploads<'_> {
 /// Uploads every part of `files`, and leaves completing them to the caller.
 pub fn send(files: &[(Key, &[Part])], resources: &Resources) -> Result<Vec<Upload>> {
     let sizes: Vec<u64> = files.iter().map(|(_, parts)| format::size_of(parts)).collect();
-    let part_size = (resources.memory / 16).clamp(SMALLEST_PART, 16 << 20).max(sizes.iter().max().unwrap_or(&0).div_ceil(MOST_PARTS));
+    let part_size = (resources.memory / 16)
+        .clamp(SMALLEST_PART, 16 << 20)
+        .max(sizes.iter().max().unwrap_or(&0).div_ceil(MOST_PARTS));
     let held = part_size.min(*sizes.iter().max().unwrap_or(&0));
     if resources.memory < held + held / 8 {
-        return Err(err!(Usage, "an upload to S3 holds a part of {} in memory", crate::text::size(held)).help("raise --memory"));
+        return Err(
+            err!(Usage, "an upload to S3 holds a part of {} in memory", crate::text::size(held)).help("raise --memory")
+        );
     }
     let lanes = (resources.memory / (2 * part_size)).clamp(1, resources.threads.unwrap_or(8) as u64);
     let each = Resources { threads: Some(1), memory: (resources.memory / lanes - held).max(4096), ..resources.clone() };
     resources.progress.expect(sizes.iter().sum());
 
     let uploads = threads::map(files, |(key, _)| key.start_upload())?;
-    let pieces: Vec<(usize, u64)> = sizes.iter().enumerate().flat_map(|(file, size)| (0..size.div_ceil(part_size).max(1)).map(move |part| (file, part))).collect();
+    let pieces: Vec<(usize, u64)> = sizes
+        .iter()
+        .enumerate()
+        .flat_map(|(file, size)| (0..size.div_ceil(part_size).max(1)).map(move |part| (file, part)))
+        .collect();
     let failed = AtomicBool::new(false);
-    threads::for_each(pieces.len(), lanes as usize, || Ok(()), |(), index| {
-        let (file, part) = pieces[index];
-        let bytes = make(files[file].1, part * part_size..sizes[file].min((part + 1) * part_size), &each, &failed);
-        bytes.and_then(|bytes| uploads[file].put_part(part as usize, bytes)).inspect_err(|_| failed.store(true, Ordering::Relaxed))
-    })?;
+    threads::for_each(
+        pieces.len(),
+        lanes as usize,
+        || Ok(()),
+        |(), index| {
+            let (file, part) = pieces[index];
+            let bytes = make(files[file].1, part * part_size..sizes[file].min((part + 1) * part_size), &each, &failed);
+            bytes
+                .and_then(|bytes| uploads[file].put_part(part as usize, bytes))
+                .inspect_err(|_| failed.store(true, Ordering::Relaxed))
+        },
+    )?;
     Ok(uploads)
 }
 
@@ -101,16 +119,19 @@ fn make(parts: &[Part], range: Range<u64>, resources: &Resources, failed: &Atomi
     let put = |bytes: &[u8], offset: u64| {
         let (start, end) = (offset.max(range.start), range.end.min(offset + bytes.len() as u64));
         if start < end {
-            lock(&buffer)[(start - range.start) as usize..(end - range.start) as usize].copy_from_slice(&bytes[(start - offset) as usize..(end - offset) as usize]);
+            lock(&buffer)[(start - range.start) as usize..(end - range.start) as usize]
+                .copy_from_slice(&bytes[(start - offset) as usize..(end - offset) as usize]);
         }
     };
     let placed = parts.iter().scan(0, |offset, part| Some((std::mem::replace(offset, *offset + part.size()), part)));
-    let touched: Vec<(u64, &Part)> = placed.filter(|(start, part)| *start < range.end && start + part.size() > range.start).collect();
+    let touched: Vec<(u64, &Part)> =
+        placed.filter(|(start, part)| *start < range.end && start + part.size() > range.start).collect();
     let mut tasks = Vec::new();
     for &(start, part) in &touched {
         let Part::Tensor(tensor, checksum) = part else { continue };
         let (size, elements) = (tensor.dtype.size(), tensor.view.elements());
-        let (first, last) = (range.start.saturating_sub(start) / size, (range.end - start).div_ceil(size).min(elements));
+        let (first, last) =
+            (range.start.saturating_sub(start) / size, (range.end - start).div_ceil(size).min(elements));
         let sink = move |bytes: &[u8], offset: u64| {
             checksum.iter().for_each(|checksum| checksum.record(bytes, first * size + offset, usize::MAX));
             put(bytes, start + first * size + offset);

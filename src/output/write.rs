@@ -50,7 +50,11 @@ impl<'a> Pending<'a> {
             let sink = move |bytes: &[u8], offset: u64| {
                 checksum.iter().for_each(|checksum| checksum.record(bytes, offset, usize::MAX));
                 self.writer()?.write_at(bytes, start + offset)?;
-                if self.remaining.fetch_sub(bytes.len() as u64, Ordering::AcqRel) == bytes.len() as u64 { self.finish() } else { Ok(()) }
+                if self.remaining.fetch_sub(bytes.len() as u64, Ordering::AcqRel) == bytes.len() as u64 {
+                    self.finish()
+                } else {
+                    Ok(())
+                }
             };
             Some(Task::Write { tensor: tensor.clone(), target: Target::Sink(Box::new(sink)) })
         })
@@ -81,7 +85,8 @@ impl<'a> Pending<'a> {
 
 /// Writes `files`, and runs `checks` with them, so that bytes that both need are read once.
 pub fn write_all(files: &[Pending], checks: Vec<Task>, resources: &Resources) -> Result<()> {
-    let without_tensors: Vec<&Pending> = files.iter().filter(|file| file.remaining.load(Ordering::Relaxed) == 0).collect();
+    let without_tensors: Vec<&Pending> =
+        files.iter().filter(|file| file.remaining.load(Ordering::Relaxed) == 0).collect();
     let mut tasks: Vec<Task> = checks;
     tasks.extend(files.iter().flat_map(Pending::tasks));
     resources.progress.expect(tasks.iter().map(Task::bytes).sum());
@@ -99,6 +104,8 @@ pub fn write_file(location: &crate::io::Location, parts: &[Part], sync: bool, re
     match location {
         crate::io::Location::Local(path) => write(path),
         #[cfg(feature = "s3")]
-        crate::io::Location::S3(key) => super::upload::send(&[(key.clone(), parts)], resources)?.into_iter().try_for_each(|upload| upload.complete()),
+        crate::io::Location::S3(key) => super::upload::send(&[(key.clone(), parts)], resources)?
+            .into_iter()
+            .try_for_each(|upload| upload.complete()),
     }
 }

@@ -151,7 +151,12 @@ impl Circuit {
 
     pub fn inverse(self) -> Self {
         let flip = |gate: Gate| Gate { op: gate.op.inverse(), from: gate.to, to: gate.from, rule: gate.rule };
-        Self { inputs: self.outputs, outputs: self.inputs, gates: self.gates.into_iter().rev().map(flip).collect(), ..self }
+        Self {
+            inputs: self.outputs,
+            outputs: self.inputs,
+            gates: self.gates.into_iter().rev().map(flip).collect(),
+            ..self
+        }
     }
 
     /// This circuit, feeding `next`.
@@ -217,8 +222,13 @@ impl Circuit {
         };
         self.inputs.tensors.iter().try_for_each(|(_, wire)| advance(*wire, State::Unused, State::Live).map(drop))?;
         for gate in &self.gates {
-            let from = gate.from.iter().map(|&wire| advance(wire, State::Live, State::Consumed)).collect::<Result<Vec<_>>>()?;
-            let to = gate.to.iter().map(|&wire| advance(wire, State::Unused, State::Live)).collect::<Result<Vec<_>>>()?;
+            let from = gate
+                .from
+                .iter()
+                .map(|&wire| advance(wire, State::Live, State::Consumed))
+                .collect::<Result<Vec<_>>>()?;
+            let to =
+                gate.to.iter().map(|&wire| advance(wire, State::Unused, State::Live)).collect::<Result<Vec<_>>>()?;
             if !gate.op.conserves(&from, &to) || gate.rule >= self.rules.len() {
                 return Err(broken(&format!("{:?} does not lead from {from:?} to {to:?}", gate.op)));
             }

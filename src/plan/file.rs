@@ -39,13 +39,24 @@ pub fn encode(plan: &PlanFile) -> Result<Vec<u8>> {
 }
 
 pub fn decode(bytes: &[u8]) -> Result<PlanFile> {
-    let damaged = |cause: &dyn std::fmt::Display| err!(Map, "the plan is damaged: {cause}").help("copy it again, or make it anew with `mapc compile`");
-    let parts = std::str::from_utf8(bytes).ok().and_then(|text| text.trim_start_matches('\u{feff}').strip_prefix(MAGIC)?.split_once('\n'));
-    let (header, body) = parts.ok_or_else(|| err!(Map, "this is not a plan").help("`mapc compile MAP --config FILE -o PLAN` makes one"))?;
+    let damaged = |cause: &dyn std::fmt::Display| {
+        err!(Map, "the plan is damaged: {cause}").help("copy it again, or make it anew with `mapc compile`")
+    };
+    let parts = std::str::from_utf8(bytes)
+        .ok()
+        .and_then(|text| text.trim_start_matches('\u{feff}').strip_prefix(MAGIC)?.split_once('\n'));
+    let (header, body) = parts
+        .ok_or_else(|| err!(Map, "this is not a plan").help("`mapc compile MAP --config FILE -o PLAN` makes one"))?;
     let mut words = header.split_whitespace();
     match words.next().and_then(|version| version.parse::<u64>().ok()) {
         Some(1..=VERSION) => {}
-        Some(version) => return Err(err!(Map, "the plan is in version {version} of the format, and this mapc reads up to {VERSION}").help("install a newer mapc")),
+        Some(version) => {
+            return Err(err!(
+                Map,
+                "the plan is in version {version} of the format, and this mapc reads up to {VERSION}"
+            )
+            .help("install a newer mapc"));
+        }
         None => return Err(damaged(&"it has no version")),
     }
     // Line ends do not count, since version control may change them.
@@ -54,7 +65,10 @@ pub fn decode(bytes: &[u8]) -> Result<PlanFile> {
     }
     let plan: PlanFile = serde_json::from_str(body).map_err(|error| damaged(&error))?;
     let has_config = plan.config.is_null() || plan.config.is_object();
-    if !has_config || plan.sources.len() > 1024 || plan.sources.iter().any(|source| source.text.len() as u64 > limits::MAP_BYTES) {
+    if !has_config
+        || plan.sources.len() > 1024
+        || plan.sources.iter().any(|source| source.text.len() as u64 > limits::MAP_BYTES)
+    {
         return Err(damaged(&"its config or maps are impossible"));
     }
     plan.mesh.checked()?;

@@ -37,7 +37,12 @@ type Signal<D> = (Tensor<D>, usize);
 
 impl Circuit {
     /// `inputs` are in the order, and have the shapes, of this circuit's. With `dtype`, outputs are cast.
-    pub fn lower<D: Data>(&self, inputs: Vec<Option<Tensor<D>>>, role: Role, dtype: Option<DType>) -> Result<Lowering<D>> {
+    pub fn lower<D: Data>(
+        &self,
+        inputs: Vec<Option<Tensor<D>>>,
+        role: Role,
+        dtype: Option<DType>,
+    ) -> Result<Lowering<D>> {
         let mut run = Run { circuit: self, role, dtype, usual: usual_dtype(&inputs), comparisons: Vec::new() };
         let mut wires: Vec<Option<Signal<D>>> = vec![None; self.shapes.len()];
         for (index, (tensor, (_, wire))) in inputs.into_iter().zip(&self.inputs.tensors).enumerate() {
@@ -51,8 +56,12 @@ impl Circuit {
                     wires[wire] = Some((tensor, origin));
                 }
             } else if let (Role::Moments, Some((_, input))) = (role, from.first()) {
-                return Err(err!(Checkpoint, "{} has optimizer state, but a tensor joined to it has none", run.name(*input))
-                    .help("convert without --optimizer"));
+                return Err(err!(
+                    Checkpoint,
+                    "{} has optimizer state, but a tensor joined to it has none",
+                    run.name(*input)
+                )
+                .help("convert without --optimizer"));
             }
         }
         let mut cast = 0;
@@ -62,7 +71,8 @@ impl Circuit {
             cast += usize::from(tensor.dtype != before);
             tensor
         };
-        let outputs = self.outputs.tensors.iter().map(|(_, wire)| wires[*wire].take().map(|(tensor, _)| finish(tensor)));
+        let outputs =
+            self.outputs.tensors.iter().map(|(_, wire)| wires[*wire].take().map(|(tensor, _)| finish(tensor)));
         Ok(Lowering { outputs: outputs.collect(), comparisons: run.comparisons, cast })
     }
 }
@@ -104,9 +114,12 @@ impl<D: Data> Run<'_, D> {
         let dtype = first.dtype;
         let one = |view| vec![Tensor { dtype, view }];
         Ok(match &gate.op {
-            Op::Concat(dim) => one(View::concat([first.view].into_iter().chain(from.map(|s| s.0.view)).collect(), *dim)),
+            Op::Concat(dim) => {
+                one(View::concat([first.view].into_iter().chain(from.map(|s| s.0.view)).collect(), *dim))
+            }
             Op::Split(dim) => {
-                let ends = (0..gate.to.len()).scan(0, |end, part| Some(std::mem::replace(end, *end + shape(part)[*dim])..*end));
+                let ends = (0..gate.to.len())
+                    .scan(0, |end, part| Some(std::mem::replace(end, *end + shape(part)[*dim])..*end));
                 ends.map(|range| first.with_view(first.view.slice(*dim, range))).collect()
             }
             Op::Reshape => one(first.view.reshape(shape(0)).map_err(|error| error.context(self.name(origin)))?),
@@ -131,10 +144,14 @@ impl<D: Data> Run<'_, D> {
     fn apply(&self, step: Step, tensor: Tensor<D>, origin: usize) -> Result<Tensor<D>> {
         match (self.role, step) {
             (Role::Moments, Step::Cast { .. } | Step::Add(_)) => Ok(tensor),
-            (Role::Moments, _) => Err(err!(Map, "the map scales {}, so its optimizer state no longer fits", self.name(origin))
-                .help("convert without --optimizer")),
-            _ if !tensor.dtype.is_castable() => Err(err!(Map, "cannot {step}: {} is {}", self.name(origin), tensor.dtype)
-                .help("casts and arithmetic work on float64, float32, float16 and bfloat16")),
+            (Role::Moments, _) => {
+                Err(err!(Map, "the map scales {}, so its optimizer state no longer fits", self.name(origin))
+                    .help("convert without --optimizer"))
+            }
+            _ if !tensor.dtype.is_castable() => {
+                Err(err!(Map, "cannot {step}: {} is {}", self.name(origin), tensor.dtype)
+                    .help("casts and arithmetic work on float64, float32, float16 and bfloat16"))
+            }
             _ => Ok(tensor.then(step)),
         }
     }

@@ -29,7 +29,8 @@ pub type Symbolic<'a> = Vec<(&'a Slot, Tensor<Symbol>)>;
 impl Circuit {
     pub fn symbolic(&self) -> Result<Symbolic<'_>> {
         let inputs = self.inputs.tensors.iter().enumerate();
-        let inputs = inputs.map(|(index, (_, wire))| Some(Tensor::dense(Symbol::Input(index), DType::F32, &self.shapes[*wire])));
+        let inputs =
+            inputs.map(|(index, (_, wire))| Some(Tensor::dense(Symbol::Input(index), DType::F32, &self.shapes[*wire])));
         let outputs = self.lower(inputs.collect(), Role::Weights, Some(DType::F32))?.outputs;
         Ok(self.outputs.tensors.iter().zip(outputs).filter_map(|((slot, _), tensor)| Some((slot, tensor?))).collect())
     }
@@ -47,6 +48,10 @@ impl Circuit {
                 hasher.finish()
             })
         };
-        Ok(self.symbolic()?.iter().map(|(slot, tensor)| ((*slot).clone(), (tensor.shape().to_vec(), print(tensor)))).collect())
+        Ok(self
+            .symbolic()?
+            .iter()
+            .map(|(slot, tensor)| ((*slot).clone(), (tensor.shape().to_vec(), print(tensor))))
+            .collect())
     }
 }

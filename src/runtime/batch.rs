@@ -103,7 +103,8 @@ impl Move<'_> {
     pub fn chunks(&self, axis: usize, extent: usize) -> impl Iterator<Item = Self> {
         let whole = self.axes[axis];
         (0..whole.extent).step_by(extent).map(move |first| {
-            let mut part = Self { from: self.from.plus(first * whole.from), to: self.to.plus(first * whole.to), ..self.clone() };
+            let mut part =
+                Self { from: self.from.plus(first * whole.from), to: self.to.plus(first * whole.to), ..self.clone() };
             part.axes[axis].extent = extent.min(whole.extent - first);
             part.axes.retain(|axis| axis.extent > 1);
             part
@@ -135,7 +136,9 @@ impl Runs {
     }
 
     pub fn offsets(&self) -> impl Iterator<Item = u64> {
-        let step = |(offset, rest): (u64, usize), &(extent, stride): &(usize, u64)| (offset + (rest % extent) as u64 * stride, rest / extent);
+        let step = |(offset, rest): (u64, usize), &(extent, stride): &(usize, u64)| {
+            (offset + (rest % extent) as u64 * stride, rest / extent)
+        };
         (0..self.count()).map(move |index| self.loops.iter().rev().fold((self.first, index), step).0)
     }
 }
@@ -153,7 +156,10 @@ impl Read<'_> {
     }
 
     pub fn perform(&self, buffer: &mut [u8]) -> Result<()> {
-        buffer.chunks_mut(self.runs.length).zip(self.runs.offsets()).try_for_each(|(run, offset)| self.source.read_at(run, offset))
+        buffer
+            .chunks_mut(self.runs.length)
+            .zip(self.runs.offsets())
+            .try_for_each(|(run, offset)| self.source.read_at(run, offset))
     }
 }
 
@@ -167,10 +173,23 @@ pub struct Stage<'a> {
 
 /// What becomes of a finished tile.
 pub enum Delivery<'a> {
-    Write { sink: &'a dyn Sink, from: Place, length: usize, runs: Runs },
+    Write {
+        sink: &'a dyn Sink,
+        from: Place,
+        length: usize,
+        runs: Runs,
+    },
     /// Into the host's memory, from a GPU.
-    Scatter { at: usize, length: usize, movement: Move<'a> },
-    Compare { starts: [usize; 2], length: usize, differs: &'a Differs<'a> },
+    Scatter {
+        at: usize,
+        length: usize,
+        movement: Move<'a>,
+    },
+    Compare {
+        starts: [usize; 2],
+        length: usize,
+        differs: &'a Differs<'a>,
+    },
 }
 
 pub struct Batch<'a> {
@@ -198,8 +217,15 @@ impl<'a> Batch<'a> {
 
     /// The time that its I/O takes, in bytes read.
     pub fn cost(&self) -> usize {
-        let reads = self.stages.iter().flat_map(|stage| &stage.reads).map(|read| read.bytes() + read.runs.count() * call_cost(read.source));
-        let writes = self.deliveries.iter().map(|delivery| if let Delivery::Write { runs, .. } = delivery { runs.count() << 14 } else { 0 });
+        let reads = self
+            .stages
+            .iter()
+            .flat_map(|stage| &stage.reads)
+            .map(|read| read.bytes() + read.runs.count() * call_cost(read.source));
+        let writes = self
+            .deliveries
+            .iter()
+            .map(|delivery| if let Delivery::Write { runs, .. } = delivery { runs.count() << 14 } else { 0 });
         reads.chain(writes).sum()
     }
 
@@ -220,24 +246,45 @@ impl<'a> Batch<'a> {
                 Delivery::Compare { starts: [assemble(self, a), assemble(self, b)], length, differs: &**differs }
             }
             Task::Write { tensor, target: Target::Sink(sink) } => {
-                let from = self.contiguous_in_host(tensor, start, shape, &dense).unwrap_or_else(|| Place::Output(assemble(self, tensor)));
-                Delivery::Write { sink: &**sink, from, length, runs: runs_of_box(tensor.shape(), start, shape, size as u64) }
+                let from = self
+                    .contiguous_in_host(tensor, start, shape, &dense)
+                    .unwrap_or_else(|| Place::Output(assemble(self, tensor)));
+                Delivery::Write {
+                    sink: &**sink,
+                    from,
+                    length,
+                    runs: runs_of_box(tensor.shape(), start, shape, size as u64),
+                }
             }
             Task::Write { tensor, target: Target::Memory { address, strides, device, .. } } => {
-                let to = Place::Address(address + start.iter().zip(strides).map(|(&at, stride)| at as usize * stride).sum::<usize>());
+                let to = Place::Address(
+                    address + start.iter().zip(strides).map(|(&at, stride)| at as usize * stride).sum::<usize>(),
+                );
                 if *device == self.limits.device {
                     return self.gather(tensor, start, shape, to, strides);
                 }
-                let axes = (0..shape.len()).map(|k| Axis { extent: shape[k] as usize, from: dense[k], to: strides[k] }).collect();
+                let axes = (0..shape.len())
+                    .map(|k| Axis { extent: shape[k] as usize, from: dense[k], to: strides[k] })
+                    .collect();
                 let at = assemble(self, tensor);
-                Delivery::Scatter { at, length, movement: Move { from: Place::Output(at), to, axes, dtype: tensor.dtype, steps: &[] }.tidy() }
+                Delivery::Scatter {
+                    at,
+                    length,
+                    movement: Move { from: Place::Output(at), to, axes, dtype: tensor.dtype, steps: &[] }.tidy(),
+                }
             }
         };
         self.deliveries.push(delivery);
     }
 
     /// Where the box is, if it can be written straight from the caller's memory.
-    fn contiguous_in_host(&self, tensor: &Tensor<Source>, start: &[u64], shape: &[u64], dense: &[usize]) -> Option<Place> {
+    fn contiguous_in_host(
+        &self,
+        tensor: &Tensor<Source>,
+        start: &[u64],
+        shape: &[u64],
+        dense: &[usize],
+    ) -> Option<Place> {
         let Source::Memory(region) = &tensor.view.pieces.first()?.source.data else { return None };
         let moves = moves(tensor, start, shape, Place::Output(0), dense);
         let [(Source::Memory(_), only)] = moves.as_slice() else { return None };
@@ -249,7 +296,9 @@ impl<'a> Batch<'a> {
         for (source, movement) in moves(tensor, start, shape, to, strides) {
             match source {
                 Source::Memory(region) if region.device == self.limits.device => {
-                    self.stages[0].moves.push(Move { from: Place::Address(movement.from.address(region.address(), 0)), ..movement });
+                    self.stages[0]
+                        .moves
+                        .push(Move { from: Place::Address(movement.from.address(region.address(), 0)), ..movement });
                 }
                 _ => self.wanted.push((source, movement)),
             }
@@ -265,7 +314,9 @@ impl<'a> Batch<'a> {
             // Moves that interleave in their source, as the column slices of one matrix do, share a read.
             let (start, mut end, mut useful) = (offset(first), offset(first) + 1, 0);
             let interleaves = |(other, movement): &&(&Source, Move)| {
-                let joins = other.identity().0 == source.identity().0 && offset(movement) < end && movement.dtype == first.dtype;
+                let joins = other.identity().0 == source.identity().0
+                    && offset(movement) < end
+                    && movement.dtype == first.dtype;
                 if joins {
                     end = end.max(offset(movement) + movement.span());
                     useful += movement.elements() * movement.sizes().0;
@@ -275,8 +326,11 @@ impl<'a> Batch<'a> {
             let (cluster, later) = rest.split_at(rest.iter().take_while(interleaves).count());
             rest = later;
             if cluster.len() > 1 && end - start <= (2 * useful).min(self.limits.input) {
-                let (stage, at) = self.read(source, Runs { first: start as u64, length: end - start, loops: SmallVec::new() });
-                stage.moves.extend(cluster.iter().map(|(_, m)| Move { from: Place::Input(at + offset(m) - start), ..m.clone() }));
+                let (stage, at) =
+                    self.read(source, Runs { first: start as u64, length: end - start, loops: SmallVec::new() });
+                stage.moves.extend(
+                    cluster.iter().map(|(_, m)| Move { from: Place::Input(at + offset(m) - start), ..m.clone() }),
+                );
             } else {
                 cluster.iter().for_each(|(source, movement)| self.read_alone(source, movement.clone()));
             }
@@ -336,7 +390,13 @@ impl<'a> Batch<'a> {
 }
 
 /// The moves that put a box of `tensor` at `to`. Each comes from `Place::Input` of an offset in its source.
-pub fn moves<'a>(tensor: &'a Tensor<Source>, start: &[u64], shape: &[u64], to: Place, strides: &[usize]) -> Vec<(&'a Source, Move<'a>)> {
+pub fn moves<'a>(
+    tensor: &'a Tensor<Source>,
+    start: &[u64],
+    shape: &[u64],
+    to: Place,
+    strides: &[usize],
+) -> Vec<(&'a Source, Move<'a>)> {
     let pieces = tensor.view.borrowed_window(start, shape).into_iter().map(|piece| {
         let (term, size) = (piece.source, piece.source.dtype.size());
         let axes = piece.loops.iter().map(|l| Axis {

@@ -181,10 +181,13 @@ fn run_tiles<L: Lane>(
     lane: impl Fn() -> Result<L> + Sync,
 ) -> Result<()> {
     let groups = tiling::group(tasks, limits);
-    let ends: Vec<usize> = groups.iter().scan(0, |end, group| {
-        *end += group.tiles();
-        Some(*end)
-    }).collect();
+    let ends: Vec<usize> = groups
+        .iter()
+        .scan(0, |end, group| {
+            *end += group.tiles();
+            Some(*end)
+        })
+        .collect();
     threads::for_each(ends.last().copied().unwrap_or(0), lanes, lane, |lane, tile| {
         progress.check()?;
         let index = ends.partition_point(|end| *end <= tile);
@@ -219,7 +222,10 @@ fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
                     Place::Address(at) => unsafe { std::slice::from_raw_parts(at as *const u8, *length) },
                     Place::Input(at) | Place::Output(at) => lane.fetch(at, *length)?,
                 };
-                bytes.chunks(runs.length).zip(runs.offsets()).try_for_each(|(run, offset)| sink.write_at(run, offset))?;
+                bytes
+                    .chunks(runs.length)
+                    .zip(runs.offsets())
+                    .try_for_each(|(run, offset)| sink.write_at(run, offset))?;
             }
             Delivery::Scatter { at, length, movement } => {
                 let tile = lane.fetch(*at, *length)?;

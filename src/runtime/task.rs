@@ -62,7 +62,9 @@ impl Source {
             Self::Stored(blob, _) => blob.read_at(buffer, offset),
             Self::Memory(region) if region.device == Device::Cpu && offset + buffer.len() as u64 <= region.size => {
                 // SAFETY: the range was just checked, and `Region::new` promises that it is valid.
-                buffer.copy_from_slice(unsafe { std::slice::from_raw_parts((region.address + offset as usize) as *const u8, buffer.len()) });
+                buffer.copy_from_slice(unsafe {
+                    std::slice::from_raw_parts((region.address + offset as usize) as *const u8, buffer.len())
+                });
                 Ok(())
             }
             Self::Memory(_) => Err(err!(Usage, "a tensor reaches outside its memory")),
@@ -96,7 +98,12 @@ impl<F: Fn(&[u8], u64) -> Result<()> + Send + Sync> Sink for F {
 pub enum Target<'a> {
     Sink(Box<dyn Sink + 'a>),
     /// The address of the first element, and strides in bytes.
-    Memory { address: usize, strides: Vec<usize>, device: Device, borrowed: PhantomData<&'a mut [u8]> },
+    Memory {
+        address: usize,
+        strides: Vec<usize>,
+        device: Device,
+        borrowed: PhantomData<&'a mut [u8]>,
+    },
 }
 
 impl<'a> Target<'a> {
@@ -104,14 +111,26 @@ impl<'a> Target<'a> {
     pub fn memory<D: Data>(region: Region, offset: u64, strides: &[u64], tensor: &Tensor<D>) -> Result<Self> {
         let mut axes: Vec<_> = strides.iter().zip(tensor.shape()).filter(|(_, size)| **size > 1).collect();
         axes.sort_unstable();
-        let span = axes.into_iter().try_fold(1u64, |span, (&stride, &size)| stride.checked_mul(size - 1)?.checked_add(span).filter(|_| stride >= span));
+        let span = axes.into_iter().try_fold(1u64, |span, (&stride, &size)| {
+            stride.checked_mul(size - 1)?.checked_add(span).filter(|_| stride >= span)
+        });
         let end = span.and_then(|span| span.checked_add(offset)?.checked_mul(tensor.dtype.size()));
         if tensor.bytes() > 0 && (strides.len() != tensor.shape().len() || end.is_none_or(|end| end > region.size)) {
-            return Err(err!(Usage, "cannot write into a tensor whose elements overlap, or lie outside its memory").help("make it contiguous"));
+            return Err(err!(Usage, "cannot write into a tensor whose elements overlap, or lie outside its memory")
+                .help("make it contiguous"));
         }
         let bytes = |elements: u64| elements.saturating_mul(tensor.dtype.size()) as usize;
-        let strides = strides.iter().zip(tensor.shape()).map(|(&stride, &size)| if size > 1 { bytes(stride) } else { 0 }).collect();
-        Ok(Self::Memory { address: region.address + bytes(offset), strides, device: region.device, borrowed: PhantomData })
+        let strides = strides
+            .iter()
+            .zip(tensor.shape())
+            .map(|(&stride, &size)| if size > 1 { bytes(stride) } else { 0 })
+            .collect();
+        Ok(Self::Memory {
+            address: region.address + bytes(offset),
+            strides,
+            device: region.device,
+            borrowed: PhantomData,
+        })
     }
 
     pub fn slice(bytes: &'a mut [u8], tensor: &Tensor<Source>) -> Result<Self> {
@@ -125,9 +144,15 @@ impl<'a> Target<'a> {
 pub type Differs<'a> = dyn Fn(&[u8], &[u8]) -> Result<()> + Send + Sync + 'a;
 
 pub enum Task<'a> {
-    Write { tensor: Tensor<Source>, target: Target<'a> },
+    Write {
+        tensor: Tensor<Source>,
+        target: Target<'a>,
+    },
     /// The tensors have one shape and dtype.
-    Compare { tensors: [Tensor<Source>; 2], differs: Box<Differs<'a>> },
+    Compare {
+        tensors: [Tensor<Source>; 2],
+        differs: Box<Differs<'a>>,
+    },
 }
 
 impl Task<'_> {
@@ -152,7 +177,10 @@ impl Task<'_> {
 
     /// Where its memory is.
     pub(super) fn devices(&self) -> impl Iterator<Item = Device> {
-        let target = if let Self::Write { target: Target::Memory { device, .. }, .. } = self { Some(*device) } else { None };
-        self.sources().filter_map(|source| if let Source::Memory(region) = source { Some(region.device) } else { None }).chain(target)
+        let target =
+            if let Self::Write { target: Target::Memory { device, .. }, .. } = self { Some(*device) } else { None };
+        self.sources()
+            .filter_map(|source| if let Source::Memory(region) = source { Some(region.device) } else { None })
+            .chain(target)
     }
 }

@@ -26,7 +26,8 @@ pub fn group<'a>(tasks: &[&'a Task<'a>], limits: Limits) -> Vec<Group<'a>> {
         let (start, end) = (base + piece.offset * size, base + piece.source_end() * size);
         // Tasks that share bytes come from one rule, so they are never far apart among a source's readers.
         let earlier = readers.entry((source, tensor.shape())).or_default();
-        let mut sharing = earlier.iter().rev().take(256).filter(|other| other.0 < end && start < other.1).map(|other| other.2);
+        let mut sharing =
+            earlier.iter().rev().take(256).filter(|other| other.0 < end && start < other.1).map(|other| other.2);
         match sharing.find(|&index| groups[index].tasks.len() < most_members) {
             Some(index) => groups[index].tasks.push(task),
             None => {
@@ -85,7 +86,8 @@ impl Group<'_> {
         }
         let columns = self.source_order();
         let sizes = [usual, (4 * usual).min(most), most];
-        let candidates = sizes.into_iter().flat_map(|n| [self.slab(&rows, n), self.slab(&columns, n), self.square(&columns, n)]);
+        let candidates =
+            sizes.into_iter().flat_map(|n| [self.slab(&rows, n), self.slab(&columns, n), self.square(&columns, n)]);
         candidates.map(|tile| (cost(&tile), tile)).min_by(|a, b| a.0.total_cmp(&b.0)).map_or(plain, |(_, tile)| tile)
     }
 

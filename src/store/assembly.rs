@@ -52,7 +52,8 @@ impl Tensors {
     fn replicate(&mut self, name: &str, tensors: [Stored; 2], place: &str) -> Result<()> {
         let [a, b] = tensors.each_ref().map(|tensor| format!("{} {:?}", tensor.dtype, tensor.shape()));
         if a != b {
-            return Err(err!(Checkpoint, "{name} is stored twice, as {a} and, in {place}, as {b}").help("the files may be from different saves"));
+            return Err(err!(Checkpoint, "{name} is stored twice, as {a} and, in {place}, as {b}")
+                .help("the files may be from different saves"));
         }
         self.replicas.push(Replica { name: name.into(), tensors, place: place.into() });
         Ok(())
@@ -101,8 +102,12 @@ impl Tensors {
                 let inside = |axis: usize| start[axis].saturating_add(part.shape()[axis]) <= shape[axis];
                 let has_axes = (start.len(), part.shape().len()) == (shape.len(), shape.len());
                 if (&shard.shape, part.dtype) != (&shape, dtype) || !has_axes || !(0..shape.len()).all(inside) {
-                    return Err(err!(Checkpoint, "the part of {} in {file} does not fit the {dtype} {shape:?} of {first_file}", slot.name)
-                        .help("the files may be from different saves"));
+                    return Err(err!(
+                        Checkpoint,
+                        "the part of {} in {file} does not fit the {dtype} {shape:?} of {first_file}",
+                        slot.name
+                    )
+                    .help("the files may be from different saves"));
                 }
                 match boxes.get(&start) {
                     Some(first) => self.replicate(&slot.name, [first.clone(), part], file)?,
@@ -132,13 +137,14 @@ impl Tensors {
     }
 
     /// Under ZeRO-3, a parameter that is not in use is a tensor of shape `[0]`.
-    pub(super) fn mark_placeholders(&mut self, folder: &Location) {
+    pub fn mark_placeholders(&mut self, folder: Option<&Location>) {
         let is_placeholder = |tensor: &Stored| tensor.shape() == [0] && tensor.dtype.is_castable();
-        let slots: Vec<Slot> = self.tensors.iter().filter(|(_, tensor)| is_placeholder(tensor)).map(|(slot, _)| slot.clone()).collect();
+        let slots: Vec<Slot> =
+            self.tensors.iter().filter(|(_, tensor)| is_placeholder(tensor)).map(|(slot, _)| slot.clone()).collect();
         if slots.is_empty() {
             return;
         }
-        let help = match super::deepspeed::partitions_near(folder) {
+        let help = match folder.and_then(super::deepspeed::partitions_near) {
             Some(partitions) => format!("the weights are in the partitions that lie alongside: convert {partitions} instead"),
             None => "save again, on every rank: with DeepSpeed's engine.save_checkpoint or save_16bit_model, or in ColossalAI \
                      from engine.model, built with shard_param=True".into(),
@@ -155,9 +161,15 @@ fn check_positions(shards: &[(&str, Shard)]) -> Result<()> {
     let mut seen = HashMap::new();
     for (file, shard) in shards {
         let position = shard.position.as_ref().filter(|(_, mesh)| mesh.iter().product::<u64>() >= shards.len() as u64);
-        if let Some((coordinate, other)) = position.and_then(|(coordinate, _)| Some((coordinate, seen.insert(coordinate, file)?))) {
-            return Err(err!(Checkpoint, "{other} and {file} are both from the rank at ({}) of the mesh", text::list(coordinate, 8))
-                .help("one was copied over the other, so a rank's share is missing; fetch that file again"));
+        if let Some((coordinate, other)) =
+            position.and_then(|(coordinate, _)| Some((coordinate, seen.insert(coordinate, file)?)))
+        {
+            return Err(err!(
+                Checkpoint,
+                "{other} and {file} are both from the rank at ({}) of the mesh",
+                text::list(coordinate, 8)
+            )
+            .help("one was copied over the other, so a rank's share is missing; fetch that file again"));
         }
     }
     Ok(())

@@ -8,12 +8,14 @@ use crate::io::{Listed, Location};
 use crate::text;
 
 /// In the order in which transformers prefers them.
-const HUGGING_FACE: [&str; 4] = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+const HUGGING_FACE: [&str; 4] =
+    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 const POINTERS: [&str; 3] = ["latest", "latest_checkpointed_iteration.txt", "latest_universal"];
 
 /// The checkpoint, and the folder that its files are in.
 pub fn open(location: &Location, request: Request) -> Result<(Checkpoint, Location)> {
-    let (mut checkpoint, folder) = if location.is_file()? { open_file(location, request)? } else { open_folder(location, request, 0)? };
+    let (mut checkpoint, folder) =
+        if location.is_file()? { open_file(location, request)? } else { open_folder(location, request, 0)? };
     let params = folder.join("params.json");
     if (checkpoint.store == "meta" || checkpoint.description.starts_with("consolidated.")) && params.is_file()? {
         checkpoint.args = config::read(&params)?;
@@ -24,32 +26,43 @@ pub fn open(location: &Location, request: Request) -> Result<(Checkpoint, Locati
 /// Files that may hold weights, as opposed to a trainer's other state.
 fn weight_files(entries: &[Listed]) -> Vec<&str> {
     let is_clutter = |name: &str| {
-        name.starts_with('.') || ["optim", "rng_state", "random_states", "scheduler", "training_args", "scaler", "extra_state"].iter().any(|word| name.contains(word))
+        name.starts_with('.')
+            || ["optim", "rng_state", "random_states", "scheduler", "training_args", "scaler", "extra_state"]
+                .iter()
+                .any(|word| name.contains(word))
     };
     let names = entries.iter().filter(|entry| !entry.is_folder).map(|entry| entry.name.as_str());
-    names.filter(|name| !is_clutter(name) && (folder::has_weights_extension(name) || name.ends_with(".index.json"))).collect()
+    names
+        .filter(|name| !is_clutter(name) && (folder::has_weights_extension(name) || name.ends_with(".index.json")))
+        .collect()
 }
 
 /// A file that is one of a set stands for the set.
 fn open_file(location: &Location, request: Request) -> Result<(Checkpoint, Location)> {
     let (folder, name) = (location.parent(), location.name());
     if deepspeed::is_member(&name) || dcp::is_member(&name) {
-        return open_step(&folder, &folder.list()?, request)?.ok_or_else(|| err!(Checkpoint, "{location} is only one file of a checkpoint"));
+        return open_step(&folder, &folder.list()?, request)?
+            .ok_or_else(|| err!(Checkpoint, "{location} is only one file of a checkpoint"));
     }
     if megatron::is_rank_folder(&folder.name()) {
         return open_folder(&folder.parent(), request, 0);
     }
     let entries = folder.list().unwrap_or_default();
     let names = weight_files(&entries);
-    let indexes = |index: &&&str| index.strip_suffix(".index.json").and_then(|file| file.rsplit_once('.')).is_some_and(|(stem, extension)| {
-        name.starts_with(&format!("{stem}-")) && name.ends_with(extension) && name.contains(|c: char| c.is_ascii_digit())
-    });
-    let checkpoint = match (names.iter().find(indexes), Series::find(&names).iter().find(|series| series.contains(&name))) {
-        _ if name.ends_with(".index.json") => folder::open_index(&folder, &name, request)?,
-        (Some(index), _) => folder::open_index(&folder, index, request)?,
-        (None, Some(series)) => series.open(&folder, request)?,
-        (None, None) => folder::open_files(std::slice::from_ref(location), request)?,
+    let indexes = |index: &&&str| {
+        index.strip_suffix(".index.json").and_then(|file| file.rsplit_once('.')).is_some_and(|(stem, extension)| {
+            name.starts_with(&format!("{stem}-"))
+                && name.ends_with(extension)
+                && name.contains(|c: char| c.is_ascii_digit())
+        })
     };
+    let checkpoint =
+        match (names.iter().find(indexes), Series::find(&names).iter().find(|series| series.contains(&name))) {
+            _ if name.ends_with(".index.json") => folder::open_index(&folder, &name, request)?,
+            (Some(index), _) => folder::open_index(&folder, index, request)?,
+            (None, Some(series)) => series.open(&folder, request)?,
+            (None, None) => folder::open_files(std::slice::from_ref(location), request)?,
+        };
     Ok((checkpoint, folder))
 }
 
@@ -88,11 +101,14 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
         return open_folder(&follow(&pointer)?, request, depth + 1);
     }
     let names = weight_files(&entries);
-    let (series, indexes): (_, Vec<&str>) = (Series::find(&names), names.iter().copied().filter(|name| name.ends_with(".index.json")).collect());
+    let (series, indexes): (_, Vec<&str>) =
+        (Series::find(&names), names.iter().copied().filter(|name| name.ends_with(".index.json")).collect());
     let checkpoint = match (&indexes[..], &series[..], &names[..]) {
         ([index], ..) => folder::open_index(folder, index, request)?,
         ([], [series], _) if !series.before.contains("-stage-") => series.open(folder, request)?,
-        ([], _, [_, ..]) if names.iter().all(|name| name.contains("model-0") || name.contains("model-stage-")) => unindexed(folder, &names, request)?,
+        ([], _, [_, ..]) if names.iter().all(|name| name.contains("model-0") || name.contains("model-stage-")) => {
+            unindexed(folder, &names, request)?
+        }
         ([], [], [name]) => folder::open_files(&[folder.join(name)], request)?,
         (_, _, [first, ..]) => {
             return Err(err!(Usage, "{folder} holds several checkpoints: {}", text::list(&names, 6))
@@ -112,7 +128,8 @@ fn follow(pointer: &Location) -> Result<Location> {
     let name = iteration.map_or(text.trim().into(), |iteration| format!("iter_{iteration:07}"));
     let folder = pointer.parent().join_untrusted(&name, pointer)?;
     if folder.list_if_present()?.is_empty() {
-        return Err(err!(Checkpoint, "{pointer} points to {name}, which is missing or empty").help("give the folder of a step that is there"));
+        return Err(err!(Checkpoint, "{pointer} points to {name}, which is missing or empty")
+            .help("give the folder of a step that is there"));
     }
     Ok(folder)
 }
@@ -127,12 +144,26 @@ fn unindexed(folder: &Location, names: &[&str], request: Request) -> Result<Chec
         .help("the save or the download did not finish; repeat it"))
 }
 
-fn open_only_subfolder(folder: &Location, entries: &[Listed], request: Request, depth: usize) -> Result<(Checkpoint, Location)> {
+fn open_only_subfolder(
+    folder: &Location,
+    entries: &[Listed],
+    request: Request,
+    depth: usize,
+) -> Result<(Checkpoint, Location)> {
     let mut candidates = Vec::new();
-    for entry in entries.iter().filter(|entry| entry.is_folder && !entry.name.starts_with('.') && !entry.name.contains("optim") && depth < 2).take(256) {
+    for entry in entries
+        .iter()
+        .filter(|entry| entry.is_folder && !entry.name.starts_with('.') && !entry.name.contains("optim") && depth < 2)
+        .take(256)
+    {
         let inside = folder.join(&entry.name).list().unwrap_or_default();
-        let is_marker = |name: &str| dcp::is_member(name) || megatron::is_rank_folder(name) || POINTERS.contains(&name) || name == save::FOLDER;
-        if !weight_files(&inside).is_empty() || inside.iter().any(|entry| is_marker(&entry.name)) || entry.name == "snapshots" {
+        let is_marker = |name: &str| {
+            dcp::is_member(name) || megatron::is_rank_folder(name) || POINTERS.contains(&name) || name == save::FOLDER
+        };
+        if !weight_files(&inside).is_empty()
+            || inside.iter().any(|entry| is_marker(&entry.name))
+            || entry.name == "snapshots"
+        {
             candidates.push(entry.name.as_str());
         }
     }
@@ -142,7 +173,11 @@ fn open_only_subfolder(folder: &Location, entries: &[Listed], request: Request, 
         [.., last] => Err(err!(Usage, "{folder} holds several checkpoints: {}", text::list(&candidates, 8))
             .help(format!("name one of them, as in {}", folder.join(last)))),
         [] => Err(err!(Checkpoint, "there is no checkpoint in {folder}")
-            .note(if entries.is_empty() { "it is empty".into() } else { format!("it has {}", text::list(entries.iter().map(|entry| &entry.name), 6)) })
+            .note(if entries.is_empty() {
+                "it is empty".into()
+            } else {
+                format!("it has {}", text::list(entries.iter().map(|entry| &entry.name), 6))
+            })
             .help("give a folder that a trainer saved, or one safetensors or torch.save file")),
     }
 }

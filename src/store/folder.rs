@@ -28,12 +28,15 @@ impl Index {
         let location = folder.join(name);
         let index = config::read(&location)?;
         let map = index["weight_map"].as_object().filter(|map| !map.is_empty() && map.values().all(Value::is_string));
-        let map = map.ok_or_else(|| err!(Checkpoint, "{location} has no weight_map from names to files").help("copy or download it again"))?;
+        let map = map.ok_or_else(|| {
+            err!(Checkpoint, "{location} has no weight_map from names to files").help("copy or download it again")
+        })?;
         let mut names: IndexSet<&str> = map.values().filter_map(Value::as_str).collect();
         names.sort_unstable();
         let files = names.iter().map(|name| folder.join_untrusted(name, &location)).collect::<Result<Vec<_>>>()?;
         let present = crate::threads::map(&files, Location::is_file)?;
-        let missing: Vec<&str> = names.iter().zip(present).filter(|(_, present)| !present).map(|(name, _)| *name).collect();
+        let missing: Vec<&str> =
+            names.iter().zip(present).filter(|(_, present)| !present).map(|(name, _)| *name).collect();
         if !missing.is_empty() {
             return Err(err!(Checkpoint, "{location} lists {}, which the folder lacks", text::list(missing, 6))
                 .help("the download or the save is incomplete; fetch what is missing"));
@@ -61,13 +64,18 @@ pub fn open_index(folder: &Location, name: &str, request: Request) -> Result<Che
 
 /// Files that each hold some of the tensors, whole.
 pub fn open_files(files: &[Location], request: Request) -> Result<Checkpoint> {
-    let description = if let [file] = files { file.name() } else { format!("{} and {} more", files[0].name(), text::count(files.len() - 1, "file")) };
+    let description = if let [file] = files {
+        file.name()
+    } else {
+        format!("{} and {} more", files[0].name(), text::count(files.len() - 1, "file"))
+    };
     state::combine("hf", description, Mesh::WHOLE, StateFile::read_all(files, request, true)?, |_| Rank::default())
 }
 
 /// Shards split between tensors. The file that makes the folder loadable is last.
 pub fn write(tensors: Vec<(String, Stored)>, container: Container, largest: u64) -> Result<Vec<OutputFile>> {
-    let (stem, extension) = if container == Container::Torch { ("pytorch_model", "bin") } else { ("model", "safetensors") };
+    let (stem, extension) =
+        if container == Container::Torch { ("pytorch_model", "bin") } else { ("model", "safetensors") };
     let (mut shards, mut size, mut total) = (vec![Vec::new()], 0u64, 0);
     for (name, tensor) in tensors {
         if size > 0 && size + tensor.bytes() > largest {
@@ -76,16 +84,23 @@ pub fn write(tensors: Vec<(String, Stored)>, container: Container, largest: u64)
         }
         (size, total) = (size + tensor.bytes(), total + tensor.bytes());
         let last = shards.len() - 1;
- shards[last].push((name, tensor));
+        shards[last].push((name, tensor));
     }
     let (count, mut files, mut map) = (shards.len(), Vec::new(), serde_json::Map::new());
     for (index, shard) in shards.into_iter().enumerate() {
-        let name = if count == 1 { format!("{stem}.{extension}") } else { format!("{stem}-{:05}-of-{count:05}.{extension}", index + 1) };
+        let name = if count == 1 {
+            format!("{stem}.{extension}")
+        } else {
+            format!("{stem}-{:05}-of-{count:05}.{extension}", index + 1)
+        };
         map.extend(shard.iter().map(|(key, _)| (key.clone(), name.as_str().into())));
         files.push(container.file(name, shard)?);
     }
     if count > 1 {
-        files.push(OutputFile::json(format!("{stem}.{extension}.index.json"), &json!({"metadata": {"total_size": total}, "weight_map": map})));
+        files.push(OutputFile::json(
+            format!("{stem}.{extension}.index.json"),
+            &json!({"metadata": {"total_size": total}, "weight_map": map}),
+        ));
     }
     Ok(files)
 }

@@ -18,7 +18,8 @@ const RANK_FILE: &str = "model_optim_rng.pt";
 const RELEASE: &str = "release";
 
 fn rank_numbers(name: &str) -> Option<Vec<u32>> {
-    let numbers: Option<Vec<u32>> = name.strip_prefix("mp_rank_")?.split('_').map(|number| number.parse().ok().filter(|n| *n < u32::MAX)).collect();
+    let numbers: Option<Vec<u32>> =
+        name.strip_prefix("mp_rank_")?.split('_').map(|number| number.parse().ok().filter(|n| *n < u32::MAX)).collect();
     numbers.filter(|numbers| numbers.len() <= 3)
 }
 
@@ -35,31 +36,54 @@ fn rank_folder(rank: Rank, mesh: Mesh) -> String {
 fn read_args(file: &TorchFile) -> Result<Value> {
     let version = file.root().get("checkpoint_version").plain().and_then(|version| version.as_f64());
     if version.is_some_and(|version| version < 2.0) || !file.root().get("model").get("language_model").is_none() {
-        return Err(err!(Checkpoint, "{} has a checkpoint_version below 2, or Megatron's legacy `language_model`", file.name())
-            .help("convert it to Megatron-Core with Megatron's own tools first"));
+        return Err(err!(
+            Checkpoint,
+            "{} has a checkpoint_version below 2, or Megatron's legacy `language_model`",
+            file.name()
+        )
+        .help("convert it to Megatron-Core with Megatron's own tools first"));
     }
-    Ok(Some(file.root().get("args").plain_fields()).filter(|fields| !fields.is_empty()).map_or(Value::Null, Value::Object))
+    Ok(Some(file.root().get("args").plain_fields())
+        .filter(|fields| !fields.is_empty())
+        .map_or(Value::Null, Value::Object))
 }
 
 fn recorded_degrees(args: &Value) -> [Option<u32>; 3] {
-    ["tensor", "pipeline", "expert"].map(|axis| args[format!("{axis}_model_parallel_size")].as_u64().and_then(|n| n.try_into().ok()))
+    ["tensor", "pipeline", "expert"]
+        .map(|axis| args[format!("{axis}_model_parallel_size")].as_u64().and_then(|n| n.try_into().ok()))
 }
 
 pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Result<Checkpoint> {
     let open = |name: &str| TorchFile::open(request.inputs.open(&folder.join(name).join(RANK_FILE))?, request.inputs);
-    let names: Vec<&str> = entries.iter().filter(|entry| entry.is_folder && is_rank_folder(&entry.name)).map(|entry| entry.name.as_str()).collect();
+    let names: Vec<&str> = entries
+        .iter()
+        .filter(|entry| entry.is_folder && is_rank_folder(&entry.name))
+        .map(|entry| entry.name.as_str())
+        .collect();
     let first = open(names[0])?;
     let args = read_args(&first)?;
 
     // A second number is the stage or the expert rank, and only `args` tells which.
-    let seen = |position: usize| names.iter().filter_map(|name| rank_numbers(name)?.get(position).map(|index| index + 1)).max().unwrap_or(1);
+    let seen = |position: usize| {
+        names.iter().filter_map(|name| rank_numbers(name)?.get(position).map(|index| index + 1)).max().unwrap_or(1)
+    };
     let [tp, pp, ep] = std::array::from_fn(|axis| recorded_degrees(&args)[axis].or(request.stated[axis]));
     let pp = pp.unwrap_or(if ep.is_some_and(|ep| ep > 1) && seen(2) == 1 { 1 } else { seen(1) });
-    let chunks = (0..crate::limits::RANKS as u32).take_while(|chunk| !first.root().get(&format!("model{chunk}")).is_none()).count() as u32;
-    let mesh = Mesh { tp: tp.unwrap_or(seen(0)), pp, ep: ep.unwrap_or(seen(if pp > 1 { 2 } else { 1 })), vp: chunks.max(1) }.checked()?;
+    let chunks = (0..crate::limits::RANKS as u32)
+        .take_while(|chunk| !first.root().get(&format!("model{chunk}")).is_none())
+        .count() as u32;
+    let mesh =
+        Mesh { tp: tp.unwrap_or(seen(0)), pp, ep: ep.unwrap_or(seen(if pp > 1 { 2 } else { 1 })), vp: chunks.max(1) }
+            .checked()?;
     let ranks: Vec<(Rank, String)> = mesh.processes().map(|rank| (rank, rank_folder(rank, mesh))).collect();
     let is_present = |name: &String| names.binary_search(&name.as_str()).is_ok();
-    missing_files(folder, ranks.iter().filter(|(_, name)| !is_present(name)).map(|(rank, name)| format!("{name} (rank {})", mesh.describe(*rank))))?;
+    missing_files(
+        folder,
+        ranks
+            .iter()
+            .filter(|(_, name)| !is_present(name))
+            .map(|(rank, name)| format!("{name} (rank {})", mesh.describe(*rank))),
+    )?;
     if names.len() > ranks.len() {
         return Err(err!(Checkpoint, "{folder} has {} rank folders, and {mesh} makes {}", names.len(), ranks.len())
             .help("saves at different degrees were mixed; keep the folders of one"));
@@ -76,7 +100,9 @@ pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Re
     checkpoint.args = args;
     for ((rank, _), (file, _, sections)) in ranks.iter().zip(files) {
         for (vp, entries) in (0..).zip(sections) {
-            entries.into_iter().try_for_each(|(name, entry)| checkpoint.weights.add(Slot::new(name, Rank { vp, ..*rank }), entry, &file))?;
+            entries.into_iter().try_for_each(|(name, entry)| {
+                checkpoint.weights.add(Slot::new(name, Rank { vp, ..*rank }), entry, &file)
+            })?;
         }
     }
     Ok(checkpoint)
@@ -84,11 +110,13 @@ pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Re
 
 pub fn open_distributed(folder: &Location, request: Request) -> Result<Checkpoint> {
     let dcp = Dcp::read(folder, request.inputs)?;
-    let is_weight = |key: &&str| !key.starts_with("optimizer.") && !key.starts_with("chained_") && !key.starts_with("rng_state");
+    let is_weight =
+        |key: &&str| !key.starts_with("optimizer.") && !key.starts_with("chained_") && !key.starts_with("rng_state");
     let weights = dcp.load(&dcp.keys().filter(is_weight).map(|key| (key, key.to_owned())).collect::<Vec<_>>())?;
     let mut checkpoint = Checkpoint::new("torch_dist", "Megatron's distributed format", Mesh::WHOLE, weights);
     let common = folder.join("common.pt");
-    let common = common.is_file()?.then(|| TorchFile::open(request.inputs.open(&common)?, request.inputs)).transpose()?;
+    let common =
+        common.is_file()?.then(|| TorchFile::open(request.inputs.open(&common)?, request.inputs)).transpose()?;
     if let Some(common) = &common {
         (checkpoint.args, checkpoint.step) = (read_args(common)?, common.root().get("iteration").count());
         let [tp, pp, ep] = recorded_degrees(&checkpoint.args).map(|degree| degree.unwrap_or(1));
@@ -101,17 +129,26 @@ pub fn open_distributed(folder: &Location, request: Request) -> Result<Checkpoin
         };
         let keys: Vec<_> = dcp.keys().filter_map(|key| Some((key, moment(key)?))).collect();
         if keys.is_empty() && dcp.keys().any(|key| key.contains("optimizer.distributed.")) {
-            return Err(unusable("it is in dp_reshardable buckets, which name no parameters").note("Megatron's fully_reshardable form can be carried"));
+            return Err(unusable("it is in dp_reshardable buckets, which name no parameters")
+                .note("Megatron's fully_reshardable form can be carried"));
         }
-        let groups = common.iter().flat_map(|common| common.root().get("optimizer").get("optimizer").get("param_groups").items());
+        let groups = common
+            .iter()
+            .flat_map(|common| common.root().get("optimizer").get("optimizer").get("param_groups").items());
         let step = groups.map(|group: Ref| group.get("step")).find_map(Ref::count).or(checkpoint.step);
-        checkpoint.optimizer = (!keys.is_empty()).then_some(Optimizer { kind: "megatron", moments: dcp.load(&keys)?, groups: vec![], step });
+        checkpoint.optimizer = (!keys.is_empty()).then_some(Optimizer {
+            kind: "megatron",
+            moments: dcp.load(&keys)?,
+            groups: vec![],
+            step,
+        });
     }
     Ok(checkpoint)
 }
 
 fn common_fields(content: &Content) -> Vec<(String, Py)> {
-    let args = content.args.is_object().then(|| ("args", Py::Object("argparse.Namespace", Box::new((&content.args).into()))));
+    let args =
+        content.args.is_object().then(|| ("args", Py::Object("argparse.Namespace", Box::new((&content.args).into()))));
     let fields = [("checkpoint_version", Py::Float(3.0)), ("iteration", content.step.unwrap_or(0).into())];
     args.into_iter().chain(fields).map(|(key, value)| (key.into(), value)).collect()
 }
@@ -125,14 +162,21 @@ pub fn write_ranks(content: &Content) -> Vec<OutputFile> {
     let files = mesh.processes().map(|rank| {
         let key = |chunk: u32| if mesh.vp > 1 { format!("model{chunk}") } else { "model".into() };
         let sections = (0..mesh.vp).map(|vp| (key(vp), Py::dict(content.state_dict(Rank { vp, ..rank }))));
-        OutputFile::torch(format!("{RELEASE}/{}/{RANK_FILE}", rank_folder(rank, mesh)), &Py::dict(common_fields(content).into_iter().chain(sections)))
+        OutputFile::torch(
+            format!("{RELEASE}/{}/{RANK_FILE}", rank_folder(rank, mesh)),
+            &Py::dict(common_fields(content).into_iter().chain(sections)),
+        )
     });
     files.chain([tracker()]).collect()
 }
 
 pub fn write_distributed(content: &Content, largest: u64) -> Vec<OutputFile> {
-    let tensors = content.tensors_of(Rank::default()).into_iter().map(|(name, tensor)| (vec![Py::Text(name)], Py::Tensor(tensor)));
-    let objects = content.objects_of(Rank::default(), Object::None).map(|name| (vec![name.into()], Py::List(vec![Py::None])));
+    let tensors = content
+        .tensors_of(Rank::default())
+        .into_iter()
+        .map(|(name, tensor)| (vec![Py::Text(name)], Py::Tensor(tensor)));
+    let objects =
+        content.objects_of(Rank::default(), Object::None).map(|name| (vec![name.into()], Py::List(vec![Py::None])));
     let backends = json!({"sharded_backend": "torch_dist", "sharded_backend_version": 1, "common_backend": "torch", "common_backend_version": 1});
     let mut files = dcp::write(&format!("{RELEASE}/"), tensors.chain(objects).collect(), largest);
     files.push(OutputFile::torch(format!("{RELEASE}/common.pt"), &Py::dict(common_fields(content))));

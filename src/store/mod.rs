@@ -73,13 +73,14 @@ impl Checkpoint {
     pub fn open(location: &Location, request: Request, own_config: bool) -> Result<Self> {
         let (mut checkpoint, folder) = detect::open(location, request)?;
         if checkpoint.weights.tensors.is_empty() {
-            return Err(err!(Checkpoint, "{location} holds no tensors").help("check the path, or name the weights' key with --select"));
+            return Err(err!(Checkpoint, "{location} holds no tensors")
+                .help("check the path, or name the weights' key with --select"));
         }
         if request.optimizer && checkpoint.optimizer.is_none() {
             checkpoint.optimizer = Some(optimizer::beside(&folder, &checkpoint, request)?);
         }
         checkpoint.remove_wrappers()?;
-        checkpoint.weights.mark_placeholders(&folder);
+        checkpoint.weights.mark_placeholders(Some(&folder));
         checkpoint.check_stated(request.stated)?;
         let config;
         (config, checkpoint.companions) = companions::find(&folder)?;
@@ -96,7 +97,8 @@ impl Checkpoint {
                 // Its tensors are global, and only the padding depends on the degrees.
                 Some(stated) if self.store == "torch_dist" => *found = stated,
                 Some(stated) if stated != *found => {
-                    return Err(err!(Usage, "--from-{axis} is {stated}, but the checkpoint has {axis} {found}").help("leave the option out"));
+                    return Err(err!(Usage, "--from-{axis} is {stated}, but the checkpoint has {axis} {found}")
+                        .help("leave the option out"));
                 }
                 _ => {}
             }
@@ -127,7 +129,8 @@ impl Checkpoint {
     }
 
     fn remove_wrappers(&mut self) -> Result<()> {
-        const ANYWHERE: [&str; 4] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"];
+        const ANYWHERE: [&str; 4] =
+            ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"];
         if self.weights.names().any(|name| ANYWHERE.iter().any(|mark| name.contains(mark))) {
             self.rename(&|name| name.split('.').filter(|part| !ANYWHERE.contains(part)).collect::<Vec<_>>().join("."))?;
         }
@@ -154,7 +157,10 @@ impl Checkpoint {
         }
         let worded = kinds.into_values().map(|(fault, names)| match names.len() {
             1 => fault.clone().about(names[0]),
-            n => fault.clone().about(names[0]).note(format!("so it is with {n} tensors: {}", text::list_folded(names, 4))),
+            n => fault
+                .clone()
+                .about(names[0])
+                .note(format!("so it is with {n} tensors: {}", text::list_folded(names, 4))),
         });
         worded.collect()
     }
@@ -166,10 +172,12 @@ fn one_step<'a>(steps: impl IntoIterator<Item = (&'a str, Option<u64>)>, field: 
     let Some((first, step)) = steps.next() else { return Ok(None) };
     match steps.find(|(_, other)| *other != step) {
         None => Ok(Some(step)),
-        Some((file, other)) => Err(err!(Checkpoint, "the files are from different steps: {field} is {step} in one and {other} in another")
-            .note(format!("step {step}: {first}"))
-            .note(format!("step {other}: {file}"))
-            .help("a save was interrupted or overwritten; use a checkpoint whose files are all from one step")),
+        Some((file, other)) => {
+            Err(err!(Checkpoint, "the files are from different steps: {field} is {step} in one and {other} in another")
+                .note(format!("step {step}: {first}"))
+                .note(format!("step {other}: {file}"))
+                .help("a save was interrupted or overwritten; use a checkpoint whose files are all from one step"))
+        }
     }
 }
 
@@ -178,6 +186,7 @@ fn missing_files(folder: &Location, names: impl IntoIterator<Item = String>) -> 
     if names.peek().is_none() {
         return Ok(());
     }
-    Err(err!(Checkpoint, "{folder} lacks {}", text::list(names, 6))
-        .help("every rank must save, not only rank 0; if each machine has its own disk, copy all their files into one folder"))
+    Err(err!(Checkpoint, "{folder} lacks {}", text::list(names, 6)).help(
+        "every rank must save, not only rank 0; if each machine has its own disk, copy all their files into one folder",
+    ))
 }

@@ -58,7 +58,12 @@ impl Optimizer {
             return Err(unusable("each rank's file lists its state by position, without names"));
         }
         let step = one_step(files.iter().map(|file| (file.name.as_str(), file.optimizer_step)), "Adam's step")?;
-        let mut optimizer = Self { kind, step, groups: files.first().map(|file| file.groups.clone()).unwrap_or_default(), ..Self::default() };
+        let mut optimizer = Self {
+            kind,
+            step,
+            groups: files.first().map(|file| file.groups.clone()).unwrap_or_default(),
+            ..Self::default()
+        };
         let entries = files.iter_mut().map(|file| (file.name.clone(), std::mem::take(&mut file.moments)));
         optimizer.moments.add_files(Rank::default(), entries.collect())?;
         Ok(optimizer)
@@ -83,10 +88,21 @@ impl Optimizer {
             let count = self.weights().count();
             match &self.groups[..] {
                 [group] if (group.members.len(), count) == (order.len(), order.len()) => {}
-                [_] => return Err(unusable(format!("it has {count} unnamed entries, and the model {} parameters", order.len()))),
-                groups => return Err(unusable(format!("it is stored by position in {} groups, whose members are not named", groups.len()))),
+                [_] => {
+                    return Err(unusable(format!(
+                        "it has {count} unnamed entries, and the model {} parameters",
+                        order.len()
+                    )));
+                }
+                groups => {
+                    return Err(unusable(format!(
+                        "it is stored by position in {} groups, whose members are not named",
+                        groups.len()
+                    )));
+                }
             }
-            let names: std::collections::HashMap<String, &str> = self.groups[0].members.iter().cloned().zip(order.iter().copied()).collect();
+            let names: std::collections::HashMap<String, &str> =
+                self.groups[0].members.iter().cloned().zip(order.iter().copied()).collect();
             self.rename(&|name| {
                 let (position, rest) = name.split_at(name.find('.').unwrap_or(name.len()));
                 format!("{}{rest}", names.get(position).unwrap_or(&position))
@@ -110,34 +126,46 @@ impl Optimizer {
     /// The name of the file in which mapc keeps one rank's moments.
     pub(super) fn file_name(rank: Rank, mesh: Mesh) -> String {
         let Rank { tp, pp, ep, vp } = rank;
-        if mesh == Mesh::WHOLE { "optimizer.safetensors".into() } else { format!("optimizer-tp{tp}-pp{pp}-ep{ep}-vp{vp}.safetensors") }
+        if mesh == Mesh::WHOLE {
+            "optimizer.safetensors".into()
+        } else {
+            format!("optimizer-tp{tp}-pp{pp}-ep{ep}-vp{vp}.safetensors")
+        }
     }
 }
 
 /// The optimizer's state in files of its own, in `folder` or in one below it.
 pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> Result<Optimizer> {
-    let about_optimizer = |place: &Location| Ok::<_, Error>(place.list()?.into_iter().filter(|entry| entry.name.contains("optim") && !entry.name.starts_with('.')));
+    let about_optimizer = |place: &Location| {
+        Ok::<_, Error>(
+            place.list()?.into_iter().filter(|entry| entry.name.contains("optim") && !entry.name.starts_with('.')),
+        )
+    };
     let below = about_optimizer(folder)?.filter(|entry| entry.is_folder).map(|entry| folder.join(&entry.name));
     for place in [folder.clone()].into_iter().chain(below) {
-        let names: Vec<String> = about_optimizer(&place)?.filter(|entry| !entry.is_folder).map(|entry| entry.name).collect();
+        let names: Vec<String> =
+            about_optimizer(&place)?.filter(|entry| !entry.is_folder).map(|entry| entry.name).collect();
         let (mut groups, mut kind) = (None, "torch");
         let files = if let Some(optimizer) = own(&place, &names, checkpoint.mesh, request)? {
             return Ok(optimizer);
         } else if let Some(index) = names.iter().find(|name| name.ends_with(".index.json")) {
             let index = folder::Index::read(&place, index)?;
             let name = index.metadata["param_groups"].as_str().unwrap_or("pytorch_optim_group.bin");
-            let file = TorchFile::open(request.inputs.open(&place.join_untrusted(name, &index.location)?)?, request.inputs)?;
+            let file =
+                TorchFile::open(request.inputs.open(&place.join_untrusted(name, &index.location)?)?, request.inputs)?;
             (groups, kind) = (Some(file.root().items().map(Group::read).collect()), "booster");
             index.files
         } else {
-            let names: Vec<&str> = names.iter().map(String::as_str).filter(|name| folder::has_weights_extension(name)).collect();
+            let names: Vec<&str> =
+                names.iter().map(String::as_str).filter(|name| folder::has_weights_extension(name)).collect();
             match (ranks::Series::find(&names).first(), &names[..]) {
                 (Some(series), _) => series.files(&place)?,
                 (None, [name]) => vec![place.join(name)],
                 _ => continue,
             }
         };
-        let mut optimizer = Optimizer::from_files(kind, &mut StateFile::read_all(&files, request, false)?, checkpoint.mesh)?;
+        let mut optimizer =
+            Optimizer::from_files(kind, &mut StateFile::read_all(&files, request, false)?, checkpoint.mesh)?;
         if !optimizer.moments.tensors.is_empty() {
             optimizer.groups = groups.unwrap_or(optimizer.groups);
             return Ok(optimizer);
@@ -158,7 +186,10 @@ fn own(folder: &Location, names: &[String], mesh: Mesh, request: Request) -> Res
         optimizer.groups = serde_json::from_str(field("groups")).unwrap_or_default();
         // DeepSpeed's layer files do not say which stage has them.
         let rank = Rank { tp, pp: if mesh.pp == 1 { 0 } else { pp }, ep, vp };
-        contents.tensors.into_iter().try_for_each(|(key, tensor)| optimizer.moments.insert(Slot::new(key, rank), tensor, name))?;
+        contents
+            .tensors
+            .into_iter()
+            .try_for_each(|(key, tensor)| optimizer.moments.insert(Slot::new(key, rank), tensor, name))?;
     }
     Ok((!optimizer.moments.tensors.is_empty()).then_some(optimizer))
 }

@@ -27,7 +27,8 @@ impl Series {
             let Some((before, number, after)) = split_at_rank(name) else { continue };
             all.entry((before, after)).or_default().insert(number, name.to_string());
         }
-        let series = all.into_iter().map(|((before, after), names)| Self { before: before.into(), after: after.into(), names });
+        let series =
+            all.into_iter().map(|((before, after), names)| Self { before: before.into(), after: after.into(), names });
         series.filter(|series| series.names.len() > 1 || series.is_meta() || series.before.contains("rank")).collect()
     }
 
@@ -44,11 +45,20 @@ impl Series {
     }
 
     pub fn files(&self, folder: &Location) -> Result<Vec<Location>> {
-        let stated = |mark: &str| self.pattern().split_once(mark)?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
-        let count = self.names.keys().last().map_or(0, |last| last + 1).max(stated("world_size_").or(stated("-of-")).or(stated("_of_")).unwrap_or(0));
+        let stated =
+            |mark: &str| self.pattern().split_once(mark)?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+        let count = self
+            .names
+            .keys()
+            .last()
+            .map_or(0, |last| last + 1)
+            .max(stated("world_size_").or(stated("-of-")).or(stated("_of_")).unwrap_or(0));
         let width = self.names.values().next().map_or(0, |name| name.len() - self.before.len() - self.after.len());
         let missing = (0..count.min(limits::RANKS as u32)).filter(|rank| !self.names.contains_key(rank));
-        missing_files(folder, missing.map(|rank| format!("{}{rank:0width$}{} (rank {rank})", self.before, self.after)))?;
+        missing_files(
+            folder,
+            missing.map(|rank| format!("{}{rank:0width$}{} (rank {rank})", self.before, self.after)),
+        )?;
         Ok(self.names.values().map(|name| folder.join(name)).collect())
     }
 
@@ -56,10 +66,13 @@ impl Series {
         let files = StateFile::read_all(&self.files(folder)?, request, true)?;
         let description = format!("{} ({})", self.pattern(), text::count(files.len(), "rank"));
         if files.iter().flat_map(|file| &file.weights).any(|(_, entry)| matches!(entry, Entry::Shard(_))) {
-            return state::combine("dtensor", format!("sharded tensors in {description}"), Mesh::WHOLE, files, |_| Rank::default());
+            return state::combine("dtensor", format!("sharded tensors in {description}"), Mesh::WHOLE, files, |_| {
+                Rank::default()
+            });
         }
         let (mesh, ranks) = arrange(&files, request.stated)?;
-        let mut checkpoint = state::combine(if self.is_meta() { "meta" } else { "ranks" }, description, mesh, files, |at| ranks[at])?;
+        let mut checkpoint =
+            state::combine(if self.is_meta() { "meta" } else { "ranks" }, description, mesh, files, |at| ranks[at])?;
         checkpoint.tp_is_open = !self.is_meta() && request.stated[0].is_none();
         Ok(checkpoint)
     }
@@ -82,13 +95,31 @@ fn split_at_rank(name: &str) -> Option<(&str, u32, &str)> {
 fn arrange(files: &[StateFile], [tp, pp, ep]: [Option<u32>; 3]) -> Result<(Mesh, Vec<Rank>)> {
     let (count, ep) = (files.len() as u32, ep.unwrap_or(1).max(1));
     let mut stages = IndexSet::new();
-    let mut stage_of = |file: &StateFile| stages.insert_full(file.weights.iter().map(|(name, _)| name.clone()).collect::<std::collections::BTreeSet<_>>()).0 as u32;
+    let mut stage_of = |file: &StateFile| {
+        stages
+            .insert_full(file.weights.iter().map(|(name, _)| name.clone()).collect::<std::collections::BTreeSet<_>>())
+            .0 as u32
+    };
     let mut stage: Vec<u32> = files.iter().map(&mut stage_of).collect();
     let found = stages.len() as u32;
-    if pp.is_none() && found > 1 && stages.iter().any(|names| names.is_subset(&stages[0]) && *names != stages[0] || stages[0].is_subset(names) && *names != stages[0]) {
-        let (odd, names) = stage.iter().position(|stage| *stage != 0).map_or((0, vec![]), |odd| (odd, stages[0].symmetric_difference(&stages[stage[odd] as usize]).collect()));
-        return Err(err!(Checkpoint, "{} and {} differ in having {}", files[0].name, files[odd].name, text::list_folded(names.into_iter().map(String::as_str), 4))
-            .help("one rank's save is incomplete; if they are pipeline stages, say so with --from-pp"));
+    if pp.is_none()
+        && found > 1
+        && stages.iter().any(|names| {
+            names.is_subset(&stages[0]) && *names != stages[0] || stages[0].is_subset(names) && *names != stages[0]
+        })
+    {
+        let (odd, names) = stage
+            .iter()
+            .position(|stage| *stage != 0)
+            .map_or((0, vec![]), |odd| (odd, stages[0].symmetric_difference(&stages[stage[odd] as usize]).collect()));
+        return Err(err!(
+            Checkpoint,
+            "{} and {} differ in having {}",
+            files[0].name,
+            files[odd].name,
+            text::list_folded(names.into_iter().map(String::as_str), 4)
+        )
+        .help("one rank's save is incomplete; if they are pipeline stages, say so with --from-pp"));
     }
     let pp = pp.unwrap_or(found).max(1);
     let mesh = Mesh { tp: tp.unwrap_or(count / pp / ep), pp, ep, vp: 1 };

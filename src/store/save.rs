@@ -19,9 +19,11 @@ use crate::{limits, text, threads};
 
 pub const FOLDER: &str = "mapc-parts";
 pub const PLAN: &str = "mapc.plan";
+/// Holds the id of the save that the model beside it was made from.
+pub const FINISHED: &str = ".mapc-finished";
 pub const VERSION: u32 = 1;
 /// What the ids begin with that are only counted, because the processes have no launcher in common.
-pub const COUNTED: &str = "unnamed-";
+const COUNTED: &str = "unnamed--";
 
 /// Which elements of its rank's tensor a process holds.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -77,8 +79,13 @@ pub struct Save {
 impl Save {
     /// The receipts in `folder` that are not among `self`'s yet.
     pub fn refresh(&mut self) -> Result<()> {
-        let names = self.folder.list_if_present()?.into_iter().filter_map(|entry| Some(entry.name.strip_suffix(".json")?.to_owned()));
-        let new: Vec<String> = names.filter(|stem| stem.starts_with("tp") && !self.receipts.contains_key(stem)).collect();
+        let names = self
+            .folder
+            .list_if_present()?
+            .into_iter()
+            .filter_map(|entry| Some(entry.name.strip_suffix(".json")?.to_owned()));
+        let new: Vec<String> =
+            names.filter(|stem| stem.starts_with("tp") && !self.receipts.contains_key(stem)).collect();
         let receipts = threads::map(&new, |stem| read_receipt(&self.folder.join(&format!("{stem}.json")), stem))?;
         self.receipts.extend(new.into_iter().zip(receipts));
         Ok(())
@@ -105,7 +112,8 @@ impl Save {
 
     /// The ranks that have not saved. `mesh` is used until a receipt tells.
     pub fn missing(&self, mesh: Mesh) -> Vec<String> {
-        let (mesh, shards) = self.receipts.values().next().map_or((mesh, 1), |receipt| (receipt.mesh, receipt.shard[1]));
+        let (mesh, shards) =
+            self.receipts.values().next().map_or((mesh, 1), |receipt| (receipt.mesh, receipt.shard[1]));
         let all = mesh.processes().flat_map(|rank| (0..shards).map(move |shard| (rank, shard)));
         let describe = |(rank, shard): (Rank, u32)| match (Mesh { vp: 1, ..mesh } == Mesh::WHOLE, shards) {
             (true, _) => format!("rank {shard}"),
@@ -117,10 +125,19 @@ impl Save {
 
     /// Says who is missing, and whether they left parts in `others`.
     pub fn incomplete(&self, kind: crate::ErrorKind, mesh: Mesh, others: &[Self]) -> Error {
-        let error = Error::new(kind, format!("the save in {} has no part from {}", self.folder, text::list(self.missing(mesh), 16)))
-            .help("every rank must call save, with the same path and save_id; see whether those ranks crashed or skipped it");
+        let error = Error::new(
+            kind,
+            format!("the save in {} has no part from {}", self.folder, text::list(self.missing(mesh), 16)),
+        )
+        .help(
+            "every rank must call save, with the same path and save_id; see whether those ranks crashed or skipped it",
+        );
         others.iter().filter(|other| other.folder.name() != self.folder.name()).fold(error, |error, other| {
-            let state = if other.missing(mesh).is_empty() { "is whole, and can be converted by that path" } else { "is stale and incomplete" };
+            let state = if other.missing(mesh).is_empty() {
+                "is whole, and can be converted by that path"
+            } else {
+                "is stale and incomplete"
+            };
             error.note(format!("another save, {}, {state}", other.folder))
         })
     }
@@ -128,17 +145,32 @@ impl Save {
     pub fn open(&self, request: Request) -> Result<Checkpoint> {
         let receipts: Vec<(&String, &Receipt)> = self.receipts.iter().collect();
         let first = receipts.first().ok_or_else(|| err!(Checkpoint, "{} has no parts", self.folder))?.1;
-        let identity = |receipt: &Receipt| (receipt.save_id.clone(), receipt.plan.clone(), receipt.mesh, receipt.shard[1]);
+        let identity =
+            |receipt: &Receipt| (receipt.save_id.clone(), receipt.plan.clone(), receipt.mesh, receipt.shard[1]);
         if let Some((stem, _)) = receipts.iter().find(|(_, receipt)| identity(receipt) != identity(first)) {
-            return Err(err!(Checkpoint, "the parts {} and {stem} in {} are from different saves or plans", receipts[0].0, self.folder)
-                .help("one is stale: save again on every rank, with one plan and a new save_id"));
+            return Err(err!(
+                Checkpoint,
+                "the parts {} and {stem} in {} are from different saves or plans",
+                receipts[0].0,
+                self.folder
+            )
+            .help("one is stale: save again on every rank, with one plan and a new save_id"));
         }
         let parts = threads::map(&receipts, |(stem, receipt)| self.read_part(stem, receipt, request))?;
         let mut shards = IndexMap::<(&Slot, &[u64]), Vec<(&str, Shard)>>::new();
         for ((stem, receipt), part) in receipts.iter().zip(parts) {
-            receipt.tensors.iter().zip(part).for_each(|(saved, shard)| shards.entry((&saved.slot, &saved.shape)).or_default().push((stem, shard)));
+            receipt
+                .tensors
+                .iter()
+                .zip(part)
+                .for_each(|(saved, shard)| shards.entry((&saved.slot, &saved.shape)).or_default().push((stem, shard)));
         }
-        let mut checkpoint = Checkpoint::new("save", format!("a trainer's save ({})", text::count(receipts.len(), "part")), first.mesh, Tensors::default());
+        let mut checkpoint = Checkpoint::new(
+            "save",
+            format!("a trainer's save ({})", text::count(receipts.len(), "part")),
+            first.mesh,
+            Tensors::default(),
+        );
         for ((slot, shape), shards) in shards {
             checkpoint.weights.join(slot.clone(), shards)?;
             let joined = &mut checkpoint.weights.tensors[slot];
@@ -159,16 +191,27 @@ impl Save {
         let blob = request.inputs.open(&self.folder.join(&format!("{stem}.safetensors")))?;
         let tensors: HashMap<_, _> = safetensors::read(&blob)?.tensors.into_iter().collect();
         let shards = receipt.tensors.iter().map(|saved| {
-            let held = tensors.get(&saved.key).ok_or_else(|| err!(Checkpoint, "{} lacks {}, which its receipt lists", blob.name(), saved.key))?;
+            let held = tensors
+                .get(&saved.key)
+                .ok_or_else(|| err!(Checkpoint, "{} lacks {}, which its receipt lists", blob.name(), saved.key))?;
             let start = held.view.pieces.first().map_or(0, |piece| piece.source.data.identity().1);
             let bytes = Slice::new(format!("{} ({})", blob.name(), saved.key), blob.clone(), start, held.bytes())?;
-            let held = Tensor::dense(Source::Stored(request.inputs.checked(Arc::new(bytes), saved.crc32), 0), held.dtype, held.shape());
+            let held = Tensor::dense(
+                Source::Stored(request.inputs.checked(Arc::new(bytes), saved.crc32), 0),
+                held.dtype,
+                held.shape(),
+            );
             let (shape, start) = match &saved.extent {
                 Extent::Whole => (saved.shape.clone(), vec![0; saved.shape.len()]),
                 Extent::Box(start) => (saved.shape.clone(), start.clone()),
                 Extent::Flat(start) => (vec![limits::elements(&saved.shape)?], vec![*start]),
             };
-            limits::elements(&shape).map(|_| Shard { dtype: held.dtype, shape, boxes: vec![(start, held)], position: None })
+            limits::elements(&shape).map(|_| Shard {
+                dtype: held.dtype,
+                shape,
+                boxes: vec![(start, held)],
+                position: None,
+            })
         });
         shards.collect()
     }
@@ -176,14 +219,24 @@ impl Save {
 
 fn read_receipt(location: &Location, expected_stem: &str) -> Result<Receipt> {
     let damaged = |cause: &dyn std::fmt::Display| err!(Checkpoint, "{location} is damaged: {cause}").help("save again");
-    let fields: serde_json::Value = serde_json::from_slice(&location.read(limits::CONFIG_BYTES)?).map_err(|error| damaged(&error))?;
+    let fields: serde_json::Value =
+        serde_json::from_slice(&location.read(limits::CONFIG_BYTES)?).map_err(|error| damaged(&error))?;
     if let Some(version) = fields["version"].as_u64().filter(|version| *version > VERSION.into()) {
-        return Err(err!(Checkpoint, "{location} is in version {version} of the save format, and this mapc reads up to {VERSION}").help("install a newer mapc"));
+        return Err(err!(
+            Checkpoint,
+            "{location} is in version {version} of the save format, and this mapc reads up to {VERSION}"
+        )
+        .help("install a newer mapc"));
     }
     let receipt: Receipt = serde_json::from_value(fields).map_err(|error| damaged(&error))?;
     let (mesh, [shard, shards]) = (receipt.mesh.checked()?, receipt.shard);
-    let is_possible = shard < shards && u64::from(shards) * mesh.processes().count() as u64 <= 16 * limits::RANKS && mesh.contains(receipt.rank);
-    if !is_possible || stem(receipt.rank, shard) != expected_stem || receipt.tensors.iter().any(|saved| !mesh.contains(saved.slot.rank)) {
+    let is_possible = shard < shards
+        && u64::from(shards) * mesh.processes().count() as u64 <= 16 * limits::RANKS
+        && mesh.contains(receipt.rank);
+    if !is_possible
+        || stem(receipt.rank, shard) != expected_stem
+        || receipt.tensors.iter().any(|saved| !mesh.contains(saved.slot.rank))
+    {
         return Err(damaged(&"it is another rank's, or of an impossible one"));
     }
     Ok(receipt)
@@ -193,9 +246,17 @@ fn read_receipt(location: &Location, expected_stem: &str) -> Result<Receipt> {
 pub fn open_if_present(folder: &Location, entries: &[Listed], request: Request) -> Result<Option<Checkpoint>> {
     let has = |name: &str| entries.iter().any(|entry| entry.name == name);
     let is_save = has(PLAN) && entries.iter().any(|entry| entry.name.ends_with("-shard0.json"));
-    let saves = if is_save { vec![Save::read(folder.clone())?] } else if has(FOLDER) { Save::all(folder)? } else { vec![] };
+    let saves = if is_save {
+        vec![Save::read(folder.clone())?]
+    } else if has(FOLDER) {
+        Save::all(folder)?
+    } else {
+        vec![]
+    };
     match saves.last() {
-        Some(save) if !save.missing(Mesh::WHOLE).is_empty() => Err(save.incomplete(crate::ErrorKind::Checkpoint, Mesh::WHOLE, &saves)),
+        Some(save) if !save.missing(Mesh::WHOLE).is_empty() => {
+            Err(save.incomplete(crate::ErrorKind::Checkpoint, Mesh::WHOLE, &saves))
+        }
         latest => latest.map(|save| save.open(request)).transpose(),
     }
 }

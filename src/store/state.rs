@@ -18,7 +18,10 @@ const USUAL_KEYS: [&str; 9] =
 /// Whether a key holds a trainer's state, and so no weights.
 fn is_training_state(key: &str) -> bool {
     let key = key.to_lowercase();
-    !key.contains('.') && ["optim", "rng", "scheduler", "scaler", "dataloader", "callbacks", "loops"].iter().any(|word| key.contains(word))
+    !key.contains('.')
+        && ["optim", "rng", "scheduler", "scaler", "dataloader", "callbacks", "loops"]
+            .iter()
+            .any(|word| key.contains(word))
 }
 
 pub struct Selection {
@@ -32,7 +35,10 @@ pub fn select(paths: &[&[String]], wanted: Option<&str>) -> Result<Selection> {
     let mut kept: Vec<usize> = (0..paths.len()).collect();
     if let Some(wanted) = wanted {
         let prefix = if wanted == "." { String::new() } else { format!("{wanted}.") };
-        let weights: Vec<_> = kept.into_iter().filter_map(|at| Some((at, paths[at].join(".").strip_prefix(&prefix)?.to_owned()))).collect();
+        let weights: Vec<_> = kept
+            .into_iter()
+            .filter_map(|at| Some((at, paths[at].join(".").strip_prefix(&prefix)?.to_owned())))
+            .collect();
         if weights.is_empty() {
             let keys: IndexSet<&str> = paths.iter().filter_map(|path| path.first()?.split('.').next()).collect();
             return Err(err!(Usage, "no tensor is under `{wanted}`").help(text::suggest(wanted, keys)));
@@ -41,8 +47,11 @@ pub fn select(paths: &[&[String]], wanted: Option<&str>) -> Result<Selection> {
     }
     let (mut depth, mut warning) = (0, None);
     loop {
-        kept.retain(|&at| paths[at].len() > depth && (paths[at].len() == depth + 1 || !is_training_state(&paths[at][depth])));
-        let nested: IndexSet<&str> = kept.iter().filter(|&&at| paths[at].len() > depth + 1).map(|&at| paths[at][depth].as_str()).collect();
+        kept.retain(|&at| {
+            paths[at].len() > depth && (paths[at].len() == depth + 1 || !is_training_state(&paths[at][depth]))
+        });
+        let nested: IndexSet<&str> =
+            kept.iter().filter(|&&at| paths[at].len() > depth + 1).map(|&at| paths[at][depth].as_str()).collect();
         let usual: Vec<&str> = nested.iter().copied().filter(|key| USUAL_KEYS.contains(key)).collect();
         let mut here = kept.iter().filter(|&&at| paths[at].len() == depth + 1).map(|&at| paths[at][depth].as_str());
         let is_state_dict = here.any(|name| name.contains('.') || ["weight", "bias"].contains(&name));
@@ -51,8 +60,9 @@ pub fn select(paths: &[&[String]], wanted: Option<&str>) -> Result<Selection> {
             [key] => key,
             [] if nested.len() == 1 && kept.iter().all(|&at| paths[at].len() > depth + 1) => nested[0],
             _ => {
-                return Err(err!(Usage, "there are several sets of tensors, under {}", text::list(&nested, 8))
-                    .help(format!("say which holds the weights, as in --select {}; `--select .` takes all", nested[0])));
+                return Err(err!(Usage, "there are several sets of tensors, under {}", text::list(&nested, 8)).help(
+                    format!("say which holds the weights, as in --select {}; `--select .` takes all", nested[0]),
+                ));
             }
         };
         let others: Vec<&str> = nested.iter().copied().filter(|other| *other != key).collect();
@@ -104,7 +114,11 @@ impl StateFile {
         if with_weights {
             let paths: Vec<&[String]> = found.iter().map(|(path, _)| path.as_slice()).collect();
             let selection = select(&paths, request.select).map_err(|error| error.context(location))?;
-            state.weights = selection.weights.into_iter().map(|(at, name)| Ok((name, file.entry(found[at].1)?))).collect::<Result<_>>()?;
+            state.weights = selection
+                .weights
+                .into_iter()
+                .map(|(at, name)| Ok((name, file.entry(found[at].1)?)))
+                .collect::<Result<_>>()?;
             state.warning = selection.warning;
         }
         for (path, tensor) in found.iter().filter(|_| request.optimizer) {
@@ -112,7 +126,11 @@ impl StateFile {
             if state.moments.is_empty() {
                 let follow = |keys: &[String]| keys.iter().fold(root, |value, key| child(value, key));
                 state.optimizer_step = file.counter(follow(&path[..path.len() - 1]).get("step"))?;
-                state.groups = follow(&path[..path.len().saturating_sub(3)]).get("param_groups").items().map(Group::read).collect();
+                state.groups = follow(&path[..path.len().saturating_sub(3)])
+                    .get("param_groups")
+                    .items()
+                    .map(Group::read)
+                    .collect();
             }
             state.moments.push((name, file.entry(*tensor)?));
         }
@@ -126,7 +144,13 @@ pub fn child<'a>(value: Ref<'a>, key: &str) -> Ref<'a> {
 }
 
 /// A checkpoint from `files`, each of which belongs to the rank that `rank_of` its position gives.
-pub fn combine(store: &'static str, description: String, mesh: Mesh, mut files: Vec<StateFile>, rank_of: impl Fn(usize) -> Rank) -> Result<Checkpoint> {
+pub fn combine(
+    store: &'static str,
+    description: String,
+    mesh: Mesh,
+    mut files: Vec<StateFile>,
+    rank_of: impl Fn(usize) -> Rank,
+) -> Result<Checkpoint> {
     let mut checkpoint = Checkpoint::new(store, description, mesh.checked()?, Tensors::default());
     checkpoint.step = one_step(files.iter().map(|file| (file.name.as_str(), file.step)), "the step")?;
     checkpoint.warnings.extend(files.iter_mut().find_map(|file| file.warning.take()));
@@ -134,7 +158,10 @@ pub fn combine(store: &'static str, description: String, mesh: Mesh, mut files: 
         checkpoint.optimizer = Some(Optimizer::from_files("torch", &mut files, mesh)?);
     }
     let mut by_rank = std::collections::BTreeMap::<Rank, Vec<_>>::new();
-    files.into_iter().enumerate().for_each(|(at, file)| by_rank.entry(rank_of(at)).or_default().push((file.name, file.weights)));
+    files
+        .into_iter()
+        .enumerate()
+        .for_each(|(at, file)| by_rank.entry(rank_of(at)).or_default().push((file.name, file.weights)));
     by_rank.into_iter().try_for_each(|(rank, files)| checkpoint.weights.add_files(rank, files))?;
     Ok(checkpoint)
 }

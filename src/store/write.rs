@@ -56,7 +56,9 @@ impl Container {
     pub fn file(self, name: String, tensors: Vec<(String, Stored)>) -> Result<OutputFile> {
         Ok(match self {
             Self::Safetensors => OutputFile { name, parts: safetensors::write(tensors, &[])? },
-            Self::Torch => OutputFile::torch(name, &Py::dict(tensors.into_iter().map(|(key, tensor)| (key, Py::Tensor(tensor))))),
+            Self::Torch => {
+                OutputFile::torch(name, &Py::dict(tensors.into_iter().map(|(key, tensor)| (key, Py::Tensor(tensor)))))
+            }
         })
     }
 }
@@ -74,7 +76,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    const NAMES: [&str; 9] = ["safetensors", "torch", "dcp", "hf", "ranks", "deepspeed", "megatron", "torch_dist", "meta"];
+    const NAMES: [&str; 9] =
+        ["safetensors", "torch", "dcp", "hf", "ranks", "deepspeed", "megatron", "torch_dist", "meta"];
 
     /// From the store that the map names, and the one that `--format` asks for instead.
     pub fn choose(usual: Option<&str>, format: Option<&str>, mesh: Mesh) -> Result<Self> {
@@ -88,7 +91,9 @@ impl Kind {
             (_, "dcp") => Self::Dcp,
             (_, "deepspeed") => Self::DeepSpeed,
             (_, "meta") => Self::Meta,
-            (_, other) => return Err(err!(Usage, "there is no format `{other}`").help(text::suggest(other, Self::NAMES))),
+            (_, other) => {
+                return Err(err!(Usage, "there is no format `{other}`").help(text::suggest(other, Self::NAMES)));
+            }
         })
     }
 
@@ -122,11 +127,14 @@ impl Kind {
             _ => content.mesh == Mesh::WHOLE,
         };
         if !can_hold {
-            return Err(err!(Usage, "{} cannot hold {}", self.describe(), content.mesh).help("leave out those degrees, or --format"));
+            return Err(err!(Usage, "{} cannot hold {}", self.describe(), content.mesh)
+                .help("leave out those degrees, or --format"));
         }
         let mut files = Vec::new();
         files.extend(content.config.is_object().then(|| OutputFile::json("config.json", &content.config)));
-        files.extend((self == Self::Meta && content.args.is_object()).then(|| OutputFile::json("params.json", &content.args)));
+        files.extend(
+            (self == Self::Meta && content.args.is_object()).then(|| OutputFile::json("params.json", &content.args)),
+        );
         if let Some(optimizer) = content.optimizer.as_ref().filter(|_| self != Self::Dcp) {
             files.extend(optimizer_files(optimizer, content.mesh)?);
         }
@@ -147,8 +155,13 @@ impl Kind {
 fn optimizer_files(optimizer: &Optimizer, mesh: Mesh) -> Result<Vec<OutputFile>> {
     let mut metadata = vec![("groups", serde_json::json!(optimizer.groups).to_string())];
     metadata.extend(optimizer.step.map(|step| ("step", step.to_string())));
-    let ranks = by_rank(optimizer.moments.tensors.iter().map(|(slot, moment)| (slot.clone(), moment.clone()))).into_iter();
-    ranks.map(|(rank, moments)| Ok(OutputFile { name: Optimizer::file_name(rank, mesh), parts: safetensors::write(moments, &metadata)? })).collect()
+    let ranks =
+        by_rank(optimizer.moments.tensors.iter().map(|(slot, moment)| (slot.clone(), moment.clone()))).into_iter();
+    ranks
+        .map(|(rank, moments)| {
+            Ok(OutputFile { name: Optimizer::file_name(rank, mesh), parts: safetensors::write(moments, &metadata)? })
+        })
+        .collect()
 }
 
 fn by_rank<T>(items: impl IntoIterator<Item = (Slot, T)>) -> BTreeMap<Rank, Vec<(String, T)>> {
@@ -179,7 +192,12 @@ impl Content {
     }
 
     pub fn objects_of(&self, rank: Rank, kind: Object) -> impl Iterator<Item = &str> {
-        self.objects.get(&rank).into_iter().flatten().filter(move |(_, object)| *object == kind).map(|(name, _)| name.as_str())
+        self.objects
+            .get(&rank)
+            .into_iter()
+            .flatten()
+            .filter(move |(_, object)| *object == kind)
+            .map(|(name, _)| name.as_str())
     }
 
     pub fn state_dict(&self, rank: Rank) -> Vec<(String, Py)> {

@@ -43,16 +43,46 @@ pub struct Statement {
 
 #[derive(Debug)]
 pub enum Kind {
-    Let { name: Name, parameters: Vec<String>, value: Expr },
-    Option { name: Name, default: Expr },
-    Op { name: Name, parameters: Vec<String>, ops: Vec<Op> },
-    Alias { name: Name, pattern: Pattern },
-    Part { name: Name, body: Vec<Statement> },
+    Let {
+        name: Name,
+        parameters: Vec<String>,
+        value: Expr,
+    },
+    Option {
+        name: Name,
+        default: Expr,
+    },
+    Op {
+        name: Name,
+        parameters: Vec<String>,
+        ops: Vec<Op>,
+    },
+    Alias {
+        name: Name,
+        pattern: Pattern,
+    },
+    Part {
+        name: Name,
+        body: Vec<Statement>,
+    },
     Use(Name),
-    If { condition: Expr, then: Vec<Statement>, otherwise: Vec<Statement> },
-    Choose { name: Name, variants: Vec<Variant> },
-    OnStage { end: StageEnd, body: Vec<Statement> },
-    Require { condition: Expr, message: Expr },
+    If {
+        condition: Expr,
+        then: Vec<Statement>,
+        otherwise: Vec<Statement>,
+    },
+    Choose {
+        name: Name,
+        variants: Vec<Variant>,
+    },
+    OnStage {
+        end: StageEnd,
+        body: Vec<Statement>,
+    },
+    Require {
+        condition: Expr,
+        message: Expr,
+    },
     Warn(Expr),
     Recognise(Expr),
     Evidence(Expr),
@@ -60,13 +90,36 @@ pub enum Kind {
     Stages(Vec<Argument>),
     CopyTies,
     Empty(Pattern),
-    Link { config: String, args: String },
-    Assign { record: Record, field: String, value: Expr },
+    Link {
+        config: String,
+        args: String,
+    },
+    Assign {
+        record: Record,
+        field: String,
+        value: Expr,
+    },
     /// A shared prefix, and operations that come before those of every rule in it.
-    Block { left: Pattern, right: Option<Pattern>, ops: Vec<Op>, body: Vec<Statement> },
-    Rule { left: Pattern, right: Option<Pattern>, ops: Vec<Op> },
-    Tensor { pattern: Pattern, shape: Vec<Expr>, rotary: Option<Expr> },
-    Tie { pattern: Pattern, owner: Pattern },
+    Block {
+        left: Pattern,
+        right: Option<Pattern>,
+        ops: Vec<Op>,
+        body: Vec<Statement>,
+    },
+    Rule {
+        left: Pattern,
+        right: Option<Pattern>,
+        ops: Vec<Op>,
+    },
+    Tensor {
+        pattern: Pattern,
+        shape: Vec<Expr>,
+        rotary: Option<Expr>,
+    },
+    Tie {
+        pattern: Pattern,
+        owner: Pattern,
+    },
 }
 
 impl Statement {
@@ -112,10 +165,22 @@ pub enum Part {
     Alias(Name),
     Rest,
     Tuple(Vec<String>),
-    Range { capture: String, start: Expr, end: Expr },
-    Words { capture: String, words: Vec<String> },
+    Range {
+        capture: String,
+        start: Expr,
+        end: Expr,
+    },
+    Words {
+        capture: String,
+        words: Vec<String>,
+    },
     AnyWord(String),
-    Placed { capture: String, offset: Option<Expr>, local: bool, axis: Name },
+    Placed {
+        capture: String,
+        offset: Option<Expr>,
+        local: bool,
+        axis: Name,
+    },
     /// A capture, a capture plus a number, or a value: it depends on what is defined.
     Braces(Expr),
 }
@@ -150,7 +215,12 @@ pub enum ExprKind {
     /// Pieces of a string, to be printed and joined.
     Text(Vec<Expr>),
     List(Vec<Expr>),
-    Comprehension { item: Expr, variable: String, start: Expr, end: Expr },
+    Comprehension {
+        item: Expr,
+        variable: String,
+        start: Expr,
+        end: Expr,
+    },
     Table(Vec<(String, Expr)>),
     Field(Expr, String),
     Index(Expr, Expr),
@@ -158,7 +228,11 @@ pub enum ExprKind {
     Not(Expr),
     Negate(Expr),
     Binary(Expr, String, Expr),
-    Conditional { then: Expr, condition: Expr, otherwise: Expr },
+    Conditional {
+        then: Expr,
+        condition: Expr,
+        otherwise: Expr,
+    },
 }
 
 impl Expr {

@@ -42,7 +42,11 @@ pub(super) fn expr(node: Node) -> Result<Expr> {
             let first = expr(parts.take_one()?)?;
             parts.try_fold(first, |of, next| -> Result<Expr> {
                 let is_field = next.rule() == Rule::ident;
-                Ok(made(if is_field { ExprKind::Field(of, next.text().into()) } else { ExprKind::Index(of, expr(next)?) }))
+                Ok(made(if is_field {
+                    ExprKind::Field(of, next.text().into())
+                } else {
+                    ExprKind::Index(of, expr(next)?)
+                }))
             })?
         }
         Rule::integer | Rule::float => made(ExprKind::Literal(number(&node)?)),
@@ -123,7 +127,9 @@ fn part(node: Node) -> Result<Part> {
         Rule::rest => Part::Rest,
         Rule::braces => part(parts.take_one()?)?,
         Rule::tuple => Part::Tuple(parts.map(|member| member.text().into()).collect()),
-        Rule::range => Part::Range { capture: capture()?, start: expr(parts.take_one()?)?, end: expr(parts.take_one()?)? },
+        Rule::range => {
+            Part::Range { capture: capture()?, start: expr(parts.take_one()?)?, end: expr(parts.take_one()?)? }
+        }
         Rule::words => Part::Words { capture: capture()?, words: parts.map(|word| word.text().into()).collect() },
         Rule::any_word => Part::AnyWord(capture()?),
         Rule::placed => Part::Placed {

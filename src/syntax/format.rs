@@ -33,7 +33,12 @@ pub fn format(file: &Arc<SourceFile>) -> Result<String> {
         let spaced = respace(code.trim_start());
         let cut = start.and_then(|_| alignment_point(&spaced)).unwrap_or(spaced.len());
         let (head, tail) = (spaced[..cut].to_owned(), spaced[cut..].trim_start().to_owned());
-        let row = Row { depth: depth + usize::from(start.is_none()), head, tail, comment: physical[code.len()..].trim().into() };
+        let row = Row {
+            depth: depth + usize::from(start.is_none()),
+            head,
+            tail,
+            comment: physical[code.len()..].trim().into(),
+        };
         if !row.is_blank() || rows.last().is_some_and(|last| !last.is_blank()) {
             rows.push(row);
         }

@@ -95,7 +95,8 @@ fn logical_lines(file: &Arc<SourceFile>) -> Result<Vec<(usize, Span)>> {
                 return Err(err!(Map, "brackets are nested more than {} deep", limits::NESTING).at(&span, ""));
             }
         }
-        operators += code.split(|c: char| !c.is_alphabetic()).filter(|w| ["or", "and", "not", "else"].contains(w)).count();
+        operators +=
+            code.split(|c: char| !c.is_alphabetic()).filter(|w| ["or", "and", "not", "else"].contains(w)).count();
         if operators > LINE_TOKENS {
             return Err(err!(Map, "this line has more than {LINE_TOKENS} operators").at(&span, "").help("use `let`"));
         }

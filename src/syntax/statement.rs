@@ -106,11 +106,13 @@ impl Builder {
                 pattern: parts.next().map_or(Ok(Pattern { parts: vec![], span: node.span() }), pattern)?,
             },
             Rule::part_def => {
- let context = parts.take_if(Rule::of_layout).map_or(context, |_| Rule::layout_line);
- Kind::Part { name: parts.take_one()?.name(), body: self.block(line, context)? }
-}
+                let context = parts.take_if(Rule::of_layout).map_or(context, |_| Rule::layout_line);
+                Kind::Part { name: parts.take_one()?.name(), body: self.block(line, context)? }
+            }
             Rule::use_part => Kind::Use(next()?.name()),
-            Rule::if_head => Kind::If { condition: expr(next()?)?, then: self.block(line, context)?, otherwise: vec![] },
+            Rule::if_head => {
+                Kind::If { condition: expr(next()?)?, then: self.block(line, context)?, otherwise: vec![] }
+            }
             Rule::choose => Kind::Choose { name: next()?.name(), variants: self.variants(parts, line)? },
             Rule::stage_head => Kind::OnStage {
                 end: if next()?.text() == "first" { StageEnd::First } else { StageEnd::Last },
@@ -164,7 +166,9 @@ impl Builder {
         let name = pattern(parts.take_one()?)?;
         Ok(match parts.next() {
             None => Kind::Block { left: name, right: None, ops: vec![], body: self.block(line, Rule::layout_line)? },
-            Some(tie) if tie.rule() == Rule::tie => Kind::Tie { pattern: name, owner: pattern(tie.children().take_one()?)? },
+            Some(tie) if tie.rule() == Rule::tie => {
+                Kind::Tie { pattern: name, owner: pattern(tie.children().take_one()?)? }
+            }
             Some(shape) => Kind::Tensor {
                 pattern: name,
                 shape: shape.children().map(expr).collect::<Result<_>>()?,

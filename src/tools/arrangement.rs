@@ -34,7 +34,9 @@ impl Shuffle {
     /// Where the result's `index` comes from, on an axis of `length`.
     fn source(&self, index: usize, length: usize) -> usize {
         match *self {
-            Self::Swap([_, b, c, d]) => index / (b * c * d) * (b * c * d) + (index / d % b * c + index / (d * b) % c) * d + index % d,
+            Self::Swap([_, b, c, d]) => {
+                index / (b * c * d) * (b * c * d) + (index / d % b * c + index / (d * b) % c) * d + index % d
+            }
             Self::Blocks { groups, ref order } => {
                 let (group, block) = (length / groups, length / groups / order.len());
                 index / group * group + order[index % group / block] * block + index % block
@@ -71,7 +73,9 @@ impl Change {
             Self::Transpose(0, 1) => "transpose(0, 1)".into(),
             Self::Transpose(a, b) => format!("transpose({a}, {b})"),
             Self::Reshape { from, to } => format!("reshape({to:?}, from={from:?})"),
-            Self::Resize { dim, from, to } if from > to => format!("trim(dim={dim}, to={}, from={from})", name("vocab", *to)),
+            Self::Resize { dim, from, to } if from > to => {
+                format!("trim(dim={dim}, to={}, from={from})", name("vocab", *to))
+            }
             Self::Resize { dim, from, to } => format!("pad(dim={dim}, to={to}, from={})", name("vocab", *from)),
             Self::Shuffle { dim, axes, shuffle: Shuffle::Swap([a, b, c, d]) } => {
                 let heads = (*a > 1).then(|| format!("h={}, ", name("head", *a as u64))).unwrap_or_default();
@@ -88,7 +92,9 @@ impl Change {
                 };
                 format!("rearrange(\"{before}({from}){after} -> {before}({to}){after}\", {sizes})")
             }
-            Self::Shuffle { dim, shuffle: Shuffle::Blocks { groups: 1, order }, .. } => format!("reorder(dim={dim}, order={order:?})"),
+            Self::Shuffle { dim, shuffle: Shuffle::Blocks { groups: 1, order }, .. } => {
+                format!("reorder(dim={dim}, order={order:?})")
+            }
             Self::Shuffle { dim, shuffle: Shuffle::Blocks { groups, order }, .. } => {
                 format!("reorder(dim={dim}, order={order:?}, groups={})", name("head", *groups as u64))
             }
@@ -134,11 +140,33 @@ pub fn run_rule(rule: &str, mesh: Mesh, inputs: &[(Slot, Stored)]) -> Option<Vec
     let map = Map::parse(&format!("source -> target:\n  {rule}\n")).ok()?;
     let listing = Listing::new(mesh, inputs.iter().map(|(slot, tensor)| (slot, tensor.shape())));
     let facts = Facts { degrees: mesh, reading: true, ..Facts::default() };
-    let circuit = compile::unchecked(&map.program().ok()?, facts, &listing, Hand::Left, Mesh::WHOLE, &Leftovers::default()).ok()?.checked().ok()?.circuit;
-    let by_slot: std::collections::HashMap<&Slot, &Stored> = inputs.iter().map(|(slot, tensor)| (slot, tensor)).collect();
-    let lowering = circuit.lower(circuit.inputs.tensors.iter().map(|(slot, _)| by_slot.get(slot).copied().cloned()).collect(), Role::Weights, None).ok()?;
-    let copies_agree = lowering.comparisons.iter().take(8).all(|pair| sampled_similarity(&pair.tensors[0], &pair.tensors[1]).is_ok_and(|score| score == 1.0));
-    circuit.outputs.tensors.into_iter().zip(lowering.outputs).map(|((slot, _), tensor)| Some((slot, tensor.filter(|_| copies_agree)?))).collect()
+    let circuit =
+        compile::unchecked(&map.program().ok()?, facts, &listing, Hand::Left, Mesh::WHOLE, &Leftovers::default())
+            .ok()?
+            .checked()
+            .ok()?
+            .circuit;
+    let by_slot: std::collections::HashMap<&Slot, &Stored> =
+        inputs.iter().map(|(slot, tensor)| (slot, tensor)).collect();
+    let lowering = circuit
+        .lower(
+            circuit.inputs.tensors.iter().map(|(slot, _)| by_slot.get(slot).copied().cloned()).collect(),
+            Role::Weights,
+            None,
+        )
+        .ok()?;
+    let copies_agree = lowering
+        .comparisons
+        .iter()
+        .take(8)
+        .all(|pair| sampled_similarity(&pair.tensors[0], &pair.tensors[1]).is_ok_and(|score| score == 1.0));
+    circuit
+        .outputs
+        .tensors
+        .into_iter()
+        .zip(lowering.outputs)
+        .map(|((slot, _), tensor)| Some((slot, tensor.filter(|_| copies_agree)?)))
+        .collect()
 }
 
 /// The repair that makes `a` most like `b`, and the similarity that it reaches. Without `shuffles`, only shapes are mended.
@@ -163,7 +191,8 @@ pub fn find(a: &Stored, b: &Stored, shuffles: bool) -> Result<Option<(Repair, f6
         for (_, repair, tensor) in &shaped {
             for dim in (0..b.shape().len()).filter(|&dim| (2..=LONGEST_AXIS).contains(&b.shape()[dim])) {
                 let Some(shuffle) = best_shuffle(&Signatures::read(tensor, &b, dim)?) else { continue };
-                let longer = Repair([&repair.0[..], &[Change::Shuffle { dim, axes: b.shape().len(), shuffle }]].concat());
+                let longer =
+                    Repair([&repair.0[..], &[Change::Shuffle { dim, axes: b.shape().len(), shuffle }]].concat());
                 if let Some(repaired) = longer.apply(&a) {
                     offer(longer, sampled_similarity(&repaired, &b)?);
                 }
@@ -178,7 +207,9 @@ fn reshapings(from: &[u64], to: &[u64]) -> Vec<Repair> {
     let resized = |from: &[u64]| match (0..from.len()).filter(|&dim| from[dim] != to[dim]).collect::<Vec<_>>()[..] {
         [] => Some(vec![]),
         // A much shorter axis is a part of a tensor, and not one that lacks padding.
-        [dim] if 2 * from[dim] > to[dim] || to[dim] - from[dim] < 1024 && dim == 0 => Some(vec![Change::Resize { dim, from: from[dim], to: to[dim] }]),
+        [dim] if 2 * from[dim] > to[dim] || to[dim] - from[dim] < 1024 && dim == 0 => {
+            Some(vec![Change::Resize { dim, from: from[dim], to: to[dim] }])
+        }
         _ => None,
     };
     let mut all = Vec::new();
@@ -215,8 +246,11 @@ impl Signatures {
             room /= *size;
         }
         let read = |tensor: &Stored| {
-            let bytes = runtime::read(&tensor.with_view(tensor.view.clone().permute(&order).window(&vec![0; axes], &window)))?;
-            Ok::<Vec<f32>, crate::Error>(runtime::cpu::numbers(&bytes, tensor.dtype).map(|value| value as f32).collect())
+            let bytes =
+                runtime::read(&tensor.with_view(tensor.view.clone().permute(&order).window(&vec![0; axes], &window)))?;
+            Ok::<Vec<f32>, crate::Error>(
+                runtime::cpu::numbers(&bytes, tensor.dtype).map(|value| value as f32).collect(),
+            )
         };
         let (values, length) = ([read(a)?, read(b)?], window[0] as usize);
         Ok(Self { width: values[0].len() / length, values, length })
@@ -224,13 +258,16 @@ impl Signatures {
 
     /// How well indices of the first tensor match indices of the second.
     fn score(&self, pairs: impl Iterator<Item = (usize, usize)>) -> f64 {
-        let line = |tensor: usize, index: usize| self.values[tensor][index * self.width..][..self.width].iter().map(|&value| f64::from(value));
+        let line = |tensor: usize, index: usize| {
+            self.values[tensor][index * self.width..][..self.width].iter().map(|&value| f64::from(value))
+        };
         similarity(pairs.flat_map(|(from, to)| line(0, from).zip(line(1, to))))
     }
 
     fn score_shuffle(&self, shuffle: &Shuffle, samples: usize) -> f64 {
         let mut random = fastrand::Rng::with_seed(0);
-        let indices = (0..samples.min(self.length)).map(|index| if samples < self.length { random.usize(..self.length) } else { index });
+        let indices = (0..samples.min(self.length))
+            .map(|index| if samples < self.length { random.usize(..self.length) } else { index });
         self.score(indices.map(|index| (shuffle.source(index, self.length), index)))
     }
 
@@ -238,10 +275,17 @@ impl Signatures {
     fn match_blocks(&self, groups: usize, count: usize) -> Option<Shuffle> {
         let block = self.length / groups / count;
         let offsets = || (0..block).step_by(block.div_ceil(4 + 64 / self.width.max(1)));
-        let score = |from: usize, to: usize| self.score(offsets().map(|offset| (from * block + offset, to * block + offset)));
-        let best = |to: usize| (0..count).map(|from| (score(from, to), from)).max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score > RELATED);
+        let score =
+            |from: usize, to: usize| self.score(offsets().map(|offset| (from * block + offset, to * block + offset)));
+        let best = |to: usize| {
+            (0..count)
+                .map(|from| (score(from, to), from))
+                .max_by(|a, b| a.0.total_cmp(&b.0))
+                .filter(|(score, _)| *score > RELATED)
+        };
         let order: Vec<usize> = (0..count).map(|to| Some(best(to)?.1)).collect::<Option<_>>()?;
-        (!order.is_sorted() && (0..count).all(|block| order.contains(&block))).then_some(Shuffle::Blocks { groups, order })
+        (!order.is_sorted() && (0..count).all(|block| order.contains(&block)))
+            .then_some(Shuffle::Blocks { groups, order })
     }
 }
 
@@ -258,7 +302,12 @@ fn best_shuffle(signatures: &Signatures) -> Option<Shuffle> {
     for a in divisors(n) {
         for d in divisors(n / a) {
             let middle = n / a / d;
-            all.extend(divisors(middle).into_iter().filter(|b| (2..middle).contains(b)).map(|b| Shuffle::Swap([a, b, middle / b, d])));
+            all.extend(
+                divisors(middle)
+                    .into_iter()
+                    .filter(|b| (2..middle).contains(b))
+                    .map(|b| Shuffle::Swap([a, b, middle / b, d])),
+            );
         }
     }
     for groups in divisors(n).into_iter().take_while(|groups| *groups <= 512) {
@@ -269,8 +318,12 @@ fn best_shuffle(signatures: &Signatures) -> Option<Shuffle> {
             all.extend([false, true].into_iter().filter(|_| groups > 1 && count > 3).map(ungroup));
         }
     }
-    let mut scored: Vec<(f64, Shuffle)> = all.into_iter().map(|shuffle| (signatures.score_shuffle(&shuffle, 32 + 256 / signatures.width.max(1)), shuffle)).collect();
+    let mut scored: Vec<(f64, Shuffle)> = all
+        .into_iter()
+        .map(|shuffle| (signatures.score_shuffle(&shuffle, 32 + 256 / signatures.width.max(1)), shuffle))
+        .collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let finalists = scored.into_iter().take(16).map(|(_, shuffle)| (signatures.score_shuffle(&shuffle, 1 << 14), shuffle));
+    let finalists =
+        scored.into_iter().take(16).map(|(_, shuffle)| (signatures.score_shuffle(&shuffle, 1 << 14), shuffle));
     finalists.min_by(|a, b| b.0.total_cmp(&a.0)).filter(|(score, _)| *score >= RELATED).map(|(_, shuffle)| shuffle)
 }

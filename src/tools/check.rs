@@ -42,14 +42,20 @@ impl Findings {
 impl fmt::Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let faults = if self.faults.is_empty() { "no faults".into() } else { text::count(self.faults.len(), "fault") };
-        let warnings = if self.warnings.is_empty() { String::new() } else { format!(", {}", text::count(self.warnings.len(), "warning")) };
+        let warnings = if self.warnings.is_empty() {
+            String::new()
+        } else {
+            format!(", {}", text::count(self.warnings.len(), "warning"))
+        };
         write!(f, "{}: {faults}{warnings}", crate::error::printable(&self.subject))
     }
 }
 
 pub fn check(path: &Path, options: &Options) -> Result<Findings> {
     let mut findings = Findings { subject: path.display().to_string(), ..Findings::default() };
-    let Some(mut input) = findings.absorb(Input::open_as_it_is(path, options, Inputs::default()))? else { return Ok(findings) };
+    let Some(mut input) = findings.absorb(Input::open_as_it_is(path, options, Inputs::default()))? else {
+        return Ok(findings);
+    };
     let plan = findings.absorb(input.saved_plan())?.flatten();
     let checkpoint = &input.checkpoint;
     findings.warnings.extend(checkpoint.warnings.clone());
@@ -59,20 +65,28 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
     let mut equalities: Vec<Equality> = Equality::of_replicas(&checkpoint.weights, |_| true).collect();
     let chosen = match &plan {
         _ if !checkpoint.weights.faults.is_empty() => Ok(None),
-        Some(plan) if plan.outward.is_some() => route::read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options)).map(Some),
+        Some(plan) if plan.outward.is_some() => {
+            route::read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options)).map(Some)
+        }
         _ => reading::choose(Library::built_in()?, checkpoint, options, None),
     };
     match chosen {
         // That the files leave the reading open is no fault of theirs.
         Err(error) if error.kind() == ErrorKind::Usage && options.from.is_none() => {
-            findings.warnings.extend(error.diagnostics().iter().map(|diagnostic| Diagnostic { is_warning: true, ..diagnostic.clone() }));
+            findings.warnings.extend(
+                error.diagnostics().iter().map(|diagnostic| Diagnostic { is_warning: true, ..diagnostic.clone() }),
+            );
         }
-        Ok(None) if findings.faults.is_empty() => findings.warnings.push(Diagnostic::warning("shapes were not checked: no layout is known for this model")),
+        Ok(None) if findings.faults.is_empty() => {
+            findings.warnings.push(Diagnostic::warning("shapes were not checked: no layout is known for this model"))
+        }
         outcome => {
             if let Some(reading) = findings.absorb(outcome)?.flatten() {
                 findings.subject += &format!(" as {}", reading.program.name());
                 findings.warnings.extend(reading.compiled.warnings.clone());
-                equalities = findings.absorb(Lowered::weights(&reading.compiled.circuit, &reading.checkpoint, options))?.map_or(equalities, |lowered| lowered.equalities);
+                equalities = findings
+                    .absorb(Lowered::weights(&reading.compiled.circuit, &reading.checkpoint, options))?
+                    .map_or(equalities, |lowered| lowered.equalities);
                 findings.warnings.extend(row_order::warning(&reading, &options.resources).ok().flatten());
             }
         }
@@ -96,15 +110,22 @@ fn read_everything(input: &Input, equalities: &[Equality], options: &Options, fi
             count.fetch_add(count_non_finite(bytes, tensor.dtype), Ordering::Relaxed);
             Ok(())
         };
-        findings.absorb(runtime::run(&[Task::Write { tensor: tensor.clone(), target: Target::Sink(Box::new(sink)) }], resources))?;
+        findings.absorb(runtime::run(
+            &[Task::Write { tensor: tensor.clone(), target: Target::Sink(Box::new(sink)) }],
+            resources,
+        ))?;
         if let count @ 1.. = count.into_inner() {
             *non_finite.entry(&slot.name).or_default() += count;
         }
     }
     if !non_finite.is_empty() {
         let values = text::count(non_finite.values().sum::<u64>() as usize, "non-finite value");
-        let error = err!(Checkpoint, "there is NaN or infinity in {}", text::list_folded(non_finite.keys().copied(), 8)).note(format!("{values} in all"));
-        findings.absorb::<()>(Err(error.help("training diverged or overflowed before this save; go back to an earlier step")))?;
+        let error =
+            err!(Checkpoint, "there is NaN or infinity in {}", text::list_folded(non_finite.keys().copied(), 8))
+                .note(format!("{values} in all"));
+        findings.absorb::<()>(Err(
+            error.help("training diverged or overflowed before this save; go back to an earlier step")
+        ))?;
     }
     let mut differing = IndexMap::<String, (Error, usize)>::new();
     for equality in equalities {
@@ -114,7 +135,9 @@ fn read_everything(input: &Input, equalities: &[Equality], options: &Options, fi
             differing.entry(text::folded(&equality.name)).or_insert((equality.error(), 0)).1 += 1;
         }
     }
-    let folded = differing.into_iter().map(|(name, (error, count))| if count > 1 { error.note(format!("so it is with {count} pairs of {name}")) } else { error });
+    let folded = differing.into_iter().map(|(name, (error, count))| {
+        if count > 1 { error.note(format!("so it is with {count} pairs of {name}")) } else { error }
+    });
     findings.absorb(Error::all(folded))?;
     findings.absorb(input.files.verify_checksums())?;
     input.files.check_unchanged()
@@ -124,7 +147,8 @@ fn read_everything(input: &Input, equalities: &[Equality], options: &Options, fi
 fn count_non_finite(bytes: &[u8], dtype: DType) -> u64 {
     macro_rules! count {
         ($bits:ty, $mask:expr, $pattern:expr) => {
-            bytes.as_chunks().0.iter().filter(|value| <$bits>::from_le_bytes(**value) & $mask == $pattern).count() as u64
+            bytes.as_chunks().0.iter().filter(|value| <$bits>::from_le_bytes(**value) & $mask == $pattern).count()
+                as u64
         };
     }
     match dtype {

@@ -26,14 +26,19 @@ pub struct Distance {
 
 impl Distance {
     pub fn add(&mut self, other: Self) {
-        *self = Self { unequal: self.unequal + other.unequal, beyond: self.beyond + other.beyond, largest: self.largest.max(other.largest) };
+        *self = Self {
+            unequal: self.unequal + other.unequal,
+            beyond: self.beyond + other.beyond,
+            largest: self.largest.max(other.largest),
+        };
     }
 }
 
 /// Both in the narrower of their dtypes, in which a cast leaves them equal. Nothing if they have none in common.
 pub fn in_one_dtype(a: &Stored, b: &Stored) -> Option<[Stored; 2]> {
     let dtype = if a.dtype.size() < b.dtype.size() { a.dtype } else { b.dtype };
-    (a.dtype == b.dtype || a.dtype.is_castable() && b.dtype.is_castable()).then(|| [a, b].map(|tensor| tensor.clone().cast(dtype)))
+    (a.dtype == b.dtype || a.dtype.is_castable() && b.dtype.is_castable())
+        .then(|| [a, b].map(|tensor| tensor.clone().cast(dtype)))
 }
 
 pub fn distance(a: &Stored, b: &Stored, tolerance: Tolerance, resources: &Resources) -> Result<Distance> {
@@ -82,10 +87,17 @@ pub fn sample(tensor: &Stored) -> Result<Vec<f64>> {
 pub fn similarity(pairs: impl IntoIterator<Item = (f64, f64)>) -> f64 {
     let (mut n, mut sums, mut squares, mut error) = (0.0, (0.0, 0.0), 0.0, 0.0);
     for (a, b) in pairs.into_iter().filter(|(a, b)| a.is_finite() && b.is_finite()) {
-        (n, sums, squares, error) = (n + 1.0, (sums.0 + a, sums.1 + b), squares + a * a + b * b, error + (a - b) * (a - b));
+        (n, sums, squares, error) =
+            (n + 1.0, (sums.0 + a, sums.1 + b), squares + a * a + b * b, error + (a - b) * (a - b));
     }
     let spread: f64 = squares - (sums.0 * sums.0 + sums.1 * sums.1) / n;
-    if error == 0.0 && n > 0.0 { 1.0 } else if spread > 0.0 { (1.0 - error / spread).max(-1.0) } else { 0.0 }
+    if error == 0.0 && n > 0.0 {
+        1.0
+    } else if spread > 0.0 {
+        (1.0 - error / spread).max(-1.0)
+    } else {
+        0.0
+    }
 }
 
 /// The similarity of two tensors' samples.

@@ -70,16 +70,30 @@ type Tensors = IndexMap<Slot, Stored>;
 /// With `map`, or with `options.from`, A is first converted.
 pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options: &Options) -> Result<Diff> {
     let mut a = Input::open(paths[0], options, Inputs::default())?;
-    let b = Input::open(paths[1], &Options { resources: options.resources.clone(), ..Options::default() }, Inputs::default())?;
+    let b = Input::open(
+        paths[1],
+        &Options { resources: options.resources.clone(), ..Options::default() },
+        Inputs::default(),
+    )?;
     let (plan, options) = (a.saved_plan()?, &Options { mesh: b.checkpoint.mesh, ..options.clone() });
     let route = match map {
         Some(map) => Some(Route::apply(&a.checkpoint, map, options)?),
-        None if options.from.is_some() || plan.is_some() => Some(Route::convert(&a.checkpoint, plan.as_ref(), crate::compile::IDENTITY, options)?),
+        None if options.from.is_some() || plan.is_some() => {
+            Some(Route::convert(&a.checkpoint, plan.as_ref(), crate::compile::IDENTITY, options)?)
+        }
         None if a.checkpoint.mesh == b.checkpoint.mesh => None,
-        None => return Err(err!(Usage, "A has {} and B has {}, so their stored tensors cannot be paired", a.checkpoint.mesh, b.checkpoint.mesh)
-            .help("convert A on the way with --map or --from, or let `mapc infer` find the map")),
+        None => {
+            return Err(err!(
+                Usage,
+                "A has {} and B has {}, so their stored tensors cannot be paired",
+                a.checkpoint.mesh,
+                b.checkpoint.mesh
+            )
+            .help("convert A on the way with --map or --from, or let `mapc infer` find the map"));
+        }
     };
-    let mut comparer = Comparer { tolerance, options, found: IndexMap::new(), repairs: HashMap::new(), diff: Diff::default() };
+    let mut comparer =
+        Comparer { tolerance, options, found: IndexMap::new(), repairs: HashMap::new(), diff: Diff::default() };
     let mut ours: Tensors = a.checkpoint.weights.tensors.clone();
     if let Some(route) = route {
         let lowered = Lowered::new(&route, options)?;
@@ -89,7 +103,9 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
     }
     options.resources.progress.expect(ours.values().fold(0, |sum, tensor| tensor.bytes().saturating_add(sum)));
     comparer.compare(&ours, &b.checkpoint.weights.tensors)?;
-    [&a, &b].iter().try_for_each(|input| input.files.verify_checksums().and_then(|()| input.files.check_unchanged()))?;
+    [&a, &b]
+        .iter()
+        .try_for_each(|input| input.files.verify_checksums().and_then(|()| input.files.check_unchanged()))?;
 
     let mut differences: Vec<Difference> = comparer.found.into_values().collect();
     differences.sort_by_key(|difference| difference.kind);
@@ -110,7 +126,17 @@ impl Comparer<'_> {
         let folded = (text::folded(name), if kind == Kind::Renamed { text::folded(&detail) } else { detail.clone() });
         let difference = self.found.entry((kind, folded.0.clone(), folded.1.clone())).or_insert_with(|| {
             let (exact, similarity, similarity_as_stored, confidence, distance) = Default::default();
-            Difference { kind, name: name.into(), tensors: IndexSet::new(), detail, exact, similarity, similarity_as_stored, confidence, distance }
+            Difference {
+                kind,
+                name: name.into(),
+                tensors: IndexSet::new(),
+                detail,
+                exact,
+                similarity,
+                similarity_as_stored,
+                confidence,
+                distance,
+            }
         });
         if difference.tensors.insert(name.into()) && difference.tensors.len() > 1 {
             (difference.name, difference.detail) = folded;
@@ -125,7 +151,9 @@ impl Comparer<'_> {
             if let Some(other) = theirs.get(slot) {
                 let is_equal = self.compare_pair(&slot.name, tensor, other)?;
                 self.diff.tensors_equal += usize::from(is_equal);
-            } else if let Some((new, other)) = renamer.find(slot, tensor, &spare)?.and_then(|new| spare.shift_remove_entry(&new)) {
+            } else if let Some((new, other)) =
+                renamer.find(slot, tensor, &spare)?.and_then(|new| spare.shift_remove_entry(&new))
+            {
                 self.note(Kind::Renamed, &slot.name, new.name.clone());
                 self.compare_pair(&slot.name, tensor, other)?;
             } else {
@@ -185,7 +213,8 @@ impl Comparer<'_> {
         }
         // A tensor that is nearly the same as it stands needs no search, and does not use one up.
         let is_searched = as_stored < 0.98 && *failures < SEARCHES;
-        let found = if is_searched { arrangement::find(a, b, true)? } else { None }.filter(|(repair, _)| !repair.is_empty());
+        let found =
+            if is_searched { arrangement::find(a, b, true)? } else { None }.filter(|(repair, _)| !repair.is_empty());
         *failures += usize::from(is_searched && found.is_none());
         *known = found.as_ref().map(|(repair, _)| repair.clone()).or(known.take());
         Ok(found.and_then(|(repair, score)| Some((repair.clone(), repair.apply(a)?, score))))
@@ -204,17 +233,33 @@ impl Renamer {
         let known = self.known.entry(text::folded(&slot.name)).or_insert(Err(0));
         if let Ok(pattern) = known {
             let mut numbers = slot.name.split('.').filter(|part| text::is_number(part));
-            let name: Vec<&str> = pattern.split('.').map(|part| if part == "*" { numbers.next().unwrap_or(part) } else { part }).collect();
+            let name: Vec<&str> = pattern
+                .split('.')
+                .map(|part| if part == "*" { numbers.next().unwrap_or(part) } else { part })
+                .collect();
             let expected = Slot::new(name.join("."), slot.rank);
             if spare.contains_key(&expected) {
                 return Ok(Some(expected));
             }
         }
         let failures = *known.as_ref().err().unwrap_or(&0);
-        let mut candidates: Vec<_> = spare.iter().filter(|(other, its)| other.rank == slot.rank && its.view.elements() == tensor.view.elements() && failures < SEARCHES).collect();
-        let is_affixed = |other: &Slot| other.name.ends_with(&format!(".{}", slot.name)) || slot.name.ends_with(&format!(".{}", other.name));
+        let mut candidates: Vec<_> = spare
+            .iter()
+            .filter(|(other, its)| {
+                other.rank == slot.rank && its.view.elements() == tensor.view.elements() && failures < SEARCHES
+            })
+            .collect();
+        let is_affixed = |other: &Slot| {
+            other.name.ends_with(&format!(".{}", slot.name)) || slot.name.ends_with(&format!(".{}", other.name))
+        };
         let numbers = |name: &str| name.split('.').filter(|part| text::is_number(part)).collect::<Vec<_>>().join(".");
-        candidates.sort_by_cached_key(|(other, _)| (!is_affixed(other), numbers(&other.name) != numbers(&slot.name), strsim::levenshtein(&other.name, &slot.name)));
+        candidates.sort_by_cached_key(|(other, _)| {
+            (
+                !is_affixed(other),
+                numbers(&other.name) != numbers(&slot.name),
+                strsim::levenshtein(&other.name, &slot.name),
+            )
+        });
         for (turn, (other, its)) in candidates.into_iter().take(16).enumerate() {
             let least = if tensor.shape().len() > 1 { RELATED } else { 0.95 };
             if is_affixed(other) || arrangement::find(tensor, its, turn < 4)?.is_some_and(|(_, score)| score >= least) {
@@ -231,7 +276,8 @@ impl Renamer {
 
 impl fmt::Display for Difference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (detail, apart, similarity) = (&self.detail, self.distance.unwrap_or_default(), self.similarity.unwrap_or_default());
+        let (detail, apart, similarity) =
+            (&self.detail, self.distance.unwrap_or_default(), self.similarity.unwrap_or_default());
         let what = match self.kind {
             Kind::OnlyInA => "missing from B".into(),
             Kind::OnlyInB => "missing from A".into(),
@@ -244,7 +290,11 @@ impl fmt::Display for Difference {
                 self.confidence.unwrap_or_default(),
                 self.similarity_as_stored.unwrap_or_default()
             ),
-            Kind::Changed => format!("changed: {} by up to {:.3e}; similarity {similarity:.4}", text::count(apart.beyond as usize, "element"), apart.largest),
+            Kind::Changed => format!(
+                "changed: {} by up to {:.3e}; similarity {similarity:.4}",
+                text::count(apart.beyond as usize, "element"),
+                apart.largest
+            ),
         };
         let noun = if self.name.matches('*').count() == 1 { "layers" } else { "tensors" };
         let count = if self.tensors.len() > 1 { format!(", {} {noun}", self.tensors.len()) } else { String::new() };
@@ -255,10 +305,16 @@ impl fmt::Display for Difference {
 impl fmt::Display for Diff {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.differences.iter().try_for_each(|difference| writeln!(f, "{difference}"))?;
-        let (equal, compares_values) = (text::count(self.tensors_equal, "tensor"), self.differences.iter().any(|one| one.kind != Kind::Renamed && one.kind != Kind::Recast));
+        let (equal, compares_values) = (
+            text::count(self.tensors_equal, "tensor"),
+            self.differences.iter().any(|one| one.kind != Kind::Renamed && one.kind != Kind::Recast),
+        );
         match (self.equal, self.related) {
             (true, _) => write!(f, "no differences in {equal}"),
-            (false, false) if compares_values => write!(f, "no match: no matrix of A resembles one of B, in any arrangement that mapc knows ({equal} equal)"),
+            (false, false) if compares_values => write!(
+                f,
+                "no match: no matrix of A resembles one of B, in any arrangement that mapc knows ({equal} equal)"
+            ),
             _ => write!(f, "{}; {equal} equal", text::count(self.differences.len(), "difference")),
         }
     }

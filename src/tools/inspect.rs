@@ -66,26 +66,36 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
     let programs = reading::candidates(crate::compile::Library::built_in()?, checkpoint, &listing, options, None)?;
     let facts = reading::facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
     let likely = programs.iter().filter(|program| program.has_evidence(facts, true).unwrap_or(false));
-    let fits: Vec<Reading> = likely.filter_map(|program| Reading::attempt(program, checkpoint, &listing, options, false).ok().filter(Reading::fits)).collect();
+    let fits: Vec<Reading> = likely
+        .filter_map(|program| {
+            Reading::attempt(program, checkpoint, &listing, options, false).ok().filter(Reading::fits)
+        })
+        .collect();
     let faults = checkpoint.faults(|_| true).into_iter().map(Error::into_warning);
     Ok(Inspection {
         store: checkpoint.store,
         description: checkpoint.description.clone(),
         mesh: fits.first().map_or(checkpoint.degrees, |reading| reading.checkpoint.degrees),
         step: checkpoint.step,
-        model_type: fits.first().map_or(&checkpoint.config, |reading| &reading.config)["model_type"].as_str().map(String::from),
+        model_type: fits.first().map_or(&checkpoint.config, |reading| &reading.config)["model_type"]
+            .as_str()
+            .map(String::from),
         elements: dtypes.iter().fold(0, |sum, (dtype, bytes)| sum.saturating_add(bytes / dtype.size())),
         bytes: dtypes.values().fold(0, |sum, bytes| sum.saturating_add(*bytes)),
         tensors: tensors.collect(),
         dtypes,
-        maps: plan.map_or_else(|| fits.iter().map(|reading| reading.program.name().into()).collect(), |plan| vec![plan.map.name]),
+        maps: plan.map_or_else(
+            || fits.iter().map(|reading| reading.program.name().into()).collect(),
+            |plan| vec![plan.map.name],
+        ),
         warnings: checkpoint.warnings.iter().cloned().chain(faults).collect(),
     })
 }
 
 impl fmt::Display for Inspection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let dtypes = text::list(self.dtypes.iter().map(|(dtype, bytes)| format!("{dtype} ({})", text::size(*bytes))), 8);
+        let dtypes =
+            text::list(self.dtypes.iter().map(|(dtype, bytes)| format!("{dtype} ({})", text::size(*bytes))), 8);
         let facts = [
             ("store", Some(self.description.clone())),
             ("degrees", Some(self.mesh.to_string())),
@@ -99,7 +109,12 @@ impl fmt::Display for Inspection {
         let row = |kind: &Kind| {
             let names = (kind.names > 1).then(|| format!("x {}", kind.names));
             let ranks = (kind.copies > kind.names).then(|| format!("on {} ranks", kind.copies.div_ceil(kind.names)));
-            vec![kind.name.clone(), kind.dtype.to_string(), format!("{:?}", kind.shape), names.into_iter().chain(ranks).collect::<Vec<_>>().join(" ")]
+            vec![
+                kind.name.clone(),
+                kind.dtype.to_string(),
+                format!("{:?}", kind.shape),
+                names.into_iter().chain(ranks).collect::<Vec<_>>().join(" "),
+            ]
         };
         write!(f, "{}\n\n{}", table(&facts), table(&self.tensors.iter().map(row).collect::<Vec<_>>()))
     }

@@ -42,7 +42,10 @@ pub fn list() -> Result<Catalogue> {
 impl fmt::Display for Catalogue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rows = self.maps.chunk_by(|a, b| a.layout == b.layout).map(|family| {
-            vec![family[0].layout.clone(), family[1..].iter().map(|map| map.name.as_str()).collect::<Vec<_>>().join(", ")]
+            vec![
+                family[0].layout.clone(),
+                family[1..].iter().map(|map| map.name.as_str()).collect::<Vec<_>>().join(", "),
+            ]
         });
         f.write_str(&table(&[vec!["LAYOUT".into(), "MAPS".into()]].into_iter().chain(rows).collect::<Vec<_>>()))
     }
@@ -52,10 +55,14 @@ impl fmt::Display for Catalogue {
 pub fn lint(path: &Path) -> Result<Findings> {
     let name = path.display().to_string();
     let mut findings = Findings { subject: name.clone(), ..Findings::default() };
-    let library = if path.is_file() { Map::library_around(&name).map(Arc::new) } else { Map::open(path).map(|map| map.library) };
+    let library =
+        if path.is_file() { Map::library_around(&name).map(Arc::new) } else { Map::open(path).map(|map| map.library) };
     let Some(library) = findings.absorb(library)? else { return Ok(findings) };
     let is_meant = |file: &str, item: &str| if path.is_file() { file == name } else { item == name };
-    let maps = library.maps().filter(|map| is_meant(&map.module.source.name, &map.ast.left.text)).map(|map| Program::new(&library, map));
+    let maps = library
+        .maps()
+        .filter(|map| is_meant(&map.module.source.name, &map.ast.left.text))
+        .map(|map| Program::new(&library, map));
     let layouts = library.layouts().filter(|layout| is_meant(&layout.module.source.name, &layout.ast.name.text));
     for program in maps.chain(layouts.map(|layout| Program::native(&library, &layout.ast.name.text))) {
         let warnings = findings.absorb(program.and_then(|program| compile::lint(&program)))?.unwrap_or_default();
@@ -69,7 +76,8 @@ pub fn lint(path: &Path) -> Result<Findings> {
 pub fn format_file(path: &Path, rewrite: bool) -> Result<bool> {
     let location = Location::Local(path.canonicalize().unwrap_or(path.into()));
     let bytes = location.read(limits::MAP_BYTES)?;
-    let formatted = syntax::format(&Arc::new(SourceFile { name: path.display().to_string(), text: crate::text::decode(&bytes) }))?;
+    let formatted =
+        syntax::format(&Arc::new(SourceFile { name: path.display().to_string(), text: crate::text::decode(&bytes) }))?;
     let differs = formatted.as_bytes() != bytes;
     if differs && rewrite {
         let permissions = path.metadata().map(|metadata| metadata.permissions());

@@ -22,8 +22,21 @@ use crate::error::printable;
 /// Rows with their columns aligned.
 fn table(rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<String>> = rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
-    let width = |column: usize| rows.iter().filter(|row| column + 1 < row.len()).map(|row| row[column].chars().count().min(80)).max().unwrap_or(0);
+    let width = |column: usize| {
+        rows.iter()
+            .filter(|row| column + 1 < row.len())
+            .map(|row| row[column].chars().count().min(80))
+            .max()
+            .unwrap_or(0)
+    };
     let widths: Vec<usize> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
-    let line = |row: &Vec<String>| row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end().to_owned();
+    let line = |row: &Vec<String>| {
+        row.iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect::<String>()
+            .trim_end()
+            .to_owned()
+    };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }

@@ -35,6 +35,7 @@ impl<S: Clone> View<S> {
         Self { shape: shape.to_vec(), pieces: if shape.contains(&0) { vec![] } else { vec![piece.tidy()] } }
     }
 
+    #[cfg(test)]
     pub fn dense(source: S, offset: u64, shape: &[u64]) -> Self {
         Self::strided(source, offset, shape, &dense_strides(shape))
     }
@@ -89,9 +90,15 @@ impl<S: Clone> View<S> {
 
     /// The pieces of that box, with their sources borrowed.
     pub fn borrowed_window(&self, start: &[u64], shape: &[u64]) -> Vec<Piece<&S>> {
-        let may_reach = |piece: &&Piece<S>| piece.start.iter().zip(start).zip(shape).all(|((at, start), size)| *at < start + size);
+        let may_reach =
+            |piece: &&Piece<S>| piece.start.iter().zip(start).zip(shape).all(|((at, start), size)| *at < start + size);
         let pieces = self.pieces.iter().filter(may_reach);
-        let pieces = pieces.map(|p| Piece { source: &p.source, start: p.start.clone(), offset: p.offset, loops: p.loops.clone() });
+        let pieces = pieces.map(|p| Piece {
+            source: &p.source,
+            start: p.start.clone(),
+            offset: p.offset,
+            loops: p.loops.clone(),
+        });
         View { shape: self.shape.clone(), pieces: pieces.collect() }.window(start, shape).pieces
     }
 

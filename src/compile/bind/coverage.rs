@@ -23,7 +23,14 @@ impl<'b, 'a> Binder<'b, 'a> {
                 Some(found) => {
                     let name = items[0].name;
                     let owner = layout[name].tied_to.as_deref().unwrap_or(name);
-                    let fault = WrongShape { slot, mesh: self.mesh, expected, found, target: (name, &layout[owner]), padded: ends.padded };
+                    let fault = WrongShape {
+                        slot,
+                        mesh: self.mesh,
+                        expected,
+                        found,
+                        target: (name, &layout[owner]),
+                        padded: ends.padded,
+                    };
                     self.faults.add(span, "shape", &slot.name, || fault.describe(span, &self.flat.scope));
                 }
                 None => self.missing.push((rule, slot.clone())),
@@ -33,10 +40,20 @@ impl<'b, 'a> Binder<'b, 'a> {
     }
 
     /// If the binder `stopped` early, tensors that it did not reach are not blamed.
-    pub(super) fn check_coverage(&mut self, claims: &Claims, leftovers: &Leftovers, stopped: bool, compiled: &mut Compiled) {
+    pub(super) fn check_coverage(
+        &mut self,
+        claims: &Claims,
+        leftovers: &Leftovers,
+        stopped: bool,
+        compiled: &mut Compiled,
+    ) {
         let flat = self.flat;
         let used: HashSet<usize> = claims.uses.keys().map(|(rule, _)| *rule).collect();
-        let idle = flat.rules.iter().enumerate().filter(|(index, rule)| rule.purpose == Purpose::Move && !used.contains(index));
+        let idle = flat
+            .rules
+            .iter()
+            .enumerate()
+            .filter(|(index, rule)| rule.purpose == Purpose::Move && !used.contains(index));
         let idle: Vec<&Rule> = idle.map(|(_, rule)| rule).collect();
 
         let mut spare: Vec<&str> = match (self.layout, self.observed) {
@@ -45,7 +62,8 @@ impl<'b, 'a> Binder<'b, 'a> {
             (Some(_), None) => vec![],
             (Some(_), Some(observed)) => {
                 let is_spare = |name: &String, rank| !self.makers.contains_key(&Slot::new(name.clone(), rank));
-                let names = observed.tensors.iter().filter(|(name, copies)| copies.keys().any(|&rank| is_spare(name, rank)));
+                let names =
+                    observed.tensors.iter().filter(|(name, copies)| copies.keys().any(|&rank| is_spare(name, rank)));
                 names.map(|(name, _)| name.as_str()).collect()
             }
         };
@@ -57,11 +75,19 @@ impl<'b, 'a> Binder<'b, 'a> {
         self.report_missing(&mut spare);
 
         // What a faulty rule would have claimed is not a fault of its own.
-        let failed = claims.uses.iter().filter(|((rule, _), items)| flat.rules[*rule].purpose == Purpose::Broken || self.unbuilt.contains(items[0].name));
-        let mut faulty: Vec<&Rule> = failed.map(|((rule, _), _)| *rule).collect::<HashSet<_>>().iter().map(|rule| &flat.rules[*rule]).collect();
+        let failed = claims.uses.iter().filter(|((rule, _), items)| {
+            flat.rules[*rule].purpose == Purpose::Broken || self.unbuilt.contains(items[0].name)
+        });
+        let mut faulty: Vec<&Rule> =
+            failed.map(|((rule, _), _)| *rule).collect::<HashSet<_>>().iter().map(|rule| &flat.rules[*rule]).collect();
         if self.layout.is_some() && !flat.lost_rules {
             faulty.extend(self.report_unwritten(&claims.unclaimed, &idle));
-            spare.retain(|name| !faulty.iter().flat_map(|rule| rule.side(self.hand.other())).any(|template| template.matches(name).is_some()));
+            spare.retain(|name| {
+                !faulty
+                    .iter()
+                    .flat_map(|rule| rule.side(self.hand.other()))
+                    .any(|template| template.matches(name).is_some())
+            });
         }
         if let Some(first) = spare.first() {
             let mut error = faults::unclaimed(&spare);
@@ -71,8 +97,11 @@ impl<'b, 'a> Binder<'b, 'a> {
             self.faults.add_unplaced("unclaimed", &spare, error);
         } else if self.layout.is_none() && self.faults.is_empty() {
             let is_used = |idle: &Rule| used.iter().any(|rule| flat.rules[*rule].span == idle.span);
-            let unused = idle.iter().filter(|rule| !is_used(rule) && rule.side(self.hand)[0].precedence() == usize::MAX);
-            compiled.warnings.extend(unused.map(|rule| err!(Map, "this rule matches no tensor").at(rule.span, "").into_warning()));
+            let unused =
+                idle.iter().filter(|rule| !is_used(rule) && rule.side(self.hand)[0].precedence() == usize::MAX);
+            compiled
+                .warnings
+                .extend(unused.map(|rule| err!(Map, "this rule matches no tensor").at(rule.span, "").into_warning()));
             compiled.warnings.dedup();
         }
     }
@@ -83,15 +112,23 @@ impl<'b, 'a> Binder<'b, 'a> {
             let span = self.flat.rules[rule].span;
             self.faults.add(span, "missing", &slot.name, || {
                 let is_elsewhere = self.observed.is_some_and(|observed| observed.tensors.contains_key(&slot.name));
-                let place = if is_elsewhere { format!("rank {}", self.mesh.describe(slot.rank)) } else { "the checkpoint".into() };
+                let place = if is_elsewhere {
+                    format!("rank {}", self.mesh.describe(slot.rank))
+                } else {
+                    "the checkpoint".into()
+                };
                 let error = err!(Map, "{} is missing from {place}", slot.name).at(span, "this rule needs it");
                 let ends_alike = |name: &&str| name.ends_with(&slot.name) || slot.name.ends_with(*name);
-                match text::nearest(&slot.name, spare.iter().copied()).or_else(|| spare.iter().copied().find(ends_alike)) {
+                match text::nearest(&slot.name, spare.iter().copied())
+                    .or_else(|| spare.iter().copied().find(ends_alike))
+                {
                     Some(near) if text::folded(near) != text::folded(&slot.name) => {
                         explained.insert(text::folded(near));
                         error.help(format!("the checkpoint has {near}: is that the one?"))
                     }
-                    _ => error.help("the save may be incomplete, or the config another model's; `mapc inspect` lists what is there"),
+                    _ => error.help(
+                        "the save may be incomplete, or the config another model's; `mapc inspect` lists what is there",
+                    ),
                 }
             });
         }
@@ -113,7 +150,11 @@ impl<'b, 'a> Binder<'b, 'a> {
             };
             misspelt.push(rule);
             let error = err!(Map, "no rule gives {}", text::list_folded(names.iter().copied(), 1));
-            self.faults.add_unplaced("unwritten", &names, error.at(rule.span, "the layout has no such tensor").help(format!("did you mean {}?", names[0])));
+            self.faults.add_unplaced(
+                "unwritten",
+                &names,
+                error.at(rule.span, "the layout has no such tensor").help(format!("did you mean {}?", names[0])),
+            );
         }
         if let Some(first) = others.first() {
             let error = err!(Map, "no rule gives {}", text::list_folded(others.iter().copied(), 8))

@@ -44,7 +44,12 @@ impl Binder<'_, '_> {
 
     /// Claims what the checkpoint has of the dropped tensors or, when writing, computes them.
     pub(super) fn drop_derived(&mut self) {
-        let rules = self.flat.rules.iter().enumerate().filter(|(_, rule)| matches!(rule.purpose, Purpose::Drop | Purpose::EmptyLayer));
+        let rules = self
+            .flat
+            .rules
+            .iter()
+            .enumerate()
+            .filter(|(_, rule)| matches!(rule.purpose, Purpose::Drop | Purpose::EmptyLayer));
         for (index, rule) in rules.filter(|_| self.hand == Hand::Right).collect::<Vec<_>>() {
             let Some(observed) = self.observed else {
                 if let Err(error) = self.restore(index, rule) {
@@ -53,10 +58,16 @@ impl Binder<'_, '_> {
                 continue;
             };
             let template = &rule.left[0];
-            for (name, copies) in observed.tensors.iter().filter(|(name, _)| rule.purpose == Purpose::Drop && template.matches(name).is_some()) {
+            for (name, copies) in observed
+                .tensors
+                .iter()
+                .filter(|(name, _)| rule.purpose == Purpose::Drop && template.matches(name).is_some())
+            {
                 for (&rank, shape) in copies {
                     let slot = Slot::new(name.clone(), rank);
-                    let by_name = |maker: &usize| self.flat.rules[*maker].left.iter().all(|other| other.precedence() == usize::MAX);
+                    let by_name = |maker: &usize| {
+                        self.flat.rules[*maker].left.iter().all(|other| other.precedence() == usize::MAX)
+                    };
                     match self.makers.get(&slot) {
                         Some(maker) if by_name(maker) && template.precedence() == usize::MAX => {
                             self.faults.overlap(&self.flat.rules[*maker], rule, name);
@@ -64,7 +75,12 @@ impl Binder<'_, '_> {
                         Some(_) => {}
                         None => {
                             let wire = self.circuit.wire(shape.clone());
-                            self.circuit.gates.push(Gate { op: Op::Restore(None), from: vec![], to: vec![wire], rule: index });
+                            self.circuit.gates.push(Gate {
+                                op: Op::Restore(None),
+                                from: vec![],
+                                to: vec![wire],
+                                rule: index,
+                            });
                             self.add_derived(index, vec![(slot, wire)]);
                         }
                     }
@@ -80,7 +96,9 @@ impl Binder<'_, '_> {
             let values: Vec<_> = match segment {
                 Segment::Text(_) => continue,
                 Segment::Index(index) => match (&index.range, self.domains.get(&index.name)) {
-                    (Some(range), _) => range.clone().take(limits::TENSORS + 1).map(|value| (&index.name, value)).collect(),
+                    (Some(range), _) => {
+                        range.clone().take(limits::TENSORS + 1).map(|value| (&index.name, value)).collect()
+                    }
                     (None, domain) => domain.into_iter().flatten().map(|&value| (&index.name, value)).collect(),
                 },
                 Segment::Word(_) | Segment::Rest => vec![],
@@ -104,8 +122,18 @@ impl Binder<'_, '_> {
                 Some(value) => {
                     let (shape, values) = numbers(&value)?;
                     let wire = self.circuit.wire(shape);
-                    self.circuit.gates.push(Gate { op: Op::Restore(Some(values)), from: vec![], to: vec![wire], rule: index });
-                    let derived = self.scatter(index, &rule.left, &captures, Bundle { axes: vec![], cells: [(vec![], vec![wire])].into() })?;
+                    self.circuit.gates.push(Gate {
+                        op: Op::Restore(Some(values)),
+                        from: vec![],
+                        to: vec![wire],
+                        rule: index,
+                    });
+                    let derived = self.scatter(
+                        index,
+                        &rule.left,
+                        &captures,
+                        Bundle { axes: vec![], cells: [(vec![], vec![wire])].into() },
+                    )?;
                     self.add_derived(index, derived);
                     continue;
                 }
@@ -151,7 +179,10 @@ impl Binder<'_, '_> {
 /// The shape and values of a number or of nested lists of numbers.
 fn numbers(value: &Value) -> Result<(Vec<u64>, Vec<f64>)> {
     let Value::Array(items) = value else {
-        return Ok((vec![], vec![value.as_f64().ok_or_else(|| err!(Map, "`restore` takes numbers or none, not {value}"))?]));
+        return Ok((
+            vec![],
+            vec![value.as_f64().ok_or_else(|| err!(Map, "`restore` takes numbers or none, not {value}"))?],
+        ));
     };
     let rows = items.iter().map(numbers).collect::<Result<Vec<_>>>()?;
     if rows.iter().any(|(shape, _)| *shape != rows[0].0) {

@@ -58,7 +58,13 @@ struct Ends {
 }
 
 impl<'b, 'a> Binder<'b, 'a> {
-    pub fn from_layout(flat: &'b Flat<'a>, hand: Hand, layout: &'b Layout<'a>, mesh: Mesh, observed: Option<&'b Listing>) -> Self {
+    pub fn from_layout(
+        flat: &'b Flat<'a>,
+        hand: Hand,
+        layout: &'b Layout<'a>,
+        mesh: Mesh,
+        observed: Option<&'b Listing>,
+    ) -> Self {
         let whole = |shape: &Vec<u64>| BTreeMap::from([(Rank::default(), shape.clone())]);
         let tensors = layout.iter().map(|(name, declared)| (name.clone(), whole(&declared.shape))).collect();
         let known = Cow::Owned(Listing { mesh: Mesh::WHOLE, tensors });
@@ -73,9 +79,27 @@ impl<'b, 'a> Binder<'b, 'a> {
     fn new(flat: &'b Flat<'a>, hand: Hand, known: Cow<'b, Listing>, mesh: Mesh) -> Self {
         let mut circuit = Circuit::default();
         (circuit.inputs.mesh, circuit.outputs.mesh) = (known.mesh, mesh);
-        let (faults, faulty, unbuilt, tie_owners, domains, partitions, makers, constant_ops, missing) = Default::default();
+        let (faults, faulty, unbuilt, tie_owners, domains, partitions, makers, constant_ops, missing) =
+            Default::default();
         let (known, layout, observed) = (Rc::new(known), None, None);
-        Self { flat, hand, known, layout, mesh, observed, circuit, faults, faulty, unbuilt, tie_owners, domains, partitions, makers, constant_ops, missing }
+        Self {
+            flat,
+            hand,
+            known,
+            layout,
+            mesh,
+            observed,
+            circuit,
+            faults,
+            faulty,
+            unbuilt,
+            tie_owners,
+            domains,
+            partitions,
+            makers,
+            constant_ops,
+            missing,
+        }
     }
 
     /// If `hasty`, it stops at the first fault.
@@ -115,7 +139,8 @@ impl<'b, 'a> Binder<'b, 'a> {
             self.circuit.rules.push(text.clone());
         }
         let owners = self.layout.into_iter().flatten().filter(|(_, declared)| declared.tied_to.is_none());
-        compiled.parameters = owners.map(|(name, declared)| Parameter { name: name.clone(), rotary: declared.rotary }).collect();
+        compiled.parameters =
+            owners.map(|(name, declared)| Parameter { name: name.clone(), rotary: declared.rotary }).collect();
         (compiled.faults, compiled.misfits) = self.faults.finish();
         Compiled { circuit: self.circuit, faulty: self.faulty, ..compiled }
     }
@@ -126,13 +151,14 @@ impl<'b, 'a> Binder<'b, 'a> {
             return Ok(operations.clone());
         }
         let rule = &self.flat.rules[index];
-                let mut operations = resolve(rule, &self.flat.scope, &locals(&rule.words, captures))?;
+        let mut operations = resolve(rule, &self.flat.scope, &locals(&rule.words, captures))?;
         if self.hand == Hand::Right {
             let invert = |located: Located<'a>| Located { operation: located.operation.inverse(), ..located };
             operations = operations.into_iter().rev().map(invert).collect();
         }
         let operations = Rc::new(operations);
-        let mut exprs = rule.ops.iter().flat_map(|op| op.arguments.iter().map(|argument| &argument.value).chain(&op.condition));
+        let mut exprs =
+            rule.ops.iter().flat_map(|op| op.arguments.iter().map(|argument| &argument.value).chain(&op.condition));
         if !exprs.any(|expr| expr.any(&mut |part| part.as_variable().is_some_and(|name| captures.contains_key(name)))) {
             self.constant_ops.insert(index, operations.clone());
         }
@@ -150,7 +176,8 @@ impl<'b, 'a> Binder<'b, 'a> {
             circuit.shapes.truncate(mark.0);
             circuit.gates.truncate(mark.1);
         };
-        let mut ends = self.build(index, captures, items, &operations, None).inspect_err(|_| undo(&mut self.circuit))?;
+        let mut ends =
+            self.build(index, captures, items, &operations, None).inspect_err(|_| undo(&mut self.circuit))?;
         if let Some(length) = self.observed_padding(&ends) {
             undo(&mut self.circuit);
             let padded = ends.padded;
@@ -190,7 +217,14 @@ impl<'b, 'a> Binder<'b, 'a> {
         (length != assumed && (short..=most).contains(&length)).then_some(length)
     }
 
-    fn build(&mut self, index: usize, captures: &Captures, items: &[Item], operations: &[Located], padding: Option<u64>) -> Result<Ends> {
+    fn build(
+        &mut self,
+        index: usize,
+        captures: &Captures,
+        items: &[Item],
+        operations: &[Located],
+        padding: Option<u64>,
+    ) -> Result<Ends> {
         let rule = &self.flat.rules[index];
         let (mut bundle, known) = self.gather(index, captures, items, operations)?;
         let mut builder = Builder { circuit: &mut self.circuit, rule: index, observed_padding: padding, padded: None };
@@ -208,7 +242,13 @@ impl<'b, 'a> Binder<'b, 'a> {
     }
 
     /// Arranges the known tensors on the axes that the operations use. On the others they are replicas.
-    fn gather(&mut self, index: usize, captures: &Captures, items: &[Item], operations: &[Located]) -> Result<(Bundle, Vec<(Slot, Wire)>)> {
+    fn gather(
+        &mut self,
+        index: usize,
+        captures: &Captures,
+        items: &[Item],
+        operations: &[Located],
+    ) -> Result<(Bundle, Vec<(Slot, Wire)>)> {
         let (rule, mesh) = (&self.flat.rules[index], self.known.mesh);
         let templates = rule.side(self.hand);
         let indices = one_sided(templates, rule.side(self.hand.other()));
@@ -229,17 +269,29 @@ impl<'b, 'a> Binder<'b, 'a> {
             known.push((Slot::new(item.name, item.rank), wire));
         }
 
-        let extent = |axis: usize| degree(mesh, &axes[axis]).or_else(|| cells.keys().map(|position| position[axis] + 1).max());
+        let extent =
+            |axis: usize| degree(mesh, &axes[axis]).or_else(|| cells.keys().map(|position| position[axis] + 1).max());
         let extents: Vec<u64> = (0..axes.len()).filter_map(extent).collect();
         let replicas = if axes.contains(&Along::Tp) { 1 } else { mesh.tp as usize };
         let is_whole = |wires: &Vec<Wire>| !wires.is_empty() && wires.len().is_multiple_of(replicas);
         for flat in 0..extents.iter().fold(1u64, |n, extent| n.saturating_mul(*extent)) {
             let position = crate::view::unravel(flat, &extents);
-            let Some(member) = cells.get(&position).map_or(Some(0), |tuple| tuple.iter().position(|wires| !is_whole(wires))) else { continue };
+            let Some(member) =
+                cells.get(&position).map_or(Some(0), |tuple| tuple.iter().position(|wires| !is_whole(wires)))
+            else {
+                continue;
+            };
             let values = indices.iter().zip(&position).map(|(name, value)| (name.to_string(), Captured::Index(*value)));
             let name = templates[member].render(&captures.clone().into_iter().chain(values).collect());
-            let place = if self.layout.is_some() { "the layout" } else if mesh == Mesh::WHOLE { "the checkpoint" } else { "some ranks" };
-            return Err(err!(Map, "{name} is missing from {place}").note(format!("the rule needs it together with {}", items[0].name)));
+            let place = if self.layout.is_some() {
+                "the layout"
+            } else if mesh == Mesh::WHOLE {
+                "the checkpoint"
+            } else {
+                "some ranks"
+            };
+            return Err(err!(Map, "{name} is missing from {place}")
+                .note(format!("the rule needs it together with {}", items[0].name)));
         }
 
         let mut builder = Builder { circuit: &mut self.circuit, rule: index, observed_padding: None, padded: None };
@@ -247,19 +299,39 @@ impl<'b, 'a> Binder<'b, 'a> {
         for (position, tuple) in cells {
             let merged = tuple.iter().map(|replicas| builder.join(replicas, &Joint::Same, &Parts::Unstated));
             let help = "ranks that hold parts of a tensor need `concat(dim=...) over tp`";
-            bundle.cells.insert(position, merged.collect::<Result<_>>().map_err(|error| error.context(items[0].name).help(help))?);
+            bundle.cells.insert(
+                position,
+                merged.collect::<Result<_>>().map_err(|error| error.context(items[0].name).help(help))?,
+            );
         }
         Ok((bundle, known))
     }
 
     /// Names each tensor of `bundle`, and repeats it on the ranks of the axes that the rule does not use.
-    fn scatter(&mut self, index: usize, templates: &[Template], shared: &Captures, bundle: Bundle) -> Result<Vec<(Slot, Wire)>> {
-        let indices = || bundle.axes.iter().enumerate().filter_map(|(at, axis)| if let Along::Index(name) = axis { Some((at, name)) } else { None });
-        let unused = indices().map(|(_, name)| name.as_str()).find(|name| !templates[0].captures().any(|capture| capture == *name));
-        let unset = templates[0].captures().find(|name| !shared.contains_key(*name) && !indices().any(|(_, index)| index == name));
+    fn scatter(
+        &mut self,
+        index: usize,
+        templates: &[Template],
+        shared: &Captures,
+        bundle: Bundle,
+    ) -> Result<Vec<(Slot, Wire)>> {
+        let indices = || {
+            bundle
+                .axes
+                .iter()
+                .enumerate()
+                .filter_map(|(at, axis)| if let Along::Index(name) = axis { Some((at, name)) } else { None })
+        };
+        let unused = indices()
+            .map(|(_, name)| name.as_str())
+            .find(|name| !templates[0].captures().any(|capture| capture == *name));
+        let unset = templates[0]
+            .captures()
+            .find(|name| !shared.contains_key(*name) && !indices().any(|(_, index)| index == name));
         if let Some(name) = unused.or(unset) {
-            return Err(err!(Map, "`{name}` is on only one side of this rule")
-                .help(format!("put it on both, or move it between the name and an axis with stack({name}) or unstack({name})")));
+            return Err(err!(Map, "`{name}` is on only one side of this rule").help(format!(
+                "put it on both, or move it between the name and an axis with stack({name}) or unstack({name})"
+            )));
         }
         for (at, name) in indices() {
             self.domains.entry(name.clone()).or_default().extend(bundle.cells.keys().map(|position| position[at]));
@@ -271,7 +343,8 @@ impl<'b, 'a> Binder<'b, 'a> {
             let on = |axis: Along| bundle.axes.iter().position(|other| *other == axis).map(|at| position[at] as u32);
             for (template, &wire) in templates.iter().zip(tuple) {
                 let slots = self.place(index, template, &captures, [on(Along::Tp), on(Along::Pp), on(Along::Ep)])?;
-                let mut builder = Builder { circuit: &mut self.circuit, rule: index, observed_padding: None, padded: None };
+                let mut builder =
+                    Builder { circuit: &mut self.circuit, rule: index, observed_padding: None, padded: None };
                 let copies = builder.divide(wire, &Joint::Same, &Parts::Unstated, Some(slots.len() as u64))?;
                 derived.extend(slots.into_iter().zip(copies));
             }
@@ -280,10 +353,17 @@ impl<'b, 'a> Binder<'b, 'a> {
     }
 
     /// The slots that hold one derived tensor, given its rank on the axes that it was divided over.
-    fn place(&mut self, rule: usize, template: &Template, captures: &Captures, [tp, mut stage, mut ep]: [Option<u32>; 3]) -> Result<Vec<Slot>> {
+    fn place(
+        &mut self,
+        rule: usize,
+        template: &Template,
+        captures: &Captures,
+        [tp, mut stage, mut ep]: [Option<u32>; 3],
+    ) -> Result<Vec<Slot>> {
         let (mesh, mut shown) = (self.mesh, Cow::Borrowed(captures));
         let mut stage_is_fixed = stage.is_some();
-        stage = stage.or(self.flat.rules[rule].stage.map(|end| if end == StageEnd::First { 0 } else { mesh.stages() - 1 }));
+        stage =
+            stage.or(self.flat.rules[rule].stage.map(|end| if end == StageEnd::First { 0 } else { mesh.stages() - 1 }));
         for index in template.indices() {
             let Some(&Captured::Index(value)) = captures.get(&index.name) else { continue };
             if (value as i64).saturating_add(index.offset) < 0 {
@@ -306,11 +386,14 @@ impl<'b, 'a> Binder<'b, 'a> {
         let mut stages: Vec<u32> = all(stage, mesh.stages()).collect();
         // A name that does not restart on each stage is looked for on all of them.
         if let Some(observed) = self.observed.filter(|_| !stage_is_fixed) {
-            let mut found: Vec<u32> = observed.tensors.get(&name).into_iter().flatten().map(|(rank, _)| mesh.stage_of(*rank)).collect();
+            let mut found: Vec<u32> =
+                observed.tensors.get(&name).into_iter().flatten().map(|(rank, _)| mesh.stage_of(*rank)).collect();
             found.dedup();
             stages = if found.is_empty() { vec![stages[0]] } else { found };
         }
-        let ranks = stages.iter().flat_map(|&stage| all(ep, mesh.ep).flat_map(move |ep| all(tp, mesh.tp).map(move |tp| mesh.rank(tp, stage, ep))));
+        let ranks = stages.iter().flat_map(|&stage| {
+            all(ep, mesh.ep).flat_map(move |ep| all(tp, mesh.tp).map(move |tp| mesh.rank(tp, stage, ep)))
+        });
         Ok(ranks.map(|rank| Slot::new(name.clone(), rank)).collect())
     }
 
@@ -321,14 +404,16 @@ impl<'b, 'a> Binder<'b, 'a> {
             let partition = match self.observed.filter(|_| index.local) {
                 None => Partition::balance(total, spread, self.mesh, self.flat, self.flat.rules[rule].span)?,
                 Some(listing) => {
-                    let templates: Vec<_> = self.flat.rules.iter().flat_map(|rule| rule.side(self.hand.other())).collect();
+                    let templates: Vec<_> =
+                        self.flat.rules.iter().flat_map(|rule| rule.side(self.hand.other())).collect();
                     Partition::observe(index, spread, &templates, listing)
                 }
             };
             if partition.total() != total {
                 let (noun, lengths) = (spread.noun(), partition.lengths());
-                let error = err!(Map, "the {noun}s hold {lengths:?} values of `{}`, and the config makes {total}", index.name)
-                    .help(format!("a {noun}'s files may be missing, or the config may be another model's"));
+                let error =
+                    err!(Map, "the {noun}s hold {lengths:?} values of `{}`, and the config makes {total}", index.name)
+                        .help(format!("a {noun}'s files may be missing, or the config may be another model's"));
                 self.faults.add(self.flat.rules[rule].span, "partition", &index.name, || error);
             }
             self.partitions.insert(key.clone(), partition);

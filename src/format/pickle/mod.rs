@@ -52,7 +52,9 @@ impl Pickle {
     }
 
     pub fn persistent_ids(&self) -> impl Iterator<Item = Ref<'_>> {
-        self.nodes.iter().filter_map(|node| if let Node::Persistent(id) = *node { Some(Ref { pickle: self, id }) } else { None })
+        self.nodes
+            .iter()
+            .filter_map(|node| if let Node::Persistent(id) = *node { Some(Ref { pickle: self, id }) } else { None })
     }
 }
 

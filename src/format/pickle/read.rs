@@ -29,7 +29,8 @@ fn malformed(cause: &str) -> Stop {
 impl Pickle {
     /// Reads one pickle, and leaves `bytes` at what follows it.
     pub fn parse(bytes: &mut &[u8]) -> Outcome<Self> {
-        let mut machine = Machine { bytes, nodes: vec![Node::None], stack: vec![], marks: vec![], memo: vec![], memoised: 0 };
+        let mut machine =
+            Machine { bytes, nodes: vec![Node::None], stack: vec![], marks: vec![], memo: vec![], memoised: 0 };
         loop {
             match machine.array::<1>()? {
                 [b'.'] => break,
@@ -131,7 +132,9 @@ impl<'a> Machine<'a> {
             b'd' => Node::Dict(self.pop_marked()?),
             b'c' => Node::Global(format!("{}.{}", self.line()?, self.line()?).into()),
             0x93 => match self.pop_several(2)?.iter().map(|&id| &self.nodes[id as usize]).collect::<Vec<_>>()[..] {
-                [Node::Text(module), Node::Text(name)] if module.len() + name.len() < 512 => Node::Global(format!("{module}.{name}").into()),
+                [Node::Text(module), Node::Text(name)] if module.len() + name.len() < 512 => {
+                    Node::Global(format!("{module}.{name}").into())
+                }
                 _ => return Err(malformed("names a class with something other than two short strings")),
             },
             b'R' | 0x81 | 0x92 => {
@@ -149,8 +152,9 @@ impl<'a> Machine<'a> {
         let mut object = Object { class, arguments, ..Object::default() };
         // Python 2 passed an OrderedDict its items as a list of pairs. Each list is taken once, so sharing cannot multiply it.
         let first = if let Node::Sequence(all) = &self.nodes[arguments as usize] { all.first().copied() } else { None };
-        if let Some(list) = first.filter(|_| matches!(&self.nodes[class as usize], Node::Global(name) if &**name == "collections.OrderedDict"))
-            && let Node::Sequence(pairs) = &mut self.nodes[list as usize]
+        if let Some(list) = first.filter(
+            |_| matches!(&self.nodes[class as usize], Node::Global(name) if &**name == "collections.OrderedDict"),
+        ) && let Node::Sequence(pairs) = &mut self.nodes[list as usize]
         {
             for pair in std::mem::take(pairs) {
                 if let Node::Sequence(pair) = &self.nodes[pair as usize] {
@@ -171,7 +175,8 @@ impl<'a> Machine<'a> {
             b'1' => drop(self.pop_marked()?),
             b'2' => self.stack.push(self.top()?),
             b'q' | b'r' | 0x94 => {
-                let index = if opcode == 0x94 { self.memoised } else { self.unsigned(if opcode == b'q' { 1 } else { 4 })? };
+                let index =
+                    if opcode == 0x94 { self.memoised } else { self.unsigned(if opcode == b'q' { 1 } else { 4 })? };
                 if index > 2 * self.nodes.len() + 256 {
                     return Err(malformed("numbers its objects out of order"));
                 }
@@ -181,7 +186,13 @@ impl<'a> Machine<'a> {
             }
             b'h' | b'j' => {
                 let index = self.unsigned(if opcode == b'h' { 1 } else { 4 })?;
-                self.stack.push(self.memo.get(index).copied().flatten().ok_or_else(|| malformed("refers to an object that it never stored"))?);
+                self.stack.push(
+                    self.memo
+                        .get(index)
+                        .copied()
+                        .flatten()
+                        .ok_or_else(|| malformed("refers to an object that it never stored"))?,
+                );
             }
             b'a' | b'e' | 0x90 | b's' | b'u' | b'b' => {
                 let ids = match opcode {
@@ -208,7 +219,11 @@ impl<'a> Machine<'a> {
 /// Little-endian two's complement.
 fn integer(bytes: &[u8]) -> Node {
     let sign = if bytes.last().is_some_and(|byte| *byte >= 0x80) { -1 } else { 0 };
-    if bytes.len() > 8 { Node::Opaque } else { Node::Int(bytes.iter().rev().fold(sign, |n, byte| n << 8 | i64::from(*byte))) }
+    if bytes.len() > 8 {
+        Node::Opaque
+    } else {
+        Node::Int(bytes.iter().rev().fold(sign, |n, byte| n << 8 | i64::from(*byte)))
+    }
 }
 
 #[cfg(test)]

@@ -54,7 +54,8 @@ impl Py {
             items.for_each(|item| item.emit(out, tensor));
             out.extend(close);
         };
-        let global = |name: &str| name.rsplit_once('.').map(|(module, name)| format!("c{module}\n{name}\n")).unwrap_or_default();
+        let global =
+            |name: &str| name.rsplit_once('.').map(|(module, name)| format!("c{module}\n{name}\n")).unwrap_or_default();
         match self {
             Self::None => out.push(b'N'),
             Self::Bool(flag) => out.push(if *flag { 0x88 } else { 0x89 }),
@@ -63,13 +64,19 @@ impl Py {
                 Err(_) => out.extend([0x8a, 8].into_iter().chain(n.to_le_bytes())),
             },
             Self::Float(x) => out.extend([b'G'].into_iter().chain(x.to_be_bytes())),
-            Self::Text(text) => out.extend([b'X'].into_iter().chain((text.len() as u32).to_le_bytes()).chain(text.bytes())),
+            Self::Text(text) => {
+                out.extend([b'X'].into_iter().chain((text.len() as u32).to_le_bytes()).chain(text.bytes()))
+            }
             Self::Tuple(items) => group(b"(", &mut items.iter(), b"t", out),
             Self::List(items) => group(b"](", &mut items.iter(), b"e", out),
             Self::Dict(pairs) => group(b"}(", &mut pairs.iter().flat_map(|(key, value)| [key, value]), b"u", out),
             Self::Global(name) => out.extend(global(name).bytes()),
-            Self::Call(function, arguments) => group((global(function) + "(").as_bytes(), &mut arguments.iter(), b"tR", out),
-            Self::Object(class, state) => group(&[global(class).as_bytes(), b")\x81"].concat(), &mut [&**state].into_iter(), b"b", out),
+            Self::Call(function, arguments) => {
+                group((global(function) + "(").as_bytes(), &mut arguments.iter(), b"tR", out)
+            }
+            Self::Object(class, state) => {
+                group(&[global(class).as_bytes(), b")\x81"].concat(), &mut [&**state].into_iter(), b"b", out)
+            }
             Self::Persistent(id) => group(b"", &mut [&**id].into_iter(), b"Q", out),
             Self::Tensor(stored) => tensor(stored).emit(out, tensor),
         }
@@ -93,7 +100,9 @@ impl From<&Value> for Py {
         match value {
             Value::Null => Self::None,
             Value::Bool(flag) => Self::Bool(*flag),
-            Value::Number(number) => number.as_i64().map_or(Self::Float(number.as_f64().unwrap_or(f64::NAN)), Self::Int),
+            Value::Number(number) => {
+                number.as_i64().map_or(Self::Float(number.as_f64().unwrap_or(f64::NAN)), Self::Int)
+            }
             Value::String(text) => Self::Text(text.clone()),
             Value::Array(items) => Self::List(items.iter().map(Self::from).collect()),
             Value::Object(fields) => Self::dict(fields.iter().map(|(key, value)| (key.as_str(), value.into()))),

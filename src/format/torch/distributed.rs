@@ -9,8 +9,12 @@ use crate::limits;
 
 impl TorchFile<'_> {
     pub(super) fn dtensor(&self, arguments: Ref, state: Ref, depth: usize) -> Result<Entry> {
-        let slot = |name| [state, state.at(0), state.at(1)].into_iter().map(|slots| slots.get(name)).find(|value| !value.is_none());
-        let (Some(local), Some(spec)) = (slot("_local_tensor"), slot("_spec")) else { return Err(self.damaged("a DTensor lacks its data")) };
+        let slot = |name| {
+            [state, state.at(0), state.at(1)].into_iter().map(|slots| slots.get(name)).find(|value| !value.is_none())
+        };
+        let (Some(local), Some(spec)) = (slot("_local_tensor"), slot("_spec")) else {
+            return Err(self.damaged("a DTensor lacks its data"));
+        };
         let shape = self.shape(arguments.at(2))?;
         let local = match self.call(local.class_name(), local.arguments(), depth + 1)?.whole() {
             Ok(local) => local,
@@ -21,18 +25,33 @@ impl TorchFile<'_> {
             // This rank is not in the tensor's mesh.
             return Ok(Entry::Shard(Shard { dtype: local.dtype, shape, boxes: vec![], position: None }));
         };
-        let sizes = mesh_shape(mesh).filter(|sizes| sizes.len() == coordinate.len() && sizes.iter().zip(&coordinate).all(|(size, at)| at < size));
-        let sizes = sizes.filter(|sizes| limits::elements(sizes).is_ok()).ok_or_else(|| self.damaged("a DTensor's mesh is unreadable"))?;
+        let sizes = mesh_shape(mesh).filter(|sizes| {
+            sizes.len() == coordinate.len() && sizes.iter().zip(&coordinate).all(|(size, at)| at < size)
+        });
+        let sizes = sizes
+            .filter(|sizes| limits::elements(sizes).is_ok())
+            .ok_or_else(|| self.damaged("a DTensor's mesh is unreadable"))?;
         let placements: Vec<Ref> = spec.get("placements").items().collect();
-        match own_box(&shape, &placements, &sizes, &coordinate).filter(|(_, size)| size == local.shape() || local.bytes() == 0 && size.contains(&0)) {
+        match own_box(&shape, &placements, &sizes, &coordinate)
+            .filter(|(_, size)| size == local.shape() || local.bytes() == 0 && size.contains(&0))
+        {
             Some((start, _)) => {
                 let (dtype, boxes) = (local.dtype, Some((start, local)).filter(|(_, local)| local.bytes() > 0));
-                Ok(Entry::Shard(Shard { dtype, shape, boxes: boxes.into_iter().collect(), position: Some((coordinate, sizes)) }))
+                Ok(Entry::Shard(Shard {
+                    dtype,
+                    shape,
+                    boxes: boxes.into_iter().collect(),
+                    position: Some((coordinate, sizes)),
+                }))
             }
             None => {
                 let names = crate::text::list(placements.iter().map(|placement| placement.class_name()), 8);
                 let fault = err!(Checkpoint, "is a DTensor whose placements ({names}) mapc cannot put together");
-                Ok(faulty(local.dtype, shape, fault.help("redistribute it to Shard or Replicate, or save with torch.distributed.checkpoint")))
+                Ok(faulty(
+                    local.dtype,
+                    shape,
+                    fault.help("redistribute it to Shard or Replicate, or save with torch.distributed.checkpoint"),
+                ))
             }
         }
     }
@@ -40,7 +59,8 @@ impl TorchFile<'_> {
     /// The state is the local shards, and then the metadata of the whole.
     pub(super) fn sharded_tensor(&self, state: Ref, depth: usize) -> Result<Entry> {
         let (shape, properties) = (self.shape(state.at(1).get("size"))?, state.at(1).get("tensor_properties"));
-        let dtype = dtype(properties.state().at(0)).ok_or_else(|| self.damaged("a ShardedTensor has no known dtype"))?;
+        let dtype =
+            dtype(properties.state().at(0)).ok_or_else(|| self.damaged("a ShardedTensor has no known dtype"))?;
         let mut boxes = Vec::new();
         for shard in state.at(0).items() {
             let (start, local) = (self.shape(shard.get("metadata").get("shard_offsets"))?, shard.get("tensor"));
@@ -67,7 +87,9 @@ fn mesh_shape(mesh: Ref) -> Option<Vec<u64>> {
 fn own_box(shape: &[u64], placements: &[Ref], mesh: &[u64], coordinate: &[u64]) -> Option<(Vec<u64>, Vec<u64>)> {
     let dim = |axis: usize| placements[axis].get("dim").count().map(|dim| dim as usize);
     let split_factor = |axis: usize| placements[axis].get("split_factor").count().unwrap_or(1);
-    if placements.len() != mesh.len() || placements.iter().any(|one| !["Shard", "_StridedShard", "Replicate"].contains(&one.class_name())) {
+    if placements.len() != mesh.len()
+        || placements.iter().any(|one| !["Shard", "_StridedShard", "Replicate"].contains(&one.class_name()))
+    {
         return None;
     }
     // A strided shard cuts what the later axes of the mesh have cut already, as FSDP does to tensor-parallel pieces.

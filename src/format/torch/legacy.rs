@@ -30,7 +30,10 @@ pub fn open(blob: &Arc<dyn Blob>) -> Result<(Pickle, Storages)> {
         let mut count = [0; 8];
         blob.read_at(&mut count, offset)?;
         let bytes = u64::from_le_bytes(count).saturating_mul(*size);
-        storages.insert(key.into(), Arc::new(Slice::new(format!("{} (storage {key})", blob.name()), blob.clone(), offset + 8, bytes)?));
+        storages.insert(
+            key.into(),
+            Arc::new(Slice::new(format!("{} (storage {key})", blob.name()), blob.clone(), offset + 8, bytes)?),
+        );
         offset += 8 + bytes;
     }
     Ok((object, storages))

@@ -49,7 +49,10 @@ impl<'i> TorchFile<'i> {
             let bytes = archive.pickle()?;
             let known = like.filter(|like| matches!(&like.container, Container::Zip(other) if other.pickle_is(&bytes)));
             let parse = || Pickle::parse(&mut &bytes[..]).map(Arc::new).map_err(|stop| damaged(&*blob, stop));
-            (known.map_or_else(parse, |like| Ok(like.pickle.clone()))?, Container::Zip(archive.keeping(like.is_none().then_some(bytes))))
+            (
+                known.map_or_else(parse, |like| Ok(like.pickle.clone()))?,
+                Container::Zip(archive.keeping(like.is_none().then_some(bytes))),
+            )
         } else if legacy::has_magic(&start) {
             let (pickle, storages) = legacy::open(&blob)?;
             (Arc::new(pickle), Container::Legacy(storages))
@@ -105,7 +108,11 @@ impl<'a> Search<'a> {
     fn visit(&mut self, value: Ref<'a>) -> Result<()> {
         self.visits += 1;
         let is_too_long = || self.path.iter().map(String::len).sum::<usize>() > limits::NAME_BYTES;
-        if self.visits > 8 * limits::TENSORS || self.found.len() > limits::TENSORS || self.open.len() > limits::NESTING || is_too_long() {
+        if self.visits > 8 * limits::TENSORS
+            || self.found.len() > limits::TENSORS
+            || self.open.len() > limits::NESTING
+            || is_too_long()
+        {
             bail!(Checkpoint, "it holds too many objects, nests them too deeply, or has too long a name");
         }
         if rebuild::is_tensor(value) {
@@ -116,8 +123,10 @@ impl<'a> Search<'a> {
             return Ok(());
         }
         // An object's tensors count too, so that none is lost without a word. For a module this gives its state dict.
-        let is_new_object = !value.class().is_empty() && value.pairs().len() == 0 && self.entered.insert(value.identity());
-        let insides = [value.state(), value.arguments()].into_iter().filter(|_| is_new_object).map(|inside| (None, inside));
+        let is_new_object =
+            !value.class().is_empty() && value.pairs().len() == 0 && self.entered.insert(value.identity());
+        let insides =
+            [value.state(), value.arguments()].into_iter().filter(|_| is_new_object).map(|inside| (None, inside));
         let pairs = value.pairs().map(|(key, child)| (Some(key.key().unwrap_or("?".into())), child));
         let items = value.items().enumerate().filter(|(_, item)| item.count().is_none() || !item.class().is_empty());
         self.open.push(value.identity());

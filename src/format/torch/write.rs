@@ -34,8 +34,15 @@ pub fn save(object: &Py) -> Vec<Part> {
 
 fn rebuild_call(tensor: &Stored, key: usize) -> Py {
     let typed = tensor.dtype.storage_class();
-    let (class, count) = typed.map_or(("storage.UntypedStorage", tensor.bytes()), |class| (class, tensor.view.elements()));
-    let id = vec!["storage".into(), Py::Global(format!("torch.{class}")), Py::Text(key.to_string()), "cpu".into(), count.into()];
+    let (class, count) =
+        typed.map_or(("storage.UntypedStorage", tensor.bytes()), |class| (class, tensor.view.elements()));
+    let id = vec![
+        "storage".into(),
+        Py::Global(format!("torch.{class}")),
+        Py::Text(key.to_string()),
+        "cpu".into(),
+        count.into(),
+    ];
     let mut arguments = vec![
         Py::Persistent(Box::new(Py::Tuple(id))),
         Py::Int(0),
@@ -45,7 +52,10 @@ fn rebuild_call(tensor: &Stored, key: usize) -> Py {
         Py::Call("collections.OrderedDict", vec![]),
     ];
     arguments.extend(typed.is_none().then(|| Py::Global(format!("torch.{}", tensor.dtype))));
-    Py::Call(if typed.is_some() { "torch._utils._rebuild_tensor_v2" } else { "torch._utils._rebuild_tensor_v3" }, arguments)
+    Py::Call(
+        if typed.is_some() { "torch._utils._rebuild_tensor_v2" } else { "torch._utils._rebuild_tensor_v3" },
+        arguments,
+    )
 }
 
 /// Little-endian numbers and byte strings, end to end.
@@ -94,7 +104,9 @@ impl Zip {
         let common = record![if is_large { ZIP64_VERSION } else { 20 }, FLAGS, 0u16, 0u16, DATE];
         let lengths = |extra: &[u8]| record![(name.len() as u16), (extra.len() as u16)];
 
-        self.push(Part::Bytes(record![0x0403_4b50u32; common, record![0u32, small(0), small(0)], lengths(&extra), name, extra]));
+        self.push(Part::Bytes(
+            record![0x0403_4b50u32; common, record![0u32, small(0), small(0)], lengths(&extra), name, extra],
+        ));
         self.push(data);
         self.push(Part::Bytes(record![0x0807_4b50u32]));
         self.push(crc.clone());
@@ -115,7 +127,18 @@ impl Zip {
         std::mem::take(&mut self.directory).into_iter().for_each(|part| self.push(part));
         let (end, size, entries) = (self.offset, self.offset - start, self.entries);
         let (few, small) = (entries.min(u16::MAX.into()) as u16, |value: u64| value.min(u32::MAX.into()) as u32);
-        self.push(Part::Bytes(record![0x0606_4b50u32, 44u64, ZIP64_VERSION, ZIP64_VERSION, 0u32, 0u32, entries, entries, size, start]));
+        self.push(Part::Bytes(record![
+            0x0606_4b50u32,
+            44u64,
+            ZIP64_VERSION,
+            ZIP64_VERSION,
+            0u32,
+            0u32,
+            entries,
+            entries,
+            size,
+            start
+        ]));
         self.push(Part::Bytes(record![0x0706_4b50u32, 0u32, end, 1u32]));
         self.push(Part::Bytes(record![0x0605_4b50u32, 0u16, 0u16, few, few, small(size), small(start), 0u16]));
         self.parts

@@ -56,31 +56,52 @@ fn explain(blob: &dyn Blob, error: &rawzip::Error, cause: &str) -> Error {
 impl Archive {
     pub fn open(blob: &Arc<dyn Blob>) -> Result<Self> {
         let mut buffer = vec![0; 16 << 10];
-        let located = ZipLocator::new().max_search_space(1 << 17).locate_in_reader(Reader(blob.clone()), &mut buffer[..2048], blob.size());
+        let located = ZipLocator::new().max_search_space(1 << 17).locate_in_reader(
+            Reader(blob.clone()),
+            &mut buffer[..2048],
+            blob.size(),
+        );
         let truncated = "it is truncated, for the zip directory at its end is missing";
         let zip = located.map_err(|(_, error)| explain(&**blob, &error, truncated))?;
         let (mut entries, mut records) = (zip.entries(&mut buffer), HashMap::new());
-        while let Some(entry) = entries.next_entry().map_err(|error| explain(&**blob, &error, "its zip directory is unreadable"))? {
+        while let Some(entry) =
+            entries.next_entry().map_err(|error| explain(&**blob, &error, "its zip directory is unreadable"))?
+        {
             let path = String::from_utf8_lossy(entry.file_path().as_ref()).into_owned();
-            let Some((_, name)) = path.split_once('/').filter(|(folder, _)| !entry.is_dir() && *folder != "__MACOSX") else { continue };
+            let Some((_, name)) = path.split_once('/').filter(|(folder, _)| !entry.is_dir() && *folder != "__MACOSX")
+            else {
+                continue;
+            };
             let is_deflated = entry.compression_method() == CompressionMethod::DEFLATE;
             let (packed, size) = (entry.compressed_size_hint(), entry.uncompressed_size_hint());
             let is_stored = entry.compression_method() == CompressionMethod::STORE && packed == size;
             // Deflate shrinks data by 1,032 times at most.
             if packed > blob.size() || !(is_stored || is_deflated && size / 1040 <= packed) {
-                return Err(damaged(&**blob, format!("{name} has an impossible size, or a compression that torch does not use")));
+                return Err(damaged(
+                    &**blob,
+                    format!("{name} has an impossible size, or a compression that torch does not use"),
+                ));
             }
             let record = Record { way: entry.wayfinder(), crc: entry.crc32(), is_deflated };
             if records.insert(name.to_owned(), record).is_some() || records.len() > limits::TENSORS {
                 return Err(damaged(&**blob, format!("it has {name} twice, or too many entries")));
             }
         }
-        Ok(Self { shared: Arc::new(Shared { zip, blob: blob.clone(), spool: Mutex::default() }), records, pickle: None })
+        Ok(Self {
+            shared: Arc::new(Shared { zip, blob: blob.clone(), spool: Mutex::default() }),
+            records,
+            pickle: None,
+        })
     }
 
     fn entry(&self, name: &str) -> Option<Entry> {
         let record = *self.records.get(name)?;
-        Some(Entry { name: format!("{} ({name})", self.shared.blob.name()), shared: self.shared.clone(), record, place: OnceLock::new() })
+        Some(Entry {
+            name: format!("{} ({name})", self.shared.blob.name()),
+            shared: self.shared.clone(),
+            record,
+            place: OnceLock::new(),
+        })
     }
 
     fn read(&self, name: &str, limit: u64) -> Result<Option<Vec<u8>>> {
@@ -94,8 +115,10 @@ impl Archive {
 
     pub fn pickle(&self) -> Result<Vec<u8>> {
         let name = self.shared.blob.name();
-        if self.records.get("byteorder").is_some_and(|record| record.way.uncompressed_size_hint() == "big".len() as u64) {
-            return Err(err!(Checkpoint, "{name} was saved on a big-endian machine").help("load and save it with torch on a little-endian one"));
+        if self.records.get("byteorder").is_some_and(|record| record.way.uncompressed_size_hint() == "big".len() as u64)
+        {
+            return Err(err!(Checkpoint, "{name} was saved on a big-endian machine")
+                .help("load and save it with torch on a little-endian one"));
         }
         self.read("data.pkl", limits::PICKLE_BYTES)?.ok_or_else(|| {
             err!(Checkpoint, "{name} is an archive without data.pkl: the save failed before any weight was written")
@@ -133,11 +156,18 @@ struct Entry {
 
 impl Entry {
     fn locate(&self) -> Result<(u64, Option<Arc<std::fs::File>>)> {
-        let entry = self.shared.zip.get_entry(self.record.way).map_err(|error| explain(self, &error, "its zip header is unreadable"))?;
+        let entry = self
+            .shared
+            .zip
+            .get_entry(self.record.way)
+            .map_err(|error| explain(self, &error, "its zip header is unreadable"))?;
         if !self.record.is_deflated {
             return Ok((entry.compressed_data_range().0, None));
         }
-        let spool_failed = |error| Error::io("unpack a compressed entry in", &std::env::temp_dir(), error).help("set TMPDIR to a folder with room");
+        let spool_failed = |error| {
+            Error::io("unpack a compressed entry in", &std::env::temp_dir(), error)
+                .help("set TMPDIR to a folder with room")
+        };
         let mut slot = lock(&self.shared.spool);
         let spool = slot.clone().map_or_else(|| tempfile::tempfile().map(Arc::new), Ok).map_err(spool_failed)?;
         *slot = Some(spool.clone());
@@ -165,7 +195,9 @@ impl Blob for Entry {
         check_range(self, offset, buffer.len() as u64)?;
         match self.place.get_or_init(|| self.locate()).as_ref().map_err(Clone::clone)? {
             (start, None) => self.shared.blob.read_at(buffer, start.saturating_add(offset)),
-            (start, Some(spool)) => spool.read_exact_at(buffer, start + offset).map_err(|error| Error::io("read", &std::env::temp_dir(), error)),
+            (start, Some(spool)) => spool
+                .read_exact_at(buffer, start + offset)
+                .map_err(|error| Error::io("read", &std::env::temp_dir(), error)),
         }
     }
 

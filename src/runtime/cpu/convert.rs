@@ -21,7 +21,9 @@ pub fn convert(from: &[u8], dtype: DType, steps: &[Step], to: &mut [u8]) {
         cast(from, dtype, to, result);
     } else {
         for (value, place) in numbers(from, dtype).zip(to.chunks_exact_mut(result.size() as usize)) {
-            let (value, _) = steps.iter().fold((value, dtype), |(value, dtype), step| (apply(*step, value, dtype), step.result(dtype)));
+            let (value, _) = steps
+                .iter()
+                .fold((value, dtype), |(value, dtype), step| (apply(*step, value, dtype), step.result(dtype)));
             store(value, result, place);
         }
     }
@@ -46,7 +48,10 @@ fn cast(from: &[u8], dtype: DType, to: &mut [u8], result: DType) {
         let (singles, halves) = (&mut singles[..count], &mut halves[..count]);
         match dtype {
             DType::F32 => bytemuck::cast_slice_mut(singles).copy_from_slice(from),
-            DType::BF16 => singles.iter_mut().zip(from.as_chunks().0).for_each(|(to, from)| *to = from_bf16(u16::from_le_bytes(*from))),
+            DType::BF16 => singles
+                .iter_mut()
+                .zip(from.as_chunks().0)
+                .for_each(|(to, from)| *to = from_bf16(u16::from_le_bytes(*from))),
             _ => {
                 bytemuck::cast_slice_mut(halves).copy_from_slice(from);
                 halves.convert_to_f32_slice(singles);
@@ -54,7 +59,9 @@ fn cast(from: &[u8], dtype: DType, to: &mut [u8], result: DType) {
         }
         match result {
             DType::F32 => to.copy_from_slice(bytemuck::cast_slice(singles)),
-            DType::BF16 => to.as_chunks_mut().0.iter_mut().zip(&*singles).for_each(|(to, from)| *to = to_bf16(*from).to_le_bytes()),
+            DType::BF16 => {
+                to.as_chunks_mut().0.iter_mut().zip(&*singles).for_each(|(to, from)| *to = to_bf16(*from).to_le_bytes())
+            }
             _ => {
                 halves.convert_from_f32_slice(singles);
                 to.copy_from_slice(bytemuck::cast_slice(halves));
@@ -111,7 +118,8 @@ fn apply(step: Step, value: f64, dtype: DType) -> f64 {
 
 fn store(value: f64, dtype: DType, place: &mut [u8]) {
     // Processors disagree on which NaN arithmetic gives.
-    let (double, single) = if value.is_nan() { (0x7ff8 << 48, f32::from_bits(0x7fc0 << 16)) } else { (value.to_bits(), value as f32) };
+    let (double, single) =
+        if value.is_nan() { (0x7ff8 << 48, f32::from_bits(0x7fc0 << 16)) } else { (value.to_bits(), value as f32) };
     match dtype {
         DType::F64 => place.copy_from_slice(&double.to_le_bytes()),
         DType::F16 => place.copy_from_slice(&f16::from_f32(single).to_le_bytes()),

@@ -56,7 +56,8 @@ pub(super) unsafe fn perform(movement: &Move, from: *const u8, to: *mut u8) {
     let (size, result_size) = movement.sizes();
     let single = Axis { extent: 1, from: size, to: result_size };
     let (&inner, outer) = movement.axes.split_last().unwrap_or((&single, &[]));
-    let across = outer.iter().position(|axis| axis.from == size).filter(|_| inner.from != size && inner.to == result_size);
+    let across =
+        outer.iter().position(|axis| axis.from == size).filter(|_| inner.from != size && inner.to == result_size);
     if let Some(across) = across {
         let others: Vec<Axis> = [&outer[..across], &outer[across + 1..]].concat();
         // SAFETY: the two axes, at each point of the others, are the move's own elements.
@@ -81,7 +82,9 @@ fn each(axes: &[Axis], from: *const u8, to: *mut u8, body: &impl Fn(*const u8, *
 unsafe fn run(movement: &Move, count: usize, from: *const u8, to: *mut u8) {
     let (size, result_size) = movement.sizes();
     // SAFETY: the caller vouches for both runs, which do not overlap.
-    let (from, to) = unsafe { (std::slice::from_raw_parts(from, count * size), std::slice::from_raw_parts_mut(to, count * result_size)) };
+    let (from, to) = unsafe {
+        (std::slice::from_raw_parts(from, count * size), std::slice::from_raw_parts_mut(to, count * result_size))
+    };
     if movement.steps.is_empty() { to.copy_from_slice(from) } else { convert(from, movement.dtype, movement.steps, to) }
 }
 
@@ -96,9 +99,19 @@ unsafe fn strided(movement: &Move, axis: Axis, from: *const u8, to: *mut u8) {
         let extent = CHUNK.min(axis.extent - first);
         // SAFETY: converted elements have at most 8 bytes, so a chunk fits the buffers; the caller vouches for the axis.
         unsafe {
-            transpose::copy_elements(size, Axis { extent, to: size, ..axis }, from.add(first * axis.from), gathered.as_mut_ptr());
+            transpose::copy_elements(
+                size,
+                Axis { extent, to: size, ..axis },
+                from.add(first * axis.from),
+                gathered.as_mut_ptr(),
+            );
             run(movement, extent, gathered.as_ptr(), converted.as_mut_ptr());
-            transpose::copy_elements(result_size, Axis { extent, from: result_size, ..axis }, converted.as_ptr(), to.add(first * axis.to));
+            transpose::copy_elements(
+                result_size,
+                Axis { extent, from: result_size, ..axis },
+                converted.as_ptr(),
+                to.add(first * axis.to),
+            );
         }
     }
 }
@@ -113,13 +126,16 @@ unsafe fn transposed(movement: &Move, rows: Axis, columns: Axis, from: *const u8
             let (height, width) = (BLOCK.min(rows.extent - row), BLOCK.min(columns.extent - column));
             // SAFETY: the block lies inside both axes, for which the caller vouches, and fits `block`.
             unsafe {
-                let (from, to) = (from.add(row * rows.from + column * columns.from), to.add(row * rows.to + column * columns.to));
+                let (from, to) =
+                    (from.add(row * rows.from + column * columns.from), to.add(row * rows.to + column * columns.to));
                 if movement.steps.is_empty() {
                     transpose::block(size, height, width, from, columns.from, to, rows.to);
                     continue;
                 }
                 transpose::block(size, height, width, from, columns.from, block.as_mut_ptr(), BLOCK * size);
-                (0..height).for_each(|line| run(movement, width, block.as_ptr().add(line * BLOCK * size), to.add(line * rows.to)));
+                (0..height).for_each(|line| {
+                    run(movement, width, block.as_ptr().add(line * BLOCK * size), to.add(line * rows.to))
+                });
             }
         }
     }

@@ -27,7 +27,15 @@ pub unsafe fn copy_elements(size: usize, axis: Axis, from: *const u8, to: *mut u
 ///
 /// # Safety
 /// All those rows must be valid, and the two blocks must not overlap.
-pub unsafe fn block(size: usize, height: usize, width: usize, from: *const u8, from_pitch: usize, to: *mut u8, to_pitch: usize) {
+pub unsafe fn block(
+    size: usize,
+    height: usize,
+    width: usize,
+    from: *const u8,
+    from_pitch: usize,
+    to: *mut u8,
+    to_pitch: usize,
+) {
     // SAFETY: `vectors` and the rows below cover disjoint parts of the blocks that the caller vouches for.
     unsafe {
         let (done_rows, done_columns) = match size {
@@ -45,14 +53,23 @@ pub unsafe fn block(size: usize, height: usize, width: usize, from: *const u8, f
 
 /// Transposes squares of `N` elements in 16-byte registers, and returns the height and width that it covered.
 #[cfg(target_arch = "x86_64")]
-unsafe fn vectors<const N: usize>(height: usize, width: usize, from: *const u8, from_pitch: usize, to: *mut u8, to_pitch: usize) -> (usize, usize) {
+unsafe fn vectors<const N: usize>(
+    height: usize,
+    width: usize,
+    from: *const u8,
+    from_pitch: usize,
+    to: *mut u8,
+    to_pitch: usize,
+) -> (usize, usize) {
     use std::arch::x86_64::*;
     for row in 0..height / N {
         for column in 0..width / N {
             // SAFETY: every x86-64 has SSE2, the square is inside both blocks, and the accesses are unaligned ones.
             unsafe {
-                let (from, to) = (from.add(row * 16 + column * N * from_pitch), to.add(row * N * to_pitch + column * 16));
-                let mut lines: [__m128i; N] = std::array::from_fn(|line| _mm_loadu_si128(from.add(line * from_pitch).cast()));
+                let (from, to) =
+                    (from.add(row * 16 + column * N * from_pitch), to.add(row * N * to_pitch + column * 16));
+                let mut lines: [__m128i; N] =
+                    std::array::from_fn(|line| _mm_loadu_si128(from.add(line * from_pitch).cast()));
                 // A perfect shuffle, repeated once for each bit of an index, swaps row and column.
                 for _ in 0..N.ilog2() {
                     lines = std::array::from_fn(|line| match (N, line % 2, lines[line / 2], lines[line / 2 + N / 2]) {

@@ -17,11 +17,14 @@ const PTX: &str = concat!(include_str!("kernel.ptx"), "\0");
 fn check(action: &str, result: CUresult) -> Result<()> {
     match result {
         CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-            Err(err!(Device, "cannot {action}: the GPU is out of memory").help("lower --memory, free the GPU, or use --device cpu"))
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(err!(Device, "cannot {action}: the GPU is out of memory")
+            .help("lower --memory, free the GPU, or use --device cpu")),
+        CUresult::CUDA_ERROR_NO_DEVICE => {
+            Err(err!(Device, "the CUDA driver finds no device").help("check CUDA_VISIBLE_DEVICES, or use --device cpu"))
         }
-        CUresult::CUDA_ERROR_NO_DEVICE => Err(err!(Device, "the CUDA driver finds no device").help("check CUDA_VISIBLE_DEVICES, or use --device cpu")),
-        other => Err(err!(Device, "cannot {action}: {other:?}").help("check the GPU with nvidia-smi, or use --device cpu")),
+        other => {
+            Err(err!(Device, "cannot {action}: {other:?}").help("check the GPU with nvidia-smi, or use --device cpu"))
+        }
     }
 }
 
@@ -37,24 +40,34 @@ impl Context {
         // SAFETY: the library is known to be there before any other call, and each pointer is to a local or a C string.
         unsafe {
             if !sys::is_culib_present() {
-                return Err(err!(Device, "cannot use cuda:{ordinal}: no NVIDIA driver (libcuda) is installed").help("install one, or use --device cpu"));
+                return Err(err!(Device, "cannot use cuda:{ordinal}: no NVIDIA driver (libcuda) is installed")
+                    .help("install one, or use --device cpu"));
             }
             let (mut version, mut count, mut device, mut context) = (0, 0, 0, null_mut());
             check("ask the driver its version", sys::cuDriverGetVersion(&mut version))?;
             if version < OLDEST_DRIVER {
-                return Err(err!(Device, "the NVIDIA driver is too old: it has CUDA {}.{}, and mapc needs 11.8", version / 1000, version % 1000 / 10)
-                    .help("install driver 520 or later, or use --device cpu"));
+                return Err(err!(
+                    Device,
+                    "the NVIDIA driver is too old: it has CUDA {}.{}, and mapc needs 11.8",
+                    version / 1000,
+                    version % 1000 / 10
+                )
+                .help("install driver 520 or later, or use --device cpu"));
             }
             check("start the CUDA driver", sys::cuInit(0))?;
             check("count the GPUs", sys::cuDeviceGetCount(&mut count))?;
             if i64::from(ordinal) >= i64::from(count) {
-                return Err(err!(Device, "there is no device cuda:{ordinal}: the driver finds {count}").help("devices count from 0; check CUDA_VISIBLE_DEVICES"));
+                return Err(err!(Device, "there is no device cuda:{ordinal}: the driver finds {count}")
+                    .help("devices count from 0; check CUDA_VISIBLE_DEVICES"));
             }
             check("find the GPU", sys::cuDeviceGet(&mut device, ordinal as i32))?;
             check("open the GPU", sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
             let _current = Self { context: context as usize, kernel: 0 }.enter()?;
             let (mut module, mut kernel, name): (_, _, &CStr) = (null_mut(), null_mut(), c"run_table");
-            check("load the kernel, which needs a V100 or later", sys::cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
+            check(
+                "load the kernel, which needs a V100 or later",
+                sys::cuModuleLoadData(&mut module, PTX.as_ptr().cast()),
+            )?;
             check("find the kernel", sys::cuModuleGetFunction(&mut kernel, module, name.as_ptr()))?;
             Ok(Self { context: context as usize, kernel: kernel as usize })
         }
@@ -130,7 +143,9 @@ impl Stream {
     pub fn new() -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: it only writes `handle`.
-        check("create a stream", unsafe { sys::cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32) })?;
+        check("create a stream", unsafe {
+            sys::cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)
+        })?;
         Ok(Self { handle, is_ours: true })
     }
 
@@ -141,22 +156,52 @@ impl Stream {
     pub fn upload(&self, mirror: &mut Mirror, length: usize) -> Result<()> {
         let (device, host) = (mirror.device as sys::CUdeviceptr, &mirror.host()[..length]);
         // SAFETY: both halves have `length` bytes, and outlive the stream's work.
-        if length == 0 { Ok(()) } else { check("copy to the GPU", unsafe { sys::cuMemcpyHtoDAsync_v2(device, host.as_ptr().cast(), length, self.handle) }) }
+        if length == 0 {
+            Ok(())
+        } else {
+            check("copy to the GPU", unsafe {
+                sys::cuMemcpyHtoDAsync_v2(device, host.as_ptr().cast(), length, self.handle)
+            })
+        }
     }
 
     pub fn download(&self, mirror: &mut Mirror, start: usize, length: usize) -> Result<()> {
         let (device, host) = ((mirror.device + start) as sys::CUdeviceptr, &mut mirror.host()[start..][..length]);
         // SAFETY: both halves have the range, and outlive the stream's work.
-        check("copy from the GPU", unsafe { sys::cuMemcpyDtoHAsync_v2(host.as_mut_ptr().cast(), device, length, self.handle) })
+        check("copy from the GPU", unsafe {
+            sys::cuMemcpyDtoHAsync_v2(host.as_mut_ptr().cast(), device, length, self.handle)
+        })
     }
 
     /// # Safety
     /// `table` must hold `entries` entries that need `blocks` blocks, and all that they address must be valid.
-    pub unsafe fn launch(&self, context: Context, blocks: u32, mut table: usize, mut entries: u32, mut flags: usize) -> Result<()> {
-        let mut parameters: [*mut c_void; 3] = [(&raw mut table).cast(), (&raw mut entries).cast(), (&raw mut flags).cast()];
+    pub unsafe fn launch(
+        &self,
+        context: Context,
+        blocks: u32,
+        mut table: usize,
+        mut entries: u32,
+        mut flags: usize,
+    ) -> Result<()> {
+        let mut parameters: [*mut c_void; 3] =
+            [(&raw mut table).cast(), (&raw mut entries).cast(), (&raw mut flags).cast()];
         let kernel = context.kernel as sys::CUfunction;
         // SAFETY: the parameters match `run_table`, and the caller vouches for the table.
-        check("launch the kernel", unsafe { sys::cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, self.handle, parameters.as_mut_ptr(), null_mut()) })
+        check("launch the kernel", unsafe {
+            sys::cuLaunchKernel(
+                kernel,
+                blocks,
+                1,
+                1,
+                THREADS,
+                1,
+                1,
+                0,
+                self.handle,
+                parameters.as_mut_ptr(),
+                null_mut(),
+            )
+        })
     }
 
     pub fn wait(&self) -> Result<()> {

@@ -64,7 +64,9 @@ impl Gpu {
         for task in tasks {
             let shape = task.tensors()[0].shape();
             match (task, comparison(task, device)) {
-                (Task::Write { target: Target::Memory { device: there, .. }, .. }, _) if *there == device && task.sources().all(is_here) => {
+                (Task::Write { target: Target::Memory { device: there, .. }, .. }, _)
+                    if *there == device && task.sources().all(is_here) =>
+                {
                     batch.add(task, &vec![0; shape.len()], shape);
                 }
                 (_, Some(moves)) => {
@@ -91,9 +93,16 @@ impl Gpu {
 fn comparison<'a>(task: &'a Task, device: Device) -> Option<Vec<Move<'a>>> {
     let Task::Compare { tensors: [a, b], .. } = task else { return None };
     let (term, offset, strides) = b.view.as_strided().filter(|(term, ..)| term.steps.is_empty())?;
-    let address = |source: &Source| if let Source::Memory(region) = source { Some(region.address()).filter(|_| region.device == device) } else { None };
+    let address = |source: &Source| {
+        if let Source::Memory(region) = source {
+            Some(region.address()).filter(|_| region.device == device)
+        } else {
+            None
+        }
+    };
     let bytes = |elements: u64| (elements * b.dtype.size()) as usize;
-    let (to, strides) = (Place::Address(address(&term.data)? + bytes(offset)), strides.into_iter().map(bytes).collect::<Vec<_>>());
+    let (to, strides) =
+        (Place::Address(address(&term.data)? + bytes(offset)), strides.into_iter().map(bytes).collect::<Vec<_>>());
     let placed = moves(a, &vec![0; strides.len()], a.shape(), to, &strides).into_iter().map(|(source, movement)| {
         let from = Place::Address(movement.from.address(address(source)?, 0));
         movement.steps.is_empty().then_some(Move { from, ..movement })
@@ -127,7 +136,15 @@ impl GpuLane {
         self.table.host()[start..end].copy_from_slice(entries);
         self.stream.upload(&mut self.table, end)?;
         // SAFETY: the table was just uploaded, and the caller vouches for what it addresses.
-        unsafe { self.stream.launch(self.context, table.blocks, self.table.device + start, table.entries.len() as u32, self.table.device)? };
+        unsafe {
+            self.stream.launch(
+                self.context,
+                table.blocks,
+                self.table.device + start,
+                table.entries.len() as u32,
+                self.table.device,
+            )?
+        };
         if flags > 0 {
             self.stream.download(&mut self.table, 0, start)?;
         }
@@ -138,7 +155,9 @@ impl GpuLane {
     /// Whether any of the moves with each flag found a difference.
     unsafe fn compare(&mut self, comparisons: &[(Move, u32)], flags: usize) -> Result<Vec<bool>> {
         let mut table = Table::default();
-        comparisons.iter().try_for_each(|(movement, flag)| table.add(movement, (self.input.device, self.output.device), Some(*flag)))?;
+        comparisons.iter().try_for_each(|(movement, flag)| {
+            table.add(movement, (self.input.device, self.output.device), Some(*flag))
+        })?;
         // SAFETY: the caller vouches for the moves.
         unsafe { self.launch(&table, flags) }
     }

@@ -75,7 +75,10 @@ pub struct Table {
 }
 
 fn code(dtype: DType) -> u32 {
-    [DType::F64, DType::F32, DType::F16, DType::BF16].iter().position(|known| *known == dtype).map_or(0, |at| at as u32 + 1)
+    [DType::F64, DType::F32, DType::F16, DType::BF16]
+        .iter()
+        .position(|known| *known == dtype)
+        .map_or(0, |at| at as u32 + 1)
 }
 
 impl Table {
@@ -88,23 +91,40 @@ impl Table {
             return movement.chunks(0, extent).try_for_each(|part| self.add(&part, buffers, flag));
         }
         if movement.steps.len() > STEPS {
-            return Err(err!(Device, "the GPU runtime does at most {STEPS} casts and arithmetic steps on a tensor").help("use --device cpu"));
+            return Err(err!(Device, "the GPU runtime does at most {STEPS} casts and arithmetic steps on a tensor")
+                .help("use --device cpu"));
         }
         let (from, to) = (movement.from.address(buffers.0, buffers.1), movement.to.address(buffers.0, buffers.1));
-        let mut entry = Entry { from: from as u64, to: to as u64, first_block: self.blocks, flag: flag.unwrap_or(0), ..Entry::zeroed() };
+        let mut entry = Entry {
+            from: from as u64,
+            to: to as u64,
+            first_block: self.blocks,
+            flag: flag.unwrap_or(0),
+            ..Entry::zeroed()
+        };
         let mut axes: Vec<Axis> = movement.axes.iter().rev().copied().collect();
         let kind = describe(movement, flag.is_some(), &mut entry, &mut axes)?;
         let units: usize = axes.iter().map(|axis| axis.extent).product();
         if units > MOST_ELEMENTS {
-            return movement.chunks(0, movement.axes[0].extent.div_ceil(16)).try_for_each(|part| self.add(&part, buffers, flag));
+            return movement
+                .chunks(0, movement.axes[0].extent.div_ceil(16))
+                .try_for_each(|part| self.add(&part, buffers, flag));
         }
         for (encoded, axis) in entry.axis.iter_mut().zip(&axes) {
             let (extent, shift) = (axis.extent as u64, axis.extent.next_power_of_two().ilog2());
             let magic = ((((1 << shift) - extent) << 32) / extent + 1) as u32;
-            *encoded = EntryAxis { from: axis.from as u64, to: axis.to as u64, extent: extent as u32, magic, shift, unused: 0 };
+            *encoded = EntryAxis {
+                from: axis.from as u64,
+                to: axis.to as u64,
+                extent: extent as u32,
+                magic,
+                shift,
+                unused: 0,
+            };
         }
         (entry.kind, entry.units, entry.axes) = (kind as u32, units as u32, axes.len() as u32);
-        self.blocks += units.div_ceil(if let Kind::Transpose = kind { TILES_PER_BLOCK } else { UNITS_PER_BLOCK }) as u32;
+        self.blocks +=
+            units.div_ceil(if let Kind::Transpose = kind { TILES_PER_BLOCK } else { UNITS_PER_BLOCK }) as u32;
         self.entries.push(entry);
         Ok(())
     }
@@ -113,12 +133,14 @@ impl Table {
 /// Picks the kernel's path and the widest access, and rewrites `axes` to count such accesses.
 fn describe(movement: &Move, compares: bool, entry: &mut Entry, axes: &mut Vec<Axis>) -> Result<Kind> {
     let (size, result_size) = movement.sizes();
-    let is_raw = movement.steps.is_empty() || matches!(movement.steps, [Step::Cast { .. }]) && movement.dtype == movement.result();
+    let is_raw = movement.steps.is_empty()
+        || matches!(movement.steps, [Step::Cast { .. }]) && movement.dtype == movement.result();
     let is_cast = matches!(movement.steps, [Step::Cast { .. }]) && size <= 4 && result_size <= 4;
     let is_run = axes.first().is_some_and(|inner| (inner.from, inner.to) == (size, result_size));
     // The largest power of two, up to 16, that divides both addresses and all of `numbers`.
     let addresses = (entry.from | entry.to) as usize;
-    let alignment = |numbers: &mut dyn Iterator<Item = usize>| 1 << numbers.fold(addresses | 16, |all, n| all | n).trailing_zeros();
+    let alignment =
+        |numbers: &mut dyn Iterator<Item = usize>| 1 << numbers.fold(addresses | 16, |all, n| all | n).trailing_zeros();
     let strides = |axes: &[Axis]| axes.iter().flat_map(|axis| [axis.from, axis.to]).collect::<Vec<_>>();
     let is_aligned = entry.from.is_multiple_of(size as u64) && entry.to.is_multiple_of(result_size as u64);
     (entry.size, entry.result_size) = (size as u32, result_size as u32);
@@ -136,7 +158,8 @@ fn describe(movement: &Move, compares: bool, entry: &mut Entry, axes: &mut Vec<A
         let lengths = [rows.extent * size, rows.to, columns.extent * size, columns.from];
         entry.wide = u32::from(is_raw && size > 1 && alignment(&mut strides(axes).into_iter().chain(lengths)) == 16);
         (entry.rows, entry.columns) = (rows.extent as u32, columns.extent as u32);
-        let tiled = |axis: Axis| Axis { extent: axis.extent.div_ceil(TILE), from: axis.from * TILE, to: axis.to * TILE };
+        let tiled =
+            |axis: Axis| Axis { extent: axis.extent.div_ceil(TILE), from: axis.from * TILE, to: axis.to * TILE };
         axes.splice(0..0, [tiled(columns), tiled(rows)]);
         return Ok(Kind::Transpose);
     }

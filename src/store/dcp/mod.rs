@@ -55,7 +55,9 @@ impl<'i> Dcp<'i> {
             return Err(err!(Checkpoint, "{folder} has .distcp files but no .metadata, which says what is in them")
                 .help("it is a hidden file, which `cp *` leaves behind, and the last that a save writes; copy it too, or use another save"));
         }
-        let damaged = |cause: &dyn std::fmt::Display| err!(Checkpoint, "{location} is damaged: {cause}").help("copy it again, or use another save");
+        let damaged = |cause: &dyn std::fmt::Display| {
+            err!(Checkpoint, "{location} is damaged: {cause}").help("copy it again, or use another save")
+        };
         let bytes = inputs.open(&location)?.read_all(limits::PICKLE_BYTES)?;
         if bytes.first() != Some(&0x80) {
             return Err(crate::format::not_a_checkpoint(&location.to_string(), &bytes[..bytes.len().min(64)]));
@@ -68,21 +70,37 @@ impl<'i> Dcp<'i> {
             budget = budget.checked_sub(items + 1).ok_or_else(|| damaged(&"it lists too many chunks"))?;
             Ok::<_, crate::Error>(())
         };
-        let name = |key: Ref| key.text().filter(|key| key.len() <= limits::NAME_BYTES).map(String::from).ok_or_else(|| damaged(&"a key is not a name"));
+        let name = |key: Ref| {
+            key.text()
+                .filter(|key| key.len() <= limits::NAME_BYTES)
+                .map(String::from)
+                .ok_or_else(|| damaged(&"a key is not a name"))
+        };
 
-        for (key, item) in pickle.root().get("state_dict_metadata").pairs().filter(|(_, item)| item.class_name() == "TensorStorageMetadata") {
+        for (key, item) in pickle
+            .root()
+            .get("state_dict_metadata")
+            .pairs()
+            .filter(|(_, item)| item.class_name() == "TensorStorageMetadata")
+        {
             spend(item.get("chunks").items().len())?;
             let key = name(key)?;
-            dcp.tensors.insert(key.clone(), describe(item).ok_or_else(|| damaged(&format!("{key} has no readable dtype, shape or chunks")))?);
+            dcp.tensors.insert(
+                key.clone(),
+                describe(item).ok_or_else(|| damaged(&format!("{key} has no readable dtype, shape or chunks")))?,
+            );
         }
         let mut files = HashMap::<&str, Arc<dyn Blob>>::new();
         for (index, place) in pickle.root().get("storage_data").pairs() {
             spend(1)?;
-            let (Some(path), Some(offset), Some(length)) = (place.get("relative_path").text(), place.get("offset").count(), place.get("length").count()) else {
+            let (Some(path), Some(offset), Some(length)) =
+                (place.get("relative_path").text(), place.get("offset").count(), place.get("length").count())
+            else {
                 return Err(damaged(&"a chunk has no file or position"));
             };
             if place.get("transform_descriptors").items().len() > 0 {
-                return Err(err!(Checkpoint, "the chunks in {folder} are compressed or encrypted").help("save without stream transforms"));
+                return Err(err!(Checkpoint, "the chunks in {folder} are compressed or encrypted")
+                    .help("save without stream transforms"));
             }
             if !files.contains_key(path) {
                 let file = folder.join_untrusted(path, &location)?;
@@ -90,9 +108,14 @@ impl<'i> Dcp<'i> {
                 files.insert(path, inputs.open(&file)?);
             }
             crate::io::check_range(&*files[path], offset, length)?;
-            dcp.ranges.insert((name(index.get("fqn"))?, index.get("offset").counts()), Range { file: files[path].clone(), offset, length });
+            dcp.ranges.insert(
+                (name(index.get("fqn"))?, index.get("offset").counts()),
+                Range { file: files[path].clone(), offset, length },
+            );
         }
-        for (key, path) in pickle.root().get("planner_data").pairs().filter(|(_, path)| path.items().len() <= limits::NESTING) {
+        for (key, path) in
+            pickle.root().get("planner_data").pairs().filter(|(_, path)| path.items().len() <= limits::NESTING)
+        {
             let (key, path): (_, Vec<String>) = (name(key)?, path.items().filter_map(Ref::key).collect());
             if path.join(".") == key {
                 dcp.paths.insert(key, path);
@@ -117,7 +140,9 @@ impl<'i> Dcp<'i> {
             let Described { dtype, shape, chunks } = &self.tensors[*key];
             // A chunk that is listed but not stored shows as a gap.
             let stored = chunks.iter().filter(|(_, size)| !size.contains(&0));
-            let stored = stored.filter_map(|(start, size)| Some((start, size, self.ranges.get(&(key.to_string(), Some(start.clone())))?)));
+            let stored = stored.filter_map(|(start, size)| {
+                Some((start, size, self.ranges.get(&(key.to_string(), Some(start.clone())))?))
+            });
             let boxes = stored.map(|(start, size, range)| {
                 let file = self.open_range(key, range)?;
                 let chunk: Stored = file.tensor(file.root(), "the chunk")?;
@@ -129,14 +154,18 @@ impl<'i> Dcp<'i> {
             Ok(Shard { dtype: *dtype, shape: shape.clone(), boxes: boxes.collect::<Result<_>>()?, position: None })
         })?;
         let mut tensors = Tensors::default();
-        keys.iter().zip(shards).try_for_each(|((_, name), shard)| tensors.join(Slot::from(name.as_str()), vec![(&self.name, shard)]))?;
+        keys.iter()
+            .zip(shards)
+            .try_for_each(|((_, name), shard)| tensors.join(Slot::from(name.as_str()), vec![(&self.name, shard)]))?;
         Ok(tensors)
     }
 
     /// A step count, whether it was saved as a tensor or as an object.
     fn counter(&self, key: &str) -> Result<Option<u64>> {
         if self.tensors.get(key).is_some_and(|tensor| tensor.shape.iter().all(|size| *size == 1)) {
-            return Ok(runtime::read_numbers(&self.load(&[(key, key.into())])?.tensors[0])?.first().map(|&count| count as u64));
+            return Ok(runtime::read_numbers(&self.load(&[(key, key.into())])?.tensors[0])?
+                .first()
+                .map(|&count| count as u64));
         }
         self.ranges.get(&(key.into(), None)).map_or(Ok(None), |range| Ok(self.open_range(key, range)?.root().count()))
     }
@@ -146,7 +175,10 @@ impl<'i> Dcp<'i> {
         let Some((weight, _)) = keys.first().and_then(|(key, _)| key.rsplit_once('.')) else { return Ok(None) };
         let mut groups = std::collections::BTreeMap::<u32, Group>::new();
         for ((key, _), range) in self.ranges.iter().filter(|((_, start), _)| start.is_none()) {
-            let Some((index, field)) = key.split_once("param_groups.").and_then(|(_, rest)| rest.split_once('.')) else { continue };
+            let Some((index, field)) = key.split_once("param_groups.").and_then(|(_, rest)| rest.split_once('.'))
+            else {
+                continue;
+            };
             let Ok(index) = index.parse() else { continue };
             let (group, file) = (groups.entry(index).or_default(), self.open_range(key, range)?);
             match field {
@@ -166,7 +198,8 @@ fn describe(item: Ref) -> Option<Described> {
     let properties = item.get("properties");
     let dtype = torch::dtype(properties.state().at(0)).or_else(|| torch::dtype(properties.get("dtype")))?;
     let sizes = |value: Ref| value.counts().filter(|sizes| limits::elements(sizes).is_ok());
-    let chunks = item.get("chunks").items().map(|chunk| Some((chunk.get("offsets").counts()?, sizes(chunk.get("sizes"))?)));
+    let chunks =
+        item.get("chunks").items().map(|chunk| Some((chunk.get("offsets").counts()?, sizes(chunk.get("sizes"))?)));
     Some(Described { dtype, shape: sizes(item.get("size"))?, chunks: chunks.collect::<Option<_>>()? })
 }
 
@@ -176,8 +209,10 @@ pub fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
     let is_nested = dcp.keys().any(|key| moment_name(key).is_some());
     let guess = |key: &str| key.splitn(1 + usize::from(is_nested), '.').map(String::from).collect();
     let keys: Vec<&str> = dcp.keys().collect();
-    let paths: Vec<Vec<String>> = keys.iter().map(|key| dcp.paths.get(*key).cloned().unwrap_or_else(|| guess(key))).collect();
-    let selection = state::select(&paths.iter().map(Vec::as_slice).collect::<Vec<_>>(), request.select).map_err(|error| error.context(folder))?;
+    let paths: Vec<Vec<String>> =
+        keys.iter().map(|key| dcp.paths.get(*key).cloned().unwrap_or_else(|| guess(key))).collect();
+    let selection = state::select(&paths.iter().map(Vec::as_slice).collect::<Vec<_>>(), request.select)
+        .map_err(|error| error.context(folder))?;
     let weights = dcp.load(&selection.weights.into_iter().map(|(at, name)| (keys[at], name)).collect::<Vec<_>>())?;
 
     let description = format!("a distributed checkpoint ({})", text::count(dcp.files, "file"));

@@ -22,7 +22,10 @@ type Item = (Vec<Py>, Py);
 pub fn write_model(content: &Content, largest: u64) -> Vec<OutputFile> {
     let tensors = content.tensors_of(Rank::default());
     let names: Vec<&str> = tensors.iter().map(|(name, _)| name.as_str()).collect();
-    let mut items: Vec<Item> = tensors.iter().map(|(name, tensor)| (vec!["model".into(), Py::Text(name.clone())], Py::Tensor(tensor.clone()))).collect();
+    let mut items: Vec<Item> = tensors
+        .iter()
+        .map(|(name, tensor)| (vec!["model".into(), Py::Text(name.clone())], Py::Tensor(tensor.clone())))
+        .collect();
     items.extend(content.optimizer.iter().flat_map(|optimizer| optimizer_items(optimizer, &names)));
     items.extend(content.step.map(|step| (vec!["step".into()], step.into())));
     write("", items, largest)
@@ -37,7 +40,10 @@ fn optimizer_items(optimizer: &Optimizer, weights: &[&str]) -> Vec<Item> {
         items.push((path(which), Py::Tensor(moment.clone())));
         items.extend(stateful.insert(weight).then(|| (path("step"), Py::Tensor(step.clone()))));
     }
-    let all = Group { members: weights.iter().filter(|name| stateful.contains(**name)).map(|name| name.to_string()).collect(), ..Group::default() };
+    let all = Group {
+        members: weights.iter().filter(|name| stateful.contains(**name)).map(|name| name.to_string()).collect(),
+        ..Group::default()
+    };
     let groups = if optimizer.groups.is_empty() { std::slice::from_ref(&all) } else { &optimizer.groups };
     for (index, group) in groups.iter().enumerate() {
         // The loader wants every setting that torch's AdamW has, which other optimizers' groups lack.
@@ -53,7 +59,10 @@ fn optimizer_items(optimizer: &Optimizer, weights: &[&str]) -> Vec<Item> {
                 Value::Array(pair) if key == "betas" => Py::Tuple(pair.iter().map(Py::from).collect()),
                 other => other.into(),
             };
-            items.push((vec!["optimizer".into(), "param_groups".into(), (index as u64).into(), key.as_str().into()], value));
+            items.push((
+                vec!["optimizer".into(), "param_groups".into(), (index as u64).into(), key.as_str().into()],
+                value,
+            ));
         }
     }
     items
@@ -78,20 +87,30 @@ pub fn write(prefix: &str, items: Vec<Item>, largest: u64) -> Vec<OutputFile> {
         let last = files.len() - 1;
         files[last].parts.extend(parts);
         let (description, start) = describe(&value);
-        let index = Py::object(class!("metadata.MetadataIndex"), [("fqn", key.clone()), ("index", Py::None), ("offset", start)]);
-        let place = [("relative_path", files[last].name[prefix.len()..].into()), ("offset", size.into()), ("length", length.into())];
+        let index = Py::object(
+            class!("metadata.MetadataIndex"),
+            [("fqn", key.clone()), ("index", Py::None), ("offset", start)],
+        );
+        let place = [
+            ("relative_path", files[last].name[prefix.len()..].into()),
+            ("offset", size.into()),
+            ("length", length.into()),
+        ];
         places.push((index, Py::object(class!("filesystem._StorageInfo"), place)));
         described.push((key.clone(), description));
         paths.push((key, Py::Tuple(path)));
         size += length;
     }
-    let metadata = Py::object(class!("metadata.Metadata"), [
-        ("state_dict_metadata", Py::Dict(described)),
-        ("planner_data", Py::Dict(paths)),
-        ("storage_data", Py::Dict(places)),
-        ("storage_meta", Py::None),
-        ("version", Py::None),
-    ]);
+    let metadata = Py::object(
+        class!("metadata.Metadata"),
+        [
+            ("state_dict_metadata", Py::Dict(described)),
+            ("planner_data", Py::Dict(paths)),
+            ("storage_data", Py::Dict(places)),
+            ("storage_meta", Py::None),
+            ("version", Py::None),
+        ],
+    );
     files.push(OutputFile::bytes(format!("{prefix}.metadata"), metadata.dumps(&mut |_| Py::None)));
     files
 }
@@ -107,7 +126,14 @@ fn describe(value: &Py) -> (Py, Py) {
         Py::Call(class!("metadata._MEM_FORMAT_ENCODING"), vec![Py::Int(0)]),
         Py::Bool(false),
     ]);
-    let chunk = Py::object(class!("metadata.ChunkStorageMetadata"), [("offsets", start.clone()), ("sizes", size.clone())]);
+    let chunk =
+        Py::object(class!("metadata.ChunkStorageMetadata"), [("offsets", start.clone()), ("sizes", size.clone())]);
     let properties = Py::Object(class!("metadata.TensorProperties"), Box::new(properties));
-    (Py::object(class!("metadata.TensorStorageMetadata"), [("properties", properties), ("size", size), ("chunks", Py::List(vec![chunk]))]), start)
+    (
+        Py::object(
+            class!("metadata.TensorStorageMetadata"),
+            [("properties", properties), ("size", size), ("chunks", Py::List(vec![chunk]))],
+        ),
+        start,
+    )
 }

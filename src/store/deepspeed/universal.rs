@@ -28,7 +28,8 @@ pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Ch
 
     // Buffers and frozen parameters are only in the model file.
     let mut entries: IndexMap<String, Entry> = state::entries(model, model.root().get("module"))?.into_iter().collect();
-    let shapes: IndexMap<&str, &[u64]> = buffers.iter().flatten().map(|(name, shape)| (name.as_str(), shape.as_slice())).collect();
+    let shapes: IndexMap<&str, &[u64]> =
+        buffers.iter().flatten().map(|(name, shape)| (name.as_str(), shape.as_slice())).collect();
     // From stage 3, tensors are left flat.
     let unflatten = |(name, tensor): (String, crate::format::Stored)| match shapes.get(name.as_str()) {
         Some(shape) if tensor.shape() == [shape.iter().product::<u64>()] => Ok((name, tensor.reshape(shape)?)),
@@ -38,11 +39,15 @@ pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Ch
         let (name, tensor) = unflatten(master)?;
         entries.insert(name, Entry::Whole(tensor));
     }
-    for (alias, owner) in model.root().get("shared_params").pairs().filter_map(|(alias, owner)| alias.text().zip(owner.text())) {
+    for (alias, owner) in
+        model.root().get("shared_params").pairs().filter_map(|(alias, owner)| alias.text().zip(owner.text()))
+    {
         entries.extend(entries.get(owner).cloned().map(|entry| (alias.into(), entry)));
     }
     let mut checkpoint = Checkpoint::new("deepspeed", "DeepSpeed's universal format", Mesh::WHOLE, Tensors::default());
-    entries.into_iter().try_for_each(|(name, entry)| checkpoint.weights.add(name.as_str().into(), entry, model.name()))?;
+    entries
+        .into_iter()
+        .try_for_each(|(name, entry)| checkpoint.weights.add(name.as_str().into(), entry, model.name()))?;
     checkpoint.step = model.root().get("global_steps").count();
 
     if let Some(first) = names.first().filter(|_| request.optimizer) {
@@ -56,7 +61,10 @@ pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Ch
         }
         let settings = open("optimizer_state.pt")?;
         let groups = settings.root().get("param_groups").items().zip(&buffers);
-        let groups = groups.map(|(group, shapes)| Group { members: shapes.iter().map(|(name, _)| name.clone()).collect(), ..Group::read(group) });
+        let groups = groups.map(|(group, shapes)| Group {
+            members: shapes.iter().map(|(name, _)| name.clone()).collect(),
+            ..Group::read(group)
+        });
         optimizer.groups = groups.collect();
         checkpoint.optimizer = Some(optimizer);
     }

@@ -16,17 +16,25 @@ fn in_layer(name: &str) -> Option<(u32, &str)> {
 pub fn write(content: &Content) -> Result<Vec<OutputFile>> {
     let (mesh, step) = (content.mesh, content.step.unwrap_or(0));
     let tag = format!("global_step{step}");
-    let is_pipeline = mesh.processes().flat_map(|rank| content.tensors_of(rank)).all(|(name, _)| in_layer(&name).is_some());
+    let is_pipeline =
+        mesh.processes().flat_map(|rank| content.tensors_of(rank)).all(|(name, _)| in_layer(&name).is_some());
     if mesh.pp > 1 && !is_pipeline {
-        return Err(err!(Usage, "DeepSpeed's pipeline needs every name to begin with its layer's number").help("leave out --pp, or use --format torch"));
+        return Err(err!(Usage, "DeepSpeed's pipeline needs every name to begin with its layer's number")
+            .help("leave out --pp, or use --format torch"));
     }
     let (mut files, mut layers) = (Vec::new(), BTreeMap::<(u32, u32), Vec<(String, Py)>>::new());
     for (slice, rank) in mesh.processes().enumerate() {
         let state = content.state_dict(rank);
         for (name, value) in state.iter().filter(|_| is_pipeline) {
-            in_layer(name).into_iter().for_each(|(layer, name)| layers.entry((layer, rank.tp)).or_default().push((name.into(), value.clone())));
+            in_layer(name).into_iter().for_each(|(layer, name)| {
+                layers.entry((layer, rank.tp)).or_default().push((name.into(), value.clone()))
+            });
         }
-        layers.extend(content.objects_of(rank, Object::EmptyLayer).filter_map(|layer| Some(((layer.parse().ok()?, rank.tp), vec![]))));
+        layers.extend(
+            content
+                .objects_of(rank, Object::EmptyLayer)
+                .filter_map(|layer| Some(((layer.parse().ok()?, rank.tp), vec![]))),
+        );
         let fields = [
             ("module", if is_pipeline { Py::None } else { Py::dict(state) }),
             ("buffer_names", Py::List(vec![])),
@@ -41,7 +49,9 @@ pub fn write(content: &Content) -> Result<Vec<OutputFile>> {
         ];
         files.push(OutputFile::torch(format!("{tag}/mp_rank_{slice:02}_model_states.pt"), &Py::dict(fields)));
     }
-    let layer_file = |((layer, tp), state)| OutputFile::torch(format!("{tag}/layer_{layer:02}-model_{tp:02}-model_states.pt"), &Py::dict::<String>(state));
+    let layer_file = |((layer, tp), state)| {
+        OutputFile::torch(format!("{tag}/layer_{layer:02}-model_{tp:02}-model_states.pt"), &Py::dict::<String>(state))
+    };
     files.extend(layers.into_iter().map(layer_file));
     files.push(OutputFile::bytes("latest", tag));
     Ok(files)

@@ -29,7 +29,8 @@ fn escape(text: &str) -> String {
 
 /// One hue for each source, darker further into it. Padding is grey.
 fn colour(source: Option<usize>, depth: f64) -> String {
-    source.map_or("#999".into(), |source| format!("hsl({} 62% {:.0}%)", (205 + source * 137) % 360, 80.0 - 46.0 * depth))
+    source
+        .map_or("#999".into(), |source| format!("hsl({} 62% {:.0}%)", (205 + source * 137) % 360, 80.0 - 46.0 * depth))
 }
 
 impl Explanation {
@@ -42,11 +43,23 @@ impl Explanation {
         for (slot, tensor, count) in kinds.values().filter(|(_, tensor, _)| tensor.view.elements() > 0) {
             let others = if *count > 1 { format!(", and {} like it", count - 1) } else { String::new() };
             let name = escape(&self.circuit.outputs.mesh.label(slot));
-            pictures += &format!("<section><h3>{name}</h3><small>{:?}{others}</small>{}</section>\n", tensor.shape(), picture(&self.circuit, tensor));
+            pictures += &format!(
+                "<section><h3>{name}</h3><small>{:?}{others}</small>{}</section>\n",
+                tensor.shape(),
+                picture(&self.circuit, tensor)
+            );
         }
         let rules = self.rules.iter().map(|section| {
-            let steps: String = section.steps.iter().map(|line| format!("<tr><td>{}<td>{}", escape(&line.operation), line.shown())).collect();
-            format!("<section><h3>{}</h3><p><small>{}</small><table>{steps}</table></section>\n", escape(&section.rule), section.verdict())
+            let steps: String = section
+                .steps
+                .iter()
+                .map(|line| format!("<tr><td>{}<td>{}", escape(&line.operation), line.shown()))
+                .collect();
+            format!(
+                "<section><h3>{}</h3><p><small>{}</small><table>{steps}</table></section>\n",
+                escape(&section.rule),
+                section.verdict()
+            )
         });
         let title = escape(&self.title);
         Ok(format!(
@@ -70,25 +83,48 @@ fn picture(circuit: &Circuit, tensor: &Tensor<Symbol>) -> String {
         let Symbol::Input(input) = term.data else { return None };
         let stored = &circuit.shapes[circuit.inputs.tensors[input].1];
         let row_length = if stored.len() < 2 { 1 } else { stored[stored.len() - 1] };
-        Some((sources.insert_full(input).0, offset / row_length, (offset / row_length * row_length) as f64 / stored.iter().product::<u64>() as f64))
+        Some((
+            sources.insert_full(input).0,
+            offset / row_length,
+            (offset / row_length * row_length) as f64 / stored.iter().product::<u64>() as f64,
+        ))
     };
     let (rows, columns, mut cells) = (height.min(CELLS), width.min(CELLS), String::new());
     for row in 0..rows {
-        let at = |column: u64| row * (height / rows) * width + row * (height % rows) / rows * width + column * width / columns;
-        let line: Vec<String> = (0..columns).map(|column| origin(at(column)).map_or(colour(None, 0.0), |(source, _, depth)| colour(Some(source), depth))).collect();
+        let at = |column: u64| {
+            row * (height / rows) * width + row * (height % rows) / rows * width + column * width / columns
+        };
+        let line: Vec<String> = (0..columns)
+            .map(|column| {
+                origin(at(column)).map_or(colour(None, 0.0), |(source, _, depth)| colour(Some(source), depth))
+            })
+            .collect();
         let mut left = 0;
         for run in line.chunk_by(|a, b| a == b) {
-            cells += &format!("<rect x=\"{left}\" y=\"{row}\" width=\"{}\" height=\"1\" fill=\"{}\"/>", run.len(), run[0]);
+            cells +=
+                &format!("<rect x=\"{left}\" y=\"{row}\" width=\"{}\" height=\"1\" fill=\"{}\"/>", run.len(), run[0]);
             left += run.len();
         }
     }
     let first_rows: Vec<u64> = (0..height.min(8)).filter_map(|row| Some(origin(row * width)?.1)).collect();
     let is_shuffled = !is_vector && first_rows.array_windows().any(|[a, b]| *b != a + 1 && b != a);
-    let order = if is_shuffled { format!("<p><small>It begins with the input's rows {}.</small></p>", text::list(first_rows, 8)) } else { String::new() };
+    let order = if is_shuffled {
+        format!("<p><small>It begins with the input's rows {}.</small></p>", text::list(first_rows, 8))
+    } else {
+        String::new()
+    };
     let legend = sources.iter().enumerate().take(16).map(|(source, &input)| {
         let (slot, wire) = &circuit.inputs.tensors[input];
-        format!("<li><i style=\"background:{}\"></i>{} {:?}", colour(Some(source), 0.5), escape(&circuit.inputs.mesh.label(slot)), circuit.shapes[*wire])
+        format!(
+            "<li><i style=\"background:{}\"></i>{} {:?}",
+            colour(Some(source), 0.5),
+            escape(&circuit.inputs.mesh.label(slot)),
+            circuit.shapes[*wire]
+        )
     });
     let pixels = if is_vector { 24 } else { 160 };
-    format!("<svg viewBox=\"0 0 {columns} {rows}\" height=\"{pixels}\" preserveAspectRatio=\"none\" role=\"img\">{cells}</svg>{order}<ul>{}</ul>", legend.collect::<String>())
+    format!(
+        "<svg viewBox=\"0 0 {columns} {rows}\" height=\"{pixels}\" preserveAspectRatio=\"none\" role=\"img\">{cells}</svg>{order}<ul>{}</ul>",
+        legend.collect::<String>()
+    )
 }

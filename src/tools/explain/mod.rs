@@ -62,12 +62,22 @@ pub fn explain(subject: &Subject, checkpoint: Option<&Path>, options: &Options) 
         (Some(path), _) => {
             let mut input = Input::open(path, options, Inputs::default())?;
             input.saved_plan()?;
-            let options = if let Subject::Plan(plan) = subject { &plan.bind(&mut input.checkpoint, options)? } else { options };
-            let dtype = input.checkpoint.weights.tensors.values().max_by_key(|tensor| tensor.bytes()).map(|tensor| tensor.dtype);
+            let options =
+                if let Subject::Plan(plan) = subject { &plan.bind(&mut input.checkpoint, options)? } else { options };
+            let dtype = input
+                .checkpoint
+                .weights
+                .tensors
+                .values()
+                .max_by_key(|tensor| tensor.bytes())
+                .map(|tensor| tensor.dtype);
             (Route::apply(&input.checkpoint, map, options)?.circuit, dtype)
         }
         (None, Subject::Plan(plan)) => of_plan(plan, options)?,
-        (None, Subject::Map(map)) => of_plan(&Plan::compile(map, options.config.as_ref().unwrap_or_default(), options.mesh, &options.set)?, options)?,
+        (None, Subject::Map(map)) => of_plan(
+            &Plan::compile(map, options.config.as_ref().unwrap_or_default(), options.mesh, &options.set)?,
+            options,
+        )?,
     };
     let dtype = options.dtype.or(dtype).unwrap_or(DType::F32);
     let title = format!("{}, from {} to {}", map.name, circuit.inputs.mesh, circuit.outputs.mesh);
@@ -76,7 +86,9 @@ pub fn explain(subject: &Subject, checkpoint: Option<&Path>, options: &Options) 
 
 fn of_plan(plan: &Plan, options: &Options) -> Result<(Circuit, Option<DType>)> {
     let outward = plan.outward.as_deref().cloned();
-    let outward = outward.ok_or_else(|| err!(Usage, "this map has no layout, so only a checkpoint tells its shapes").help("name one after the map"))?;
+    let outward = outward.ok_or_else(|| {
+        err!(Usage, "this map has no layout, so only a checkpoint tells its shapes").help("name one after the map")
+    })?;
     let dtype = ["dtype", "torch_dtype"].iter().find_map(|key| plan.config[key].as_str()?.parse().ok());
     Ok((if plan.gathers(options) { outward.inverse() } else { outward }, dtype))
 }
@@ -91,7 +103,9 @@ fn describe(op: &Op) -> (String, Option<&'static str>) {
         Op::Repeat => ("copy".into(), None),
         Op::Trim(dim) => (format!("trim axis {dim}"), Some("padding is discarded")),
         Op::Pad(dim) => (format!("pad axis {dim} with zeros"), None),
-        Op::Apply(step) => (step.to_string(), (!matches!(step, Step::Cast { to: None, .. })).then_some("values are rounded")),
+        Op::Apply(step) => {
+            (step.to_string(), (!matches!(step, Step::Cast { to: None, .. })).then_some("values are rounded"))
+        }
         Op::Drop(_) => ("drop".into(), Some("the tensor is discarded")),
         Op::Restore(_) => ("compute".into(), None),
     }
@@ -102,25 +116,47 @@ fn sections(circuit: &Circuit, dtype: DType) -> Vec<Section> {
     let source = |gate: &Gate| (&circuit.rules[gate.rule].location, &circuit.rules[gate.rule].text);
     circuit.gates.iter().for_each(|gate| by_rule.entry(source(gate)).or_default().push(gate));
     by_rule.sort_by_cached_key(|_, gates| gates.iter().map(|gate| gate.rule).min());
-    let bytes = |wires: &[Wire]| wires.iter().fold(0u64, |sum, &wire| sum.saturating_add(circuit.shapes[wire].iter().product::<u64>() * dtype.size()));
+    let bytes = |wires: &[Wire]| {
+        wires
+            .iter()
+            .fold(0u64, |sum, &wire| sum.saturating_add(circuit.shapes[wire].iter().product::<u64>() * dtype.size()))
+    };
     let shapes = |wires: &[Wire]| wires.iter().map(|&wire| circuit.shapes[wire].clone()).collect::<Vec<_>>();
 
     let mut sections: Vec<Section> = Vec::new();
     for ((location, rule), gates) in by_rule {
         let (example, mut steps) = (first_use(&gates), Vec::<Line>::new());
-        steps.extend(Some(ends(&example).0).filter(|inputs| !inputs.is_empty()).map(|inputs| Line { operation: "take".into(), shapes: shapes(&inputs) }));
+        steps.extend(
+            Some(ends(&example).0)
+                .filter(|inputs| !inputs.is_empty())
+                .map(|inputs| Line { operation: "take".into(), shapes: shapes(&inputs) }),
+        );
         for alike in example.chunk_by(|a, b| a.op == b.op && !a.to.iter().any(|wire| b.from.contains(wire))) {
-            steps.push(Line { operation: describe(&alike[0].op).0, shapes: alike.iter().flat_map(|gate| shapes(&gate.to)).collect() });
+            steps.push(Line {
+                operation: describe(&alike[0].op).0,
+                shapes: alike.iter().flat_map(|gate| shapes(&gate.to)).collect(),
+            });
         }
         let ((inputs, outputs), lossy) = (ends(&gates), gates.iter().find_map(|gate| describe(&gate.op).1));
         let tensors = if outputs.is_empty() { inputs.len() } else { outputs.len() };
-        sections.push(Section { rule: rule.clone(), location: location.clone(), lossy, tensors, bytes: bytes(&outputs), steps });
+        sections.push(Section {
+            rule: rule.clone(),
+            location: location.clone(),
+            lossy,
+            tensors,
+            bytes: bytes(&outputs),
+            steps,
+        });
     }
     // Tensors that pass through no gate.
-    let inputs: HashMap<Wire, &str> = circuit.inputs.tensors.iter().map(|(slot, wire)| (*wire, slot.name.as_str())).collect();
+    let inputs: HashMap<Wire, &str> =
+        circuit.inputs.tensors.iter().map(|(slot, wire)| (*wire, slot.name.as_str())).collect();
     let mut renamed = IndexMap::<String, Vec<Wire>>::new();
-    for (from, to, wire) in circuit.outputs.tensors.iter().filter_map(|(slot, wire)| Some((*inputs.get(wire)?, &slot.name, *wire))) {
-        let rule = if from == to { text::folded(from) } else { format!("{} -> {}", text::folded(from), text::folded(to)) };
+    for (from, to, wire) in
+        circuit.outputs.tensors.iter().filter_map(|(slot, wire)| Some((*inputs.get(wire)?, &slot.name, *wire)))
+    {
+        let rule =
+            if from == to { text::folded(from) } else { format!("{} -> {}", text::folded(from), text::folded(to)) };
         renamed.entry(rule).or_default().push(wire);
     }
     sections.extend(renamed.into_iter().map(|(rule, wires)| {
@@ -132,15 +168,20 @@ fn sections(circuit: &Circuit, dtype: DType) -> Vec<Section> {
 
 /// The wires that enter and leave a set of gates.
 fn ends(gates: &[&Gate]) -> (Vec<Wire>, Vec<Wire>) {
-    let (from, to): (Vec<Wire>, Vec<Wire>) = (gates.iter().flat_map(|gate| gate.from.clone()).collect(), gates.iter().flat_map(|gate| gate.to.clone()).collect());
-    let only = |these: &[Wire], those: HashSet<&Wire>| these.iter().filter(|wire| !those.contains(wire)).copied().collect();
+    let (from, to): (Vec<Wire>, Vec<Wire>) = (
+        gates.iter().flat_map(|gate| gate.from.clone()).collect(),
+        gates.iter().flat_map(|gate| gate.to.clone()).collect(),
+    );
+    let only =
+        |these: &[Wire], those: HashSet<&Wire>| these.iter().filter(|wire| !those.contains(wire)).copied().collect();
     (only(&from, to.iter().collect()), only(&to, from.iter().collect()))
 }
 
 /// The gates that are connected to the first.
 fn first_use<'a>(gates: &[&'a Gate]) -> Vec<&'a Gate> {
     let mut wires: HashSet<Wire> = gates[0].from.iter().chain(&gates[0].to).copied().collect();
-    let touches = |gate: &Gate, wires: &HashSet<Wire>| gate.from.iter().chain(&gate.to).any(|wire| wires.contains(wire));
+    let touches =
+        |gate: &Gate, wires: &HashSet<Wire>| gate.from.iter().chain(&gate.to).any(|wire| wires.contains(wire));
     loop {
         let known = wires.len();
         for gate in gates.iter().chain(gates.iter().rev()) {
@@ -157,7 +198,10 @@ fn first_use<'a>(gates: &[&'a Gate]) -> Vec<&'a Gate> {
 impl Line {
     /// "4 x [8, 32]".
     fn shown(&self) -> String {
-        let runs = self.shapes.chunk_by(|a, b| a == b).map(|run| if run.len() > 1 { format!("{} x {:?}", run.len(), run[0]) } else { format!("{:?}", run[0]) });
+        let runs = self
+            .shapes
+            .chunk_by(|a, b| a == b)
+            .map(|run| if run.len() > 1 { format!("{} x {:?}", run.len(), run[0]) } else { format!("{:?}", run[0]) });
         text::list(runs, 6)
     }
 }
@@ -188,21 +232,37 @@ impl Explanation {
     /// Where an element such as `lm_head.weight[3,5]` comes from.
     pub fn trace(&self, element: &str) -> Result<Origins> {
         let parsed = element.trim().strip_suffix(']').and_then(|rest| rest.rsplit_once('['));
-        let index = |list: &str| list.split(',').filter(|at| !at.trim().is_empty()).map(|at| at.trim().parse().ok()).collect::<Option<Vec<u64>>>();
+        let index = |list: &str| {
+            list.split(',')
+                .filter(|at| !at.trim().is_empty())
+                .map(|at| at.trim().parse().ok())
+                .collect::<Option<Vec<u64>>>()
+        };
         let parsed = parsed.and_then(|(name, list)| Some((name, index(list)?)));
-        let (name, index) = parsed.ok_or_else(|| err!(Usage, "cannot read `{element}` as an element").help("write it as in 'lm_head.weight[3,5]'"))?;
+        let (name, index) = parsed.ok_or_else(|| {
+            err!(Usage, "cannot read `{element}` as an element").help("write it as in 'lm_head.weight[3,5]'")
+        })?;
         let (circuit, mut origins) = (&self.circuit, Vec::new());
         for (slot, tensor) in circuit.symbolic()?.into_iter().filter(|(slot, _)| slot.name == name) {
-            let is_inside = index.len() == tensor.shape().len() && index.iter().zip(tensor.shape()).all(|(at, size)| at < size);
+            let is_inside =
+                index.len() == tensor.shape().len() && index.iter().zip(tensor.shape()).all(|(at, size)| at < size);
             let found = is_inside.then(|| tensor.view.locate(&index)).flatten();
-            let (term, offset) = found.ok_or_else(|| err!(Usage, "{name} has the shape {:?}, and so no element {index:?}", tensor.shape()))?;
+            let (term, offset) = found
+                .ok_or_else(|| err!(Usage, "{name} has the shape {:?}, and so no element {index:?}", tensor.shape()))?;
             let input = if let Symbol::Input(input) = term.data { Some(&circuit.inputs.tensors[input]) } else { None };
-            let input = input.map(|(slot, wire)| (circuit.inputs.mesh.label(slot), unravel(offset, &circuit.shapes[*wire])));
-            let steps = term.steps.iter().filter(|step| **step != Step::Cast { from: None, to: Some(DType::F32) }).map(Step::to_string).collect();
+            let input =
+                input.map(|(slot, wire)| (circuit.inputs.mesh.label(slot), unravel(offset, &circuit.shapes[*wire])));
+            let steps = term
+                .steps
+                .iter()
+                .filter(|step| **step != Step::Cast { from: None, to: Some(DType::F32) })
+                .map(Step::to_string)
+                .collect();
             origins.push(Origin { output: circuit.outputs.mesh.label(slot), index: index.clone(), input, steps });
         }
         if origins.is_empty() {
-            return Err(err!(Usage, "the plan writes no {name}").help(text::suggest(name, circuit.outputs.tensors.iter().map(|(slot, _)| slot.name.as_str()))));
+            return Err(err!(Usage, "the plan writes no {name}")
+                .help(text::suggest(name, circuit.outputs.tensors.iter().map(|(slot, _)| slot.name.as_str()))));
         }
         Ok(Origins { origins })
     }
@@ -211,8 +271,16 @@ impl Explanation {
 impl fmt::Display for Origins {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let line = |origin: &Origin| {
-            let input = origin.input.as_ref().map_or("padding, or a value that the map computes".into(), |(name, index)| format!("{name} {index:?}"));
-            printable(&format!("{} {:?} is {input}{}", origin.output, origin.index, origin.steps.iter().map(|step| format!(", then {step}")).collect::<String>()))
+            let input =
+                origin.input.as_ref().map_or("padding, or a value that the map computes".into(), |(name, index)| {
+                    format!("{name} {index:?}")
+                });
+            printable(&format!(
+                "{} {:?} is {input}{}",
+                origin.output,
+                origin.index,
+                origin.steps.iter().map(|step| format!(", then {step}")).collect::<String>()
+            ))
         };
         f.write_str(&self.origins.iter().map(line).collect::<Vec<_>>().join("\n"))
     }
@@ -223,8 +291,13 @@ impl fmt::Display for Explanation {
         let total = self.rules.iter().fold(0u64, |sum, section| sum.saturating_add(section.bytes));
         write!(f, "{}: {} as {}", printable(&self.title), text::size(total), self.dtype)?;
         for section in &self.rules {
-            let steps: Vec<_> = section.steps.iter().map(|line| vec![format!("    {}", line.operation), line.shown()]).collect();
-            let place = if section.location.is_empty() { String::new() } else { format!(" ({})", printable(&section.location)) };
+            let steps: Vec<_> =
+                section.steps.iter().map(|line| vec![format!("    {}", line.operation), line.shown()]).collect();
+            let place = if section.location.is_empty() {
+                String::new()
+            } else {
+                format!(" ({})", printable(&section.location))
+            };
             write!(f, "\n\n{}\n  {}{place}\n{}", printable(&section.rule), section.verdict(), table(&steps))?;
         }
         Ok(())

@@ -33,11 +33,18 @@ fn slot_in_filter(key: u64) -> usize {
 
 pub fn find(source: &Checkpoint, target: &Checkpoint, resources: &Resources) -> Result<Links> {
     let all = || source.weights.tensors.values().chain(target.weights.tensors.values());
-    let dtype = if all().any(|tensor| tensor.dtype == DType::F16) && !all().any(|tensor| tensor.dtype == DType::BF16) { DType::F16 } else { DType::BF16 };
+    let dtype = if all().any(|tensor| tensor.dtype == DType::F16) && !all().any(|tensor| tensor.dtype == DType::BF16) {
+        DType::F16
+    } else {
+        DType::BF16
+    };
     let targets: Vec<_> = target.weights.tensors.iter().filter(|(_, tensor)| tensor.dtype.is_castable()).collect();
     let count = (20_000 / targets.len().max(1) as u64).clamp(6, 48);
     let (mut probes, mut filter) = (HashMap::<u64, Vec<(usize, u64)>>::new(), vec![0u64; 1 << (FILTER_BITS - 6)]);
-    for (index, found) in threads::map(&targets, |(_, tensor)| take_probes(&(*tensor).clone().cast(dtype), count))?.into_iter().enumerate() {
+    for (index, found) in threads::map(&targets, |(_, tensor)| take_probes(&(*tensor).clone().cast(dtype), count))?
+        .into_iter()
+        .enumerate()
+    {
         for (key, position) in found {
             probes.entry(key).or_default().push((index, position));
             filter[slot_in_filter(key) / 64] |= 1 << (slot_in_filter(key) % 64);
@@ -50,7 +57,9 @@ pub fn find(source: &Checkpoint, target: &Checkpoint, resources: &Resources) -> 
     let scans = source.weights.tensors.iter().filter(|(_, tensor)| tensor.dtype.is_castable()).map(|(slot, tensor)| {
         let sink = move |bytes: &[u8], offset: u64| {
             let keys = bytes.array_windows().step_by(2).map(|window| u64::from_le_bytes(*window)).enumerate();
-            for (at, key) in keys.filter(|(_, key)| filter[slot_in_filter(*key) / 64] >> (slot_in_filter(*key) % 64) & 1 == 1) {
+            for (at, key) in
+                keys.filter(|(_, key)| filter[slot_in_filter(*key) / 64] >> (slot_in_filter(*key) % 64) & 1 == 1)
+            {
                 for &(index, position) in probes.get(&key).into_iter().flatten().take(64) {
                     let mut found = lock(found);
                     let earliest = found.entry((index, &slot.name)).or_default().entry(position).or_insert(u64::MAX);
@@ -80,7 +89,9 @@ fn take_probes(tensor: &Stored, count: u64) -> Result<Vec<(u64, u64)>> {
     let mut random = fastrand::Rng::with_seed(0);
     let long_axes = (shape.len().saturating_sub(2)..shape.len()).filter(|&axis| shape[axis] >= RUN && elements > 0);
     for (axis, index) in long_axes.flat_map(|axis| (0..count).map(move |index| (axis, index))) {
-        let position = ((u128::from(elements) * u128::from(index) / u128::from(count)) as u64 + random.u64(..=elements / count)).min(elements - 1);
+        let position = ((u128::from(elements) * u128::from(index) / u128::from(count)) as u64
+            + random.u64(..=elements / count))
+        .min(elements - 1);
         let (mut start, mut window) = (unravel(position, shape), vec![1; shape.len()]);
         (start[axis], window[axis]) = ((start[axis] / RUN).min(shape[axis] / RUN - 1) * RUN, RUN);
         let bytes = runtime::read(&tensor.with_view(tensor.view.window(&start, &window)))?;

@@ -39,25 +39,36 @@ pub struct Inference {
 
 pub fn infer(paths: [&Path; 2], options: &Options) -> Result<Inference> {
     let mut a = Input::open(paths[0], options, Inputs::default())?;
-    let mut b = Input::open(paths[1], &Options { resources: options.resources.clone(), ..Options::default() }, Inputs::default())?;
+    let mut b = Input::open(
+        paths[1],
+        &Options { resources: options.resources.clone(), ..Options::default() },
+        Inputs::default(),
+    )?;
     let reversed = b.checkpoint.mesh != Mesh::WHOLE;
     if reversed {
         std::mem::swap(&mut a, &mut b);
     }
     if b.checkpoint.mesh != Mesh::WHOLE {
-        return Err(err!(Usage, "both checkpoints are sharded").help("one has to be whole; infer a map from each to a whole one"));
+        return Err(err!(Usage, "both checkpoints are sharded")
+            .help("one has to be whole; infer a map from each to a whole one"));
     }
     let (source, target) = (&a.checkpoint, &b.checkpoint);
     let rules = search::rules(source, target, &links::find(source, target, &options.resources)?)?;
     // Norms of ones, and biases of zeros, are equal in unrelated models too.
     if !rules.iter().any(|rule| rule.is_telling) {
-        return Ok(Inference { unexplained: target.weights.names().map(String::from).collect(), ..Inference::default() });
+        return Ok(Inference {
+            unexplained: target.weights.names().map(String::from).collect(),
+            ..Inference::default()
+        });
     }
     let claimed: HashSet<&str> = rules.iter().flat_map(|rule| &rule.claims).map(String::as_str).collect();
-    let dropped: Vec<String> = source.listing().tensors.into_keys().filter(|name| !claimed.contains(name.as_str())).collect();
+    let dropped: Vec<String> =
+        source.listing().tensors.into_keys().filter(|name| !claimed.contains(name.as_str())).collect();
     let map = writing::map(&rules, &dropped, &claimed, &source.config)?;
     let unexplained = prove(&map, source, target, options)?;
-    [&a, &b].iter().try_for_each(|input| input.files.verify_checksums().and_then(|()| input.files.check_unchanged()))?;
+    [&a, &b]
+        .iter()
+        .try_for_each(|input| input.files.verify_checksums().and_then(|()| input.files.check_unchanged()))?;
     let proven = target.weights.tensors.keys().filter(|slot| !unexplained.contains(&slot.name)).count();
     Ok(Inference { map: Some(map), exact: unexplained.is_empty(), reversed, proven, unexplained, dropped })
 }
@@ -70,8 +81,13 @@ fn prove(map: &str, source: &Checkpoint, target: &Checkpoint, options: &Options)
     let mut outputs: IndexMap<_, _> = lowered.outputs.into_iter().collect();
     let mut wrong = Vec::new();
     for (slot, wanted) in &target.weights.tensors {
-        let ours = outputs.swap_remove(slot).filter(|ours| (ours.dtype, ours.shape()) == (wanted.dtype, wanted.shape()));
-        if ours.map(|ours| distance(&ours, wanted, Tolerance::default(), &options.resources)).transpose()?.is_none_or(|apart| apart.unequal > 0) {
+        let ours =
+            outputs.swap_remove(slot).filter(|ours| (ours.dtype, ours.shape()) == (wanted.dtype, wanted.shape()));
+        if ours
+            .map(|ours| distance(&ours, wanted, Tolerance::default(), &options.resources))
+            .transpose()?
+            .is_none_or(|apart| apart.unequal > 0)
+        {
             wrong.push(slot.name.clone());
         }
     }
@@ -85,7 +101,12 @@ impl fmt::Display for Inference {
         };
         let folded = |names: &[String]| printable(&text::list_folded(names.iter().map(String::as_str), 12));
         let verdict = if self.exact { "an exact map" } else { "a partial map" };
-        write!(f, "{verdict} of {}: run in full, it gives {} bit for bit", text::count(map.lines().count(), "line"), text::count(self.proven, "tensor"))?;
+        write!(
+            f,
+            "{verdict} of {}: run in full, it gives {} bit for bit",
+            text::count(map.lines().count(), "line"),
+            text::count(self.proven, "tensor")
+        )?;
         if self.reversed {
             f.write_str("\nit leads from B, which is sharded, to A; apply it with --reverse to go from A to B")?;
         }

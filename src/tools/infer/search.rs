@@ -23,7 +23,10 @@ fn numbers(name: &str) -> Vec<u64> {
 
 fn families<'a>(names: impl Iterator<Item = &'a str>) -> IndexMap<String, Family<'a>> {
     let mut families = IndexMap::<String, Family>::new();
-    names.collect::<IndexSet<_>>().into_iter().for_each(|name| families.entry(text::folded(name)).or_default().push(name));
+    names
+        .collect::<IndexSet<_>>()
+        .into_iter()
+        .for_each(|name| families.entry(text::folded(name)).or_default().push(name));
     families.values_mut().for_each(|family| family.sort_by_cached_key(|name| numbers(name)));
     families
 }
@@ -40,12 +43,28 @@ struct Search<'a> {
 }
 
 pub fn rules(source: &Checkpoint, target: &Checkpoint, links: &Links) -> Result<Vec<Rule>> {
-    let mut search = Search { source, target, links, copies: IndexMap::new(), claimed: HashSet::new(), given: HashSet::new(), rules: vec![] };
-    source.weights.tensors.iter().for_each(|(slot, tensor)| search.copies.entry(&slot.name).or_default().push((slot.rank, tensor)));
+    let mut search = Search {
+        source,
+        target,
+        links,
+        copies: IndexMap::new(),
+        claimed: HashSet::new(),
+        given: HashSet::new(),
+        rules: vec![],
+    };
+    source
+        .weights
+        .tensors
+        .iter()
+        .for_each(|(slot, tensor)| search.copies.entry(&slot.name).or_default().push((slot.rank, tensor)));
     // First by whole families, then tensor by tensor. Those that no probe found come last, and go by their names.
     for (by_family, by_name) in [(true, false), (true, true), (false, false), (false, true)] {
         let grouped = |names: Vec<&'_ str>| -> Vec<Vec<String>> {
-            let all = if by_family { families(names.into_iter()).into_values().collect() } else { names.into_iter().map(|name| vec![name]).collect::<Vec<_>>() };
+            let all = if by_family {
+                families(names.into_iter()).into_values().collect()
+            } else {
+                names.into_iter().map(|name| vec![name]).collect::<Vec<_>>()
+            };
             all.into_iter().map(|family| family.into_iter().map(String::from).collect()).collect()
         };
         let sources = grouped(search.copies.keys().copied().filter(|name| !search.claimed.contains(*name)).collect());
@@ -66,14 +85,26 @@ impl Search<'_> {
         self.links.get(&target[0])?.get(&source[0]).copied()
     }
 
-    fn explain(&mut self, target: &Names, sources: &[Vec<String>], targets: &[Vec<String>], by_name: bool) -> Result<()> {
-        let is_open = |source: &&Vec<String>| !self.claimed.contains(&source[0]) && (by_name || self.link(source, target).is_some());
+    fn explain(
+        &mut self,
+        target: &Names,
+        sources: &[Vec<String>],
+        targets: &[Vec<String>],
+        by_name: bool,
+    ) -> Result<()> {
+        let is_open = |source: &&Vec<String>| {
+            !self.claimed.contains(&source[0]) && (by_name || self.link(source, target).is_some())
+        };
         let mut linked: Vec<&Names> = sources.iter().filter(is_open).map(Vec::as_slice).collect();
-        linked.sort_by_cached_key(|source| (numbers(&source[0]) != numbers(&target[0]), strsim::levenshtein(&source[0], &target[0])));
+        linked.sort_by_cached_key(|source| {
+            (numbers(&source[0]) != numbers(&target[0]), strsim::levenshtein(&source[0], &target[0]))
+        });
         linked.truncate(8);
         let mut attempts: Vec<(Vec<&Names>, Vec<&Names>)> = Vec::new();
         for &source in &linked {
-            let shares = |other: &&Vec<String>| !self.given.contains(&other[0]) && other.len() == target.len() && self.link(source, other).is_some();
+            let shares = |other: &&Vec<String>| {
+                !self.given.contains(&other[0]) && other.len() == target.len() && self.link(source, other).is_some()
+            };
             let mut parts: Vec<&Names> = targets.iter().filter(shares).map(Vec::as_slice).collect();
             parts.sort_by_key(|part| self.link(source, part).map(|link| link.first[0]));
             if (2..=4).contains(&parts.len()) && !by_name {
@@ -92,7 +123,7 @@ impl Search<'_> {
                     self.claimed.extend(rule.claims.iter().cloned());
                     self.given.extend(to.iter().flat_map(|family| family.iter().cloned()));
                     rule.is_telling &= !by_name;
-self.rules.push(rule);
+                    self.rules.push(rule);
                     return Ok(());
                 }
             }
@@ -101,7 +132,11 @@ self.rules.push(rule);
     }
 
     fn inputs<'n>(&self, names: impl Iterator<Item = &'n String>) -> Vec<(Slot, Stored)> {
-        names.flat_map(|name| self.copies[name.as_str()].iter().map(move |(rank, tensor)| (Slot::new(name, *rank), (*tensor).clone()))).collect()
+        names
+            .flat_map(|name| {
+                self.copies[name.as_str()].iter().map(move |(rank, tensor)| (Slot::new(name, *rank), (*tensor).clone()))
+            })
+            .collect()
     }
 
     fn wanted(&self, name: &str) -> Option<&Stored> {
@@ -113,25 +148,39 @@ self.rules.push(rule);
         let wanted: Vec<&Stored> = to.iter().filter_map(|family| self.wanted(&family[0])).collect();
         // Whatever is stacked into the first target is needed to make it.
         let shared = numbers(&to[0][0]).len();
-        let first_layer = from.iter().flat_map(|family| family.iter().filter(|name| numbers(name).into_iter().take(shared).eq(numbers(&family[0]).into_iter().take(shared))));
+        let first_layer = from.iter().flat_map(|family| {
+            family
+                .iter()
+                .filter(|name| numbers(name).into_iter().take(shared).eq(numbers(&family[0]).into_iter().take(shared)))
+        });
         let inputs = self.inputs(first_layer);
         let skip = rule.stacking.iter().filter(|operation| operation.starts_with("unstack")).count();
-        let shapes: Vec<Vec<u64>> = from.iter().map(|family| self.copies[family[0].as_str()][0].1.shape().iter().skip(skip).copied().collect()).collect();
+        let shapes: Vec<Vec<u64>> = from
+            .iter()
+            .map(|family| self.copies[family[0].as_str()][0].1.shape().iter().skip(skip).copied().collect())
+            .collect();
 
         'candidates: for regrouping in regroupings(&shapes, &wanted, self.source.mesh.tp as usize) {
             (rule.regrouping, rule.repairs) = (regrouping, vec![]);
             let Some(outputs) = run_rule(&rule.line(), self.source.mesh, &inputs) else { continue };
-            let outputs: HashMap<String, Stored> = outputs.into_iter().map(|(slot, tensor)| (slot.name, tensor)).collect();
+            let outputs: HashMap<String, Stored> =
+                outputs.into_iter().map(|(slot, tensor)| (slot.name, tensor)).collect();
             let mut repairs: Vec<Repair> = Vec::new();
             for (family, wanted) in to.iter().zip(&wanted) {
-                match outputs.get(&family[0]).map(|ours| arrangement::find(ours, wanted, shuffles)).transpose()?.flatten() {
+                match outputs
+                    .get(&family[0])
+                    .map(|ours| arrangement::find(ours, wanted, shuffles))
+                    .transpose()?
+                    .flatten()
+                {
                     Some((repair, 1.0)) => repairs.push(repair),
                     _ => continue 'candidates,
                 }
             }
             rule.repairs = repairs;
             rule.cast = Some((inputs[0].1.dtype, wanted[0].dtype)).filter(|(from, to)| from != to);
-            rule.is_telling = wanted[0].shape().len() > 1 || self.target.weights.tensors.values().all(|tensor| tensor.shape().len() < 2);
+            rule.is_telling = wanted[0].shape().len() > 1
+                || self.target.weights.tensors.values().all(|tensor| tensor.shape().len() < 2);
             if self.holds_for_all(&rule, to)? {
                 return Ok(Some(rule));
             }
@@ -142,7 +191,10 @@ self.rules.push(rule);
     /// Whether the rule gives exactly the families `to`, judged by a few of their members.
     fn holds_for_all(&self, rule: &Rule, to: &[&Names]) -> Result<bool> {
         let outputs = run_rule(&rule.line(), self.source.mesh, &self.inputs(rule.claims.iter())).unwrap_or_default();
-        let shapes_agree = outputs.iter().all(|(slot, ours)| !self.given.contains(&slot.name) && self.wanted(&slot.name).is_some_and(|wanted| wanted.shape() == ours.shape()));
+        let shapes_agree = outputs.iter().all(|(slot, ours)| {
+            !self.given.contains(&slot.name)
+                && self.wanted(&slot.name).is_some_and(|wanted| wanted.shape() == ours.shape())
+        });
         if !shapes_agree || outputs.len() != to.iter().map(|family| family.len()).sum::<usize>() {
             return Ok(false);
         }
@@ -173,32 +225,57 @@ fn regroupings(shapes: &[Vec<u64>], wanted: &[&Stored], tp: usize) -> Vec<Vec<St
     let mut joins: Vec<Vec<String>> = vec![if tp > 1 { vec!["same over tp".into()] } else { vec![] }];
     for dim in dims.clone().filter(|_| tp > 1) {
         joins.push(vec![format!("concat(dim={dim}) over tp")]);
-        joins.extend(divisors(tp).into_iter().filter(|d| (2..tp).contains(d)).map(|d| vec![format!("concat(dim={dim}, distinct={d}) over tp")]));
+        joins.extend(
+            divisors(tp)
+                .into_iter()
+                .filter(|d| (2..tp).contains(d))
+                .map(|d| vec![format!("concat(dim={dim}, distinct={d}) over tp")]),
+        );
     }
     let mut all = Vec::new();
     if shapes.len() == 1 && wanted.len() == 1 {
         all.extend(joins);
         for (dim, parts) in dims.filter(|_| tp > 1).flat_map(|dim| [(dim, 2), (dim, 3)]) {
-            all.push(vec![format!("split(dim={dim}, parts={parts})"), format!("concat(dim={dim}) over tp"), format!("concat(dim={dim})")]);
+            all.push(vec![
+                format!("split(dim={dim}, parts={parts})"),
+                format!("concat(dim={dim}) over tp"),
+                format!("concat(dim={dim})"),
+            ]);
         }
         return all;
     }
-    let (name, parts): (_, Vec<&[u64]>) =
-        if shapes.len() == 1 { ("split", wanted.iter().map(|tensor| tensor.shape()).collect()) } else { ("concat", shapes.iter().map(Vec::as_slice).collect()) };
+    let (name, parts): (_, Vec<&[u64]>) = if shapes.len() == 1 {
+        ("split", wanted.iter().map(|tensor| tensor.shape()).collect())
+    } else {
+        ("concat", shapes.iter().map(Vec::as_slice).collect())
+    };
     for dim in dims {
         // The parts of a split may yet be transposed.
-        let along = |axis: Option<usize>| parts.iter().map(|shape| shape.get(axis?).copied()).collect::<Option<Vec<u64>>>();
+        let along =
+            |axis: Option<usize>| parts.iter().map(|shape| shape.get(axis?).copied()).collect::<Option<Vec<u64>>>();
         let mirrored = along(parts[0].len().checked_sub(dim + 1)).filter(|_| name == "split");
         for lengths in along(Some(dim)).into_iter().chain(mirrored).collect::<IndexSet<_>>() {
-            let common = divisors(lengths[0] as usize).into_iter().filter(|d| lengths.iter().all(|length| length.is_multiple_of(*d as u64))).collect::<Vec<_>>();
+            let common = divisors(lengths[0] as usize)
+                .into_iter()
+                .filter(|d| lengths.iter().all(|length| length.is_multiple_of(*d as u64)))
+                .collect::<Vec<_>>();
             let unit = *common.last().unwrap_or(&1) as u64;
             let shares: Vec<u64> = lengths.iter().map(|length| length / unit).collect();
-            let shares = if shares.iter().all(|share| *share == 1) { String::new() } else { format!(", parts={shares:?}") };
-            let fusion = |groups: usize| vec![format!("{name}(dim={dim}{shares}{})", if groups > 1 { format!(", groups={groups}") } else { String::new() })];
+            let shares =
+                if shares.iter().all(|share| *share == 1) { String::new() } else { format!(", parts={shares:?}") };
+            let fusion = |groups: usize| {
+                vec![format!(
+                    "{name}(dim={dim}{shares}{})",
+                    if groups > 1 { format!(", groups={groups}") } else { String::new() }
+                )]
+            };
             all.extend(joins.iter().map(|join| [join.clone(), fusion(1)].concat()));
             // Unfusing on each rank holds for any degree. It looks like groups when there are as many as ranks.
             let per_rank = joins.iter().skip(1).map(|join| [fusion(1), join.clone()].concat());
-            let grouped = common.iter().filter(|groups| (2..=256).contains(*groups) || **groups as u64 == unit).flat_map(|groups| joins.iter().map(|join| [join.clone(), fusion(*groups)].concat()));
+            let grouped = common
+                .iter()
+                .filter(|groups| (2..=256).contains(*groups) || **groups as u64 == unit)
+                .flat_map(|groups| joins.iter().map(|join| [join.clone(), fusion(*groups)].concat()));
             if lengths.len() == 3 { all.extend(grouped.chain(per_rank)) } else { all.extend(per_rank.chain(grouped)) }
         }
     }

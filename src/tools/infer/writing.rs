@@ -47,21 +47,35 @@ fn pattern(name: &str, offsets: &[i64]) -> String {
 fn tuple(patterns: &[String]) -> Option<(String, Vec<String>)> {
     let [first, _, ..] = patterns else { return Some((patterns[0].clone(), vec![])) };
     let is_boundary = |at: usize| matches!(first.as_bytes()[at], b'.' | b'_');
-    let start = (0..first.len()).rev().find(|&at| is_boundary(at) && patterns.iter().all(|other| other.starts_with(&first[..=at]))).map_or(0, |at| at + 1);
-    let end = (start + 1..first.len()).find(|&at| is_boundary(at) && patterns.iter().all(|other| other.len() > start + first.len() - at && other.ends_with(&first[at..])));
+    let start = (0..first.len())
+        .rev()
+        .find(|&at| is_boundary(at) && patterns.iter().all(|other| other.starts_with(&first[..=at])))
+        .map_or(0, |at| at + 1);
+    let end = (start + 1..first.len()).find(|&at| {
+        is_boundary(at)
+            && patterns.iter().all(|other| other.len() > start + first.len() - at && other.ends_with(&first[at..]))
+    });
     let suffix = &first[end.unwrap_or(first.len())..];
-    let members: Vec<String> = patterns.iter().map(|other| other[start..other.len() - suffix.len()].to_owned()).collect();
-    (!members.iter().any(|member| member.contains('{'))).then(|| (format!("{}{{{}}}{suffix}", &first[..start], members.join(",")), members))
+    let members: Vec<String> =
+        patterns.iter().map(|other| other[start..other.len() - suffix.len()].to_owned()).collect();
+    (!members.iter().any(|member| member.contains('{')))
+        .then(|| (format!("{}{{{}}}{suffix}", &first[..start], members.join(",")), members))
 }
 
 /// The names of a rule between families, whose first members belong together.
 pub fn rule(from: &[&[String]], to: &[&[String]]) -> Option<Rule> {
-    let numbers = |name: &str| name.split('.').filter_map(|part| part.parse::<i32>().ok().map(i64::from)).collect::<Vec<_>>();
+    let numbers =
+        |name: &str| name.split('.').filter_map(|part| part.parse::<i32>().ok().map(i64::from)).collect::<Vec<_>>();
     let is_single = from.iter().chain(to).all(|family| family.len() == 1);
     let [ours, theirs] = [from, to].map(|side| if is_single { vec![] } else { numbers(&side[0][0]) });
     let offsets: Vec<i64> = ours.iter().zip(&theirs).map(|(a, b)| a - b).collect();
     let spell = |side: &[&[String]], offsets: &[i64]| {
-        tuple(&side.iter().map(|family| if is_single { family[0].clone() } else { pattern(&family[0], offsets) }).collect::<Vec<_>>())
+        tuple(
+            &side
+                .iter()
+                .map(|family| if is_single { family[0].clone() } else { pattern(&family[0], offsets) })
+                .collect::<Vec<_>>(),
+        )
     };
     let ((left, _), (right, members)) = (spell(from, &offsets)?, spell(to, &[])?);
     let unstack = CAPTURES.iter().take(theirs.len()).skip(ours.len()).map(|capture| format!("unstack({capture})"));
@@ -72,17 +86,22 @@ pub fn rule(from: &[&[String]], to: &[&[String]]) -> Option<Rule> {
 
 impl Rule {
     fn operations(&self, name: Namer) -> Vec<String> {
-        let (unstack, stack): (Vec<_>, Vec<_>) = self.stacking.iter().cloned().partition(|operation| operation.starts_with("unstack"));
-        let named = self.regrouping.iter().map(|operation| match operation.strip_suffix(')').and_then(|rest| rest.rsplit_once("groups=")) {
-            Some((head, groups)) => format!("{head}groups={})", name("head", groups.parse().unwrap_or(0))),
-            None => operation.clone(),
+        let (unstack, stack): (Vec<_>, Vec<_>) =
+            self.stacking.iter().cloned().partition(|operation| operation.starts_with("unstack"));
+        let named = self.regrouping.iter().map(|operation| {
+            match operation.strip_suffix(')').and_then(|rest| rest.rsplit_once("groups=")) {
+                Some((head, groups)) => format!("{head}groups={})", name("head", groups.parse().unwrap_or(0))),
+                None => operation.clone(),
+            }
         });
         let mut all: Vec<String> = unstack.into_iter().chain(named).chain(stack).collect();
         if self.repairs.iter().all(|repair| *repair == self.repairs[0]) {
             all.extend(self.repairs.iter().take(1).flat_map(|repair| repair.operations(name)));
         } else {
             let each = self.repairs.iter().zip(&self.members);
-            all.extend(each.flat_map(|(repair, member)| repair.operations(name).into_iter().map(move |operation| format!("{operation} on {{{member}}}"))));
+            all.extend(each.flat_map(|(repair, member)| {
+                repair.operations(name).into_iter().map(move |operation| format!("{operation} on {{{member}}}"))
+            }));
         }
         all.extend(self.cast.map(|(from, to)| format!("cast(\"{to}\", from=\"{from}\")")));
         all
@@ -101,7 +120,10 @@ fn line([left, right]: [&str; 2], operations: &[String]) -> String {
 /// The config's field that has `word` in its name and that value, if there is just one.
 fn field(config: &Value, word: &str, number: u64) -> String {
     let fields = config.as_object().into_iter().flatten();
-    let found: Vec<&String> = fields.filter(|(key, value)| key.contains(word) && !key.ends_with("_dim") && value.as_u64() == Some(number)).map(|(key, _)| key).collect();
+    let found: Vec<&String> = fields
+        .filter(|(key, value)| key.contains(word) && !key.ends_with("_dim") && value.as_u64() == Some(number))
+        .map(|(key, _)| key)
+        .collect();
     match found[..] {
         [key] if key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') => format!("config.{key}"),
         _ => number.to_string(),
@@ -113,10 +135,16 @@ pub fn map(rules: &[Rule], dropped: &[String], claimed: &HashSet<&str>, config: 
     // A block for each pair of prefixes that end in the first capture.
     let mut blocks = IndexMap::<_, Vec<_>>::new();
     for rule in rules {
-        let [left, right] = rule.sides.each_ref().map(|side| side.find("{i").and_then(|at| Some(side.split_at(at + side[at..].find("}.")? + 1))));
+        let [left, right] = rule
+            .sides
+            .each_ref()
+            .map(|side| side.find("{i").and_then(|at| Some(side.split_at(at + side[at..].find("}.")? + 1))));
         let prefixes = left.zip(right).filter(|(left, right)| !left.0.contains(',') && !right.0.contains(','));
         let rest = prefixes.map_or([&*rule.sides[0], &*rule.sides[1]], |(left, right)| [&left.1[1..], &right.1[1..]]);
-        blocks.entry(prefixes.map(|(left, right)| (left.0, right.0))).or_default().push(line(rest, &rule.operations(&name)));
+        blocks
+            .entry(prefixes.map(|(left, right)| (left.0, right.0)))
+            .or_default()
+            .push(line(rest, &rule.operations(&name)));
     }
     blocks.sort_by_key(|prefixes, _| prefixes.is_some());
     let mut text = "# Inferred from one model in two layouts, and run against them.\nsource -> target:\n".to_owned();
@@ -128,7 +156,10 @@ pub fn map(rules: &[Rule], dropped: &[String], claimed: &HashSet<&str>, config: 
         text.extend(lines.iter().map(|line| format!("{indent}{line}\n")));
     }
     let in_use: HashSet<String> = claimed.iter().map(|name| text::folded(name)).collect();
-    let drops: IndexSet<String> = dropped.iter().map(|name| if in_use.contains(&text::folded(name)) { name.clone() } else { pattern(name, &[]) }).collect();
+    let drops: IndexSet<String> = dropped
+        .iter()
+        .map(|name| if in_use.contains(&text::folded(name)) { name.clone() } else { pattern(name, &[]) })
+        .collect();
     text.extend(drops.iter().map(|pattern| format!("  {pattern}: drop\n")));
     syntax::format(&Arc::new(SourceFile { name: "the inferred map".into(), text }))
 }

@@ -1,0 +1,39 @@
+"""Moves a model's weights between frameworks and parallel layouts.
+
+plan = mapc.compile("collie.llama", config, tp=4, pp=2)
+plan.load(model, "Llama-2-7b/")   # reads this rank's bytes alone
+plan.save(model, "step-1000/")    # no collective, nothing gathered
+plan.finish("step-1000/")         # a Hugging Face folder, or who is missing
+"""
+
+from ._native import VERSION as __version__
+from .errors import (
+    CheckpointError,
+    DeviceError,
+    Diagnostic,
+    MapcError,
+    MapcWarning,
+    MapError,
+    RankTimeoutError,
+    StorageError,
+    UsageError,
+)
+from .plan import Plan, compile, convert
+from .reshard import Reshard
+
+__all__ = [
+    "CheckpointError",
+    "DeviceError",
+    "Diagnostic",
+    "MapError",
+    "MapcError",
+    "MapcWarning",
+    "Plan",
+    "RankTimeoutError",
+    "Reshard",
+    "StorageError",
+    "UsageError",
+    "__version__",
+    "compile",
+    "convert",
+]

@@ -1,0 +1,77 @@
+"""What one process holds of a model, and where that process is among the others."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import _memory, _native
+from .errors import UsageError
+
+AXES = ("tp", "pp", "ep", "vp")
+# Which data-parallel copy a process is, and under ZeRO-3 or FSDP which shard of how many it has.
+PLACE_KEYS = ("tp", "pp", "ep", "dp", "shard", "shards")
+
+
+@dataclass
+class Held:
+    """A tensor, or this process's shard of one."""
+
+    name: str
+    data: Any
+    whole_shape: Sequence[int] | None = None
+    extent: dict[str, Any] | None = None  # {"box": start} or {"flat": offset}.
+    rank: dict[str, int] = field(default_factory=dict)
+    is_optional: bool = False
+    identity: int | None = None  # The same for the several names of a tied tensor.
+
+
+@dataclass
+class Holding:
+    tensors: list[Held]
+    place: dict[str, int] | None = None
+    save_dtype: str | None = None
+
+    def process(self) -> dict[str, Any]:
+        place = self.place or {}
+        rank = {axis: place.get(axis, 0) for axis in AXES}
+        return {
+            "rank": rank,
+            "replica": place.get("dp", 0),
+            "shard": place.get("shard", 0),
+            "shards": place.get("shards", 1),
+        }
+
+
+def checked_place(rank: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(rank, Mapping) or not set(rank) <= set(PLACE_KEYS):
+        raise UsageError(
+            f"a rank is a dict with keys among {', '.join(PLACE_KEYS)}, such as {{'tp': 1, 'pp': 0}}, and not {rank!r}"
+        )
+    return {key: int(value) for key, value in rank.items()}
+
+
+class Bound:
+    """Tensors as the native module sees them. It keeps their memory alive."""
+
+    def __init__(self, tensors: Iterable[Held]) -> None:
+        self._memories, described = [], []
+        for held in tensors:
+            memory = _memory.find(held.name, held.data)
+            description = {
+                "slot": {"name": held.name, "rank": held.rank},
+                "dtype": memory.dtype,
+                "shape": memory.shape,
+                "strides": memory.strides,
+                "extent": held.extent or "whole",
+                "whole_shape": memory.shape if held.whole_shape is None else list(held.whole_shape),
+                "is_optional": held.is_optional,
+                "identity": held.identity or memory.address or id(held.data),
+            }
+            self._memories.append(memory)
+            described.append([description, memory.address, memory.gpu, memory.is_writable])
+        self.native = _native.Tensors(json.dumps(described))
+        self.gpu = next((memory.gpu for memory in self._memories if memory.gpu is not None), None)
+
+    def stream(self) -> int:
+        return 0 if self.gpu is None else _memory.current_stream(self.gpu)

@@ -1,0 +1,157 @@
+"""Finds where a tensor's elements are, without copying them: in torch, NumPy, or anything with DLPack."""
+
+import ctypes
+import math
+import sys
+from typing import Any, NamedTuple
+
+from .errors import CheckpointError, UsageError
+
+
+class Memory(NamedTuple):
+    address: int
+    dtype: str
+    shape: list[int]
+    strides: list[int]  # In elements.
+    gpu: int | None
+    is_writable: bool
+    owner: Any  # Keeps the memory alive.
+
+
+def is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") or hasattr(value, "__array_interface__")
+
+
+def find(name: str, value: Any) -> Memory:
+    if is_torch(value):
+        memory = _of_torch(name, value)
+    elif "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray):
+        memory = _of_numpy(name, value)
+    elif hasattr(value, "__dlpack__"):
+        memory = _of_dlpack(name, value)
+    else:
+        raise UsageError(f"{name} is a {type(value).__name__}, and not a tensor")
+    strides = [stride if size > 1 else 0 for size, stride in zip(memory.shape, memory.strides, strict=True)]
+    if any(stride < 0 for stride in strides):
+        raise UsageError(f"{name} has a negative stride; pass a contiguous copy")
+    return memory._replace(strides=strides)
+
+
+def _of_torch(name: str, tensor: Any) -> Memory:
+    torch = sys.modules["torch"]
+    # A subclass may answer for a tensor that it does not hold, so only the plain tensor under it is asked.
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.is_meta:
+            raise CheckpointError(
+                f"{name} is on the meta device, and has no values; allocate it first, as with to_empty()"
+            )
+        is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if is_wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_neg() or tensor.is_conj():
+            raise UsageError(
+                f"{name} is a kind of {type(tensor).__name__} whose memory mapc cannot use; pass a plain tensor"
+            )
+        if tensor.device.type not in ("cpu", "cuda"):
+            raise UsageError(f"{name} is on {tensor.device}, and mapc works on the CPU and on CUDA")
+        shape, strides, storage = list(tensor.shape), list(tensor.stride()), tensor.untyped_storage()
+        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if tensor.numel() and storage.nbytes() < (last + 1) * tensor.element_size():
+            raise CheckpointError(
+                f"{name} has a shape but no values: its storage has been freed, as Gemini and FSDP do between uses. "
+                "Pass the wrapped model itself, and not the module inside it"
+            )
+        return Memory(
+            tensor.data_ptr(),
+            str(tensor.dtype).removeprefix("torch."),
+            shape,
+            strides,
+            tensor.device.index if tensor.is_cuda else None,
+            True,
+            (tensor, storage),
+        )
+
+
+def _of_numpy(name: str, array: Any) -> Memory:
+    if not array.dtype.isnative or array.itemsize == 0 or any(stride % array.itemsize for stride in array.strides):
+        raise UsageError(f"{name} is not in the machine's byte order, or its strides are not whole elements")
+    strides = [stride // array.itemsize for stride in array.strides]
+    return Memory(array.ctypes.data, array.dtype.name, list(array.shape), strides, None, array.flags.writeable, array)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = [
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    ]
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_DLPACK_TYPES = {
+    0: "int{}",
+    1: "uint{}",
+    2: "float{}",
+    4: "bfloat{}",
+    5: "complex{}",
+    6: "bool",
+    10: "float8_e4m3fn",
+    12: "float8_e5m2",
+}
+_CPU, _CUDA, _PINNED = 1, 2, 3
+
+
+def _of_dlpack(name: str, value: Any) -> Memory:
+    # The producer orders its work before the stream that it is given, where 1 means the default one.
+    device_type, device_id = value.__dlpack_device__()
+    try:
+        capsule = (
+            value.__dlpack__(stream=current_stream(device_id) or 1) if device_type == _CUDA else value.__dlpack__()
+        )
+    except BufferError as error:
+        raise UsageError(f"{name} cannot be shared through DLPack: {error}") from error
+    # The capsule is never marked as consumed, so it frees the tensor when it goes.
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    if tensor.device_type not in (_CPU, _CUDA, _PINNED) or tensor.code not in _DLPACK_TYPES or tensor.lanes != 1:
+        raise UsageError(f"{name} has a DLPack device or dtype that mapc does not know")
+    shape = [tensor.shape[axis] for axis in range(tensor.ndim)]
+    strides = [tensor.strides[axis] if tensor.strides else math.prod(shape[axis + 1 :]) for axis in range(tensor.ndim)]
+    gpu = tensor.device_id if tensor.device_type == _CUDA else None
+    return Memory(
+        tensor.data + tensor.byte_offset,
+        _DLPACK_TYPES[tensor.code].format(tensor.bits),
+        shape,
+        strides,
+        gpu,
+        True,
+        (value, capsule),
+    )
+
+
+def current_stream(gpu: int) -> int:
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.current_stream(gpu).cuda_stream) if torch and torch.cuda.is_initialized() else 0
+
+
+def empty_like(example: Any, shape: list[int], dtype: str) -> Any:
+    """A torch tensor on the example's device, or else a NumPy array."""
+    if is_torch(example):
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=example.device)
+    import numpy
+
+    try:
+        return numpy.empty(shape, dtype)
+    except TypeError as error:
+        raise UsageError(f"NumPy has no {dtype}: import ml_dtypes, or pass `out`") from error

@@ -1,0 +1,65 @@
+"""Finds a rank's coordinates and its real local data in each framework. None is imported unless the caller has."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import _launch, _memory
+from .._holding import Held, Holding, checked_place
+from ..errors import UsageError
+from . import collie, colossalai, deepspeed, dtensor, megatron, module
+
+
+def holding(model: Any, rank: Mapping[str, int] | None, mesh: Mapping[str, int], is_target: bool) -> Holding:
+    """What this process holds of `model`. For a target, that is every copy that has to be filled."""
+    chunks = list(model) if isinstance(model, Sequence) else [model]
+    result = Holding([])
+    for stage, chunk in enumerate(chunks):
+        found = _of_chunk(chunk, is_target)
+        for held in found.tensors:
+            held.rank = {"vp": stage}
+        result = Holding(result.tensors + found.tensors, found.place, found.save_dtype)
+
+    place = result.place or {}
+    if rank is not None:
+        stated = checked_place(rank)
+        result.place = {key: value for key, value in place.items() if key.startswith("shard")} | stated
+        return result
+    place = (
+        next(
+            (
+                found
+                for find in (collie.place, megatron.place, colossalai.place)
+                if (found := find(chunks[0])) is not None
+            ),
+            {},
+        )
+        | place
+    )
+    unknown = [axis for axis in ("tp", "pp", "ep") if mesh[axis] > 1 and axis not in place]
+    if unknown:
+        raise UsageError(
+            f"nothing tells this process's place on {' and '.join(unknown)}: pass rank={dict.fromkeys(unknown, 0)} with its own numbers"
+        )
+    # Without a framework's word, the processes of a group hold copies of a whole model.
+    result.place = place or {"dp": _launch.distributed().get_rank() if _launch.distributed() else 0}
+    return result
+
+
+def _of_chunk(model: Any, is_target: bool) -> Holding:
+    if isinstance(model, Mapping):
+        tensors = [
+            Held(name, value, identity=id(value) if _memory.is_torch(value) and not value.numel() else None)
+            for name, value in model.items()
+            if _memory.is_tensor(value)
+        ]
+    elif colossalai.is_gemini(model):
+        return colossalai.gemini(model, is_target)
+    else:
+        inner = module.unwrap(model)
+        dtensor.reshard(inner)
+        tensors = [held for prefix, layer in deepspeed.layers(inner) for held in module.tensors(layer, prefix)]
+    return deepspeed.partitions(tensors, is_target) or dtensor.shards(tensors) or Holding(tensors)
+
+
+def after_load(model: Any) -> None:
+    deepspeed.refresh_master_weights(model)

@@ -1,0 +1,77 @@
+"""Exceptions and warnings. Each carries the diagnostics that the command would print."""
+
+import json
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """What is wrong, the facts that support it, and the next step."""
+
+    message: str
+    notes: Sequence[str] = ()
+    help: str | None = None
+    is_warning: bool = False
+
+    def __str__(self) -> str:
+        return "\n".join([self.message, *self.notes, *([f"help: {self.help}"] if self.help else [])])
+
+
+class MapcError(Exception):
+    """The base of all that mapc raises."""
+
+    def __init__(self, text: str, diagnostics: Sequence[Diagnostic] = ()) -> None:
+        super().__init__(text)
+        self.diagnostics = list(diagnostics) or [Diagnostic(text)]
+
+
+class UsageError(MapcError, ValueError):
+    """The arguments cannot be honoured."""
+
+
+class MapError(MapcError):
+    """A map, plan or config is faulty, or does not fit the tensors."""
+
+
+class CheckpointError(MapcError):
+    """A checkpoint, or a model's live tensors, are damaged or incomplete."""
+
+
+class StorageError(MapcError, OSError):
+    """Reading or writing failed."""
+
+
+class DeviceError(MapcError):
+    """A GPU or its driver failed or is missing."""
+
+
+class RankTimeoutError(MapcError, TimeoutError):
+    """Some ranks did not do their part in time. The message names them."""
+
+
+class MapcWarning(UserWarning):
+    """Work went on, but the user should know."""
+
+
+_KINDS: dict[str, type[MapcError]] = {
+    "usage": UsageError,
+    "map": MapError,
+    "checkpoint": CheckpointError,
+    "io": StorageError,
+    "device": DeviceError,
+    "timeout": RankTimeoutError,
+}
+
+
+def from_native(details: str) -> MapcError:
+    fields = json.loads(details)
+    diagnostics = [Diagnostic(**diagnostic) for diagnostic in fields["diagnostics"]]
+    return _KINDS.get(fields["kind"], MapcError)(fields["text"].strip().removeprefix("error: "), diagnostics)
+
+
+def warn(diagnostics: Iterable[dict[str, Any]]) -> None:
+    for diagnostic in diagnostics:
+        warnings.warn(str(Diagnostic(**diagnostic)), MapcWarning, stacklevel=3)

@@ -1,0 +1,325 @@
+"""Compiled plans: loading, saving and converting a trainer's live tensors."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from . import _launch, _memory, _native, adapters
+from ._holding import AXES, Bound, Held, Holding
+from .errors import UsageError, warn
+
+Path = str | os.PathLike[str]
+Size = int | str
+Rank = Mapping[str, int]
+StateDict = Mapping[str, Any]
+
+# One thread, so that saves reach storage in order. Python waits for it before exiting.
+_writer = ThreadPoolExecutor(1, "mapc-save")
+
+
+def options(**given: Any) -> str:
+    for key in ("keep", "drop"):
+        given[key] = [given[key]] if isinstance(given.get(key), str) else list(given.get(key, ()))
+    given["dtype"] = given.get("dtype") and str(given["dtype"])
+    return json.dumps({key: value for key, value in given.items() if value is not None}, default=os.fspath)
+
+
+def _config_text(config: Any) -> str:
+    if isinstance(config, str | os.PathLike):
+        return _native.read_config(config)
+    config = getattr(config, "model_config", config)  # CoLLiE wraps transformers' config in its own.
+    if hasattr(config, "to_json_string"):
+        return str(config.to_json_string(use_diff=False))
+    if config is not None and not isinstance(config, Mapping):
+        raise UsageError(f"a config is a dict, a path or a transformers config, and not a {type(config).__name__}")
+    return json.dumps(config and dict(config), default=lambda value: str(value).removeprefix("torch."))
+
+
+def compile(
+    map: Path,
+    config: Any = None,
+    *,
+    tp: int = 1,
+    pp: int = 1,
+    ep: int = 1,
+    vp: int = 1,
+    set: Mapping[str, Any] | None = None,
+) -> "Plan":
+    """Compile a map for one model and the framework's degrees.
+
+    `map` is a built-in name, a file or a map's text. `config` is a dict, a path or a transformers config.
+    `set` holds what the command's `--set` takes.
+    """
+    mesh = json.dumps({"tp": tp, "pp": pp, "ep": ep, "vp": vp})
+    plan = Plan(_native.Plan(map, _config_text(config), mesh, json.dumps(dict(set or {}))))
+    warn(plan._facts["warnings"])
+    return plan
+
+
+def convert(
+    path: Path,
+    to: str = "hf",
+    *,
+    output: Path | None = None,
+    source: str | None = None,
+    config: Any = None,
+    tp: int = 1,
+    pp: int = 1,
+    ep: int = 1,
+    vp: int = 1,
+    set: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    dtype: Any = None,
+    optimizer: bool = False,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    max_shard_size: Size | None = None,
+    memory: Size | None = None,
+    force: bool = False,
+    sync: bool = True,
+) -> dict[str, Any]:
+    """Convert files as `mapc convert` does, and return what its `--json` prints. `source` is its `--from`."""
+    given = options(
+        output=output,
+        source=source,
+        config=json.loads(_config_text(config)),
+        mesh={"tp": tp, "pp": pp, "ep": ep, "vp": vp},
+        set=set and dict(set),
+        format=format,
+        dtype=dtype,
+        optimizer=optimizer,
+        keep=keep,
+        drop=drop,
+        max_shard_size=max_shard_size,
+        memory=memory,
+        force=force,
+        sync=sync,
+    )
+    report: dict[str, Any] = json.loads(_native.convert(path, to, given))
+    warn(report["warnings"])
+    return report
+
+
+class Plan:
+    """A map compiled for one model and mesh. Make one with `mapc.compile` or `Plan.read`.
+
+    A `model` is a torch module, a framework's engine or wrapper, a dict of tensors, or a list of those for
+    virtual stages. A `rank` is a dict such as `{"tp": 1, "pp": 0}`, with `"dp"` for data-parallel copies.
+    It is taken from the framework if it is not given.
+    """
+
+    def __init__(self, native: _native.Plan) -> None:
+        self._native = native
+        self._facts = json.loads(native.facts())
+
+    @staticmethod
+    def read(path: Path) -> "Plan":
+        """Read a `.plan` file."""
+        return Plan(_native.Plan.read(path))
+
+    def write(self, path: Path) -> None:
+        """Write a `.plan` file."""
+        self._native.write(path)
+
+    def __reduce__(self) -> tuple[Any, tuple[bytes]]:
+        return _unpickle, (self._native.to_bytes(),)
+
+    def __repr__(self) -> str:
+        return f"<mapc.Plan {self._facts['map']} {self.mesh}>"
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The framework's degrees."""
+        return dict(self._facts["mesh"])
+
+    def inverse(self) -> "Plan":
+        """The plan whose `apply` goes the other way."""
+        return Plan(self._native.inverse())
+
+    def shapes(self, rank: Rank | None = None) -> dict[str, tuple[int, ...]]:
+        """The tensors that the framework has on a rank, and with `"vp"` in one of its virtual stages."""
+        rank = {axis: (rank or {}).get(axis, 0) for axis in AXES}
+        tensors = json.loads(self._native.tensors(json.dumps(rank)))
+        return {slot["name"]: tuple(shape) for slot, shape in tensors if slot["rank"].get("vp", 0) == rank["vp"]}
+
+    def _holding(self, model: Any, rank: Rank | None, is_target: bool) -> Holding:
+        return adapters.holding(model, rank, self.mesh, is_target)
+
+    def load(
+        self,
+        model: Any,
+        path: Path,
+        *,
+        rank: Rank | None = None,
+        source: str | None = None,
+        drop: Sequence[str] = (),
+        memory: Size | None = None,
+        threads: int | None = None,
+    ) -> None:
+        """Fill the live tensors in place from any checkpoint that mapc reads. Only this rank's share is read.
+
+        `source` is the command's `--from`. `drop` names tensors, on either side, that the map has no rule for.
+        """
+        holding = self._holding(model, rank, is_target=True)
+        bound = Bound(holding.tensors)
+        given = options(source=source, drop=drop, memory=memory, threads=threads, stream=bound.stream())
+        warn(json.loads(self._native.load(path, bound.native, json.dumps(holding.process()["rank"]), given)))
+        adapters.after_load(model)
+
+    def _save_arguments(
+        self, model: Any, rank: Rank | None, save_id: object, **given: Any
+    ) -> tuple[Bound, str, str, str]:
+        holding = self._holding(model, rank, is_target=False)
+        bound = Bound(holding.tensors)
+        given["dtype"] = given["dtype"] or holding.save_dtype
+        return bound, json.dumps(holding.process()), _save_id(save_id), options(stream=bound.stream(), **given)
+
+    def save(
+        self,
+        model: Any,
+        path: Path,
+        *,
+        rank: Rank | None = None,
+        save_id: object = None,
+        dtype: Any = None,
+        drop: Sequence[str] = (),
+        sync: bool = True,
+        memory: Size | None = None,
+        threads: int | None = None,
+    ) -> None:
+        """Write this rank's part, and return once it is safe. Nothing is gathered, and no rank waits for another.
+
+        Give a `save_id`, such as the step, if several saves go to one path.
+        """
+        bound, *rest = self._save_arguments(
+            model, rank, save_id, dtype=dtype, drop=drop, sync=sync, memory=memory, threads=threads
+        )
+        warn(json.loads(self._native.save(path, bound.native, *rest)))
+
+    def save_async(
+        self,
+        model: Any,
+        path: Path,
+        *,
+        rank: Rank | None = None,
+        save_id: object = None,
+        dtype: Any = None,
+        drop: Sequence[str] = (),
+        sync: bool = True,
+        memory: Size | None = None,
+        threads: int | None = None,
+    ) -> "Future[None]":
+        """As `save`, but return once this rank's tensors are copied to host memory. Ask the future for any error."""
+        # An earlier snapshot is written first, so that at most one is held.
+        _writer.submit(int).result()
+        bound, *rest = self._save_arguments(
+            model, rank, save_id, dtype=dtype, drop=drop, sync=sync, memory=memory, threads=threads
+        )
+        snapshot = self._native.snapshot(path if "://" in str(path) else os.path.abspath(path), bound.native, *rest)
+        return _writer.submit(lambda: warn(json.loads(snapshot.write())))
+
+    def finish(
+        self,
+        path: Path,
+        *,
+        timeout: float = 600,
+        save_id: object = None,
+        dtype: Any = None,
+        replicas: str = "equal",
+        max_shard_size: Size | None = None,
+        sync: bool = True,
+        memory: Size | None = None,
+        threads: int | None = None,
+    ) -> None:
+        """Leave a Hugging Face folder at `path`, or raise `RankTimeoutError`, naming the ranks that have not saved.
+
+        Any process may call it, or all of them.
+        """
+        given = options(
+            timeout=timeout,
+            dtype=dtype,
+            first_replica=_takes_first(replicas),
+            max_shard_size=max_shard_size,
+            sync=sync,
+            memory=memory,
+            threads=threads,
+        )
+        report = json.loads(self._native.finish(path, _save_id(save_id), given))
+        warn(report["warnings"] if report else [])
+
+    def apply(
+        self,
+        state_dicts: StateDict | Sequence[StateDict],
+        *,
+        out: StateDict | Sequence[StateDict] | None = None,
+        dtype: Any = None,
+        keep: Sequence[str] = (),
+        drop: Sequence[str] = (),
+        replicas: str = "equal",
+        threads: int | None = None,
+    ) -> Any:
+        """Gather, split and rename in memory, into new tensors or into those of `out`.
+
+        The framework's side is a list of state dicts, with tp changing fastest, then ep, pp and vp.
+        The other side is one state dict.
+        """
+        whole = dict.fromkeys(AXES, 1)
+        meshes = (self.mesh, whole) if self._facts["gathers"] else (whole, self.mesh)
+        held, ranks = _on_ranks(state_dicts, meshes[0]), _ranks(meshes[1])
+        inputs, outputs = Bound(held), []
+        made: list[dict[str, Any]] = [{} for _ in ranks]
+
+        def allocate(described: str) -> _native.Tensors:
+            for slot, kind, shape in json.loads(described) if out is None else []:
+                made[ranks.index(dict.fromkeys(AXES, 0) | slot["rank"])][slot["name"]] = _memory.empty_like(
+                    held[0].data, shape, kind
+                )
+            outputs.append(Bound(_on_ranks(made if out is None else out, meshes[1])))
+            return outputs[0].native
+
+        given = options(
+            dtype=dtype,
+            keep=keep,
+            drop=drop,
+            first_replica=_takes_first(replicas),
+            threads=threads,
+            stream=inputs.stream(),
+        )
+        warn(json.loads(self._native.apply(inputs.native, allocate, given)))
+        return out if out is not None else made[0] if self._facts["gathers"] else made
+
+
+def _unpickle(contents: bytes) -> Plan:
+    return Plan(_native.Plan.from_bytes(contents))
+
+
+def _save_id(name: object) -> str:
+    return json.dumps({"name": None if name is None else str(name), "run": _launch.run_id()})
+
+
+def _takes_first(replicas: str) -> bool:
+    if replicas not in ("equal", "first"):
+        raise UsageError(f"`replicas` is 'equal' or 'first', and not {replicas!r}")
+    return replicas == "first"
+
+
+def _ranks(mesh: Rank) -> list[dict[str, int]]:
+    tp, pp, ep, vp = (range(mesh[axis]) for axis in AXES)
+    return [{"tp": t, "pp": p, "ep": e, "vp": v} for v in vp for p in pp for e in ep for t in tp]
+
+
+def _on_ranks(state_dicts: StateDict | Sequence[StateDict], mesh: Rank) -> list[Held]:
+    dicts, ranks = [state_dicts] if isinstance(state_dicts, Mapping) else list(state_dicts), _ranks(mesh)
+    if len(dicts) != len(ranks) or not all(isinstance(tensors, Mapping) for tensors in dicts):
+        raise UsageError(
+            f"this side of the plan has {len(ranks)} ranks, and needs a state dict for each, but has {len(dicts)} items"
+        )
+    pairs = zip(dicts, ranks, strict=True)
+    return [
+        Held(name, value, rank=rank)
+        for tensors, rank in pairs
+        for name, value in tensors.items()
+        if _memory.is_tensor(value)
+    ]

@@ -1,0 +1,138 @@
+"""Moves live weights from one layout to another over torch.distributed."""
+
+import json
+import sys
+import time
+import zlib
+from collections import Counter
+from datetime import timedelta
+from typing import Any
+
+from . import _launch, _native
+from ._holding import Bound, Held
+from .errors import RankTimeoutError, UsageError
+from .plan import Plan, Rank, Size, options
+
+_created: Counter[str] = Counter()
+
+
+class Reshard:
+    """Planned once by every process of `group`, and then `run()` by all of them for each step.
+
+    A process gives the `source` that it holds under `source_plan`, the `target` that it wants filled under
+    `target_plan`, or both. Each receives only its own bytes, in rounds whose buffers stay within `memory`.
+    """
+
+    def __init__(
+        self,
+        source_plan: Plan,
+        target_plan: Plan,
+        *,
+        source: Any = None,
+        target: Any = None,
+        source_rank: Rank | None = None,
+        target_rank: Rank | None = None,
+        group: Any = None,
+        memory: Size = "256MiB",
+        timeout: float = 300,
+    ) -> None:
+        self._dist = _launch.distributed()
+        if not self._dist:
+            raise UsageError("a reshard needs torch.distributed: call init_process_group first")
+        self._group, self._timeout, self._steps = group, timeout, 0
+        self._members = self._dist.get_process_group_ranks(group or self._dist.group.WORLD)
+        self._me = self._members.index(self._dist.get_rank())
+        self._sides = [(source_plan, source, source_rank, False), (target_plan, target, target_rank, True)]
+        name = f"mapc/reshard/{_launch.run_id()}/{zlib.crc32(repr(self._members).encode())}"
+        _created[name] += 1
+        self._prefix = f"{name}/{_created[name]}"
+
+        own = f"[{','.join(bound.native.holding(rank) for bound, rank in self._bind())}]"
+        keys = self._meet("plan", zlib.compress(own.encode()))
+        holdings = f"[{','.join(zlib.decompress(_launch.store().get(key)).decode() for key in keys)}]"
+        self._native = _native.Reshard(
+            source_plan._native, target_plan._native, holdings, self._me, options(memory=memory)
+        )
+        self._rounds = self._native.rounds()
+
+    @property
+    def bytes_received(self) -> int:
+        """What this process gets from others in each step."""
+        return sum(size for _, received in self._rounds for _, size in received)
+
+    def _bind(self) -> list[tuple[Bound, str]]:
+        """Frameworks move their tensors between steps, so they are looked up each time."""
+        holdings = [
+            None if model is None else plan._holding(model, rank, is_target)
+            for plan, model, rank, is_target in self._sides
+        ]
+        return [
+            (Bound(held.tensors), json.dumps(held.process()["rank"])) if held else (Bound([]), "{}")
+            for held in holdings
+        ]
+
+    def _meet(self, occasion: object, value: bytes = b"here") -> list[str]:
+        """Wait until all have come, through the store, so that whoever has not can be named."""
+        store, deadline = _launch.store(), time.monotonic() + self._timeout
+        keys = [f"{self._prefix}/{occasion}/{rank}" for rank in self._members]
+        store.set(keys[self._me], value)
+        while not store.check(keys):
+            if time.monotonic() > deadline:
+                absent = [
+                    f"rank {rank}" for rank, key in zip(self._members, keys, strict=True) if not store.check([key])
+                ]
+                if absent:
+                    raise RankTimeoutError(
+                        f"{', '.join(absent)} did not join the reshard within {self._timeout} s; every rank of the group must call it"
+                    )
+            time.sleep(0.001)
+        return keys
+
+    def run(self) -> None:
+        """Fill the targets from the sources' present values."""
+        (sources, _), (targets, _) = self._bind()
+        given = options(stream=sources.stream() or targets.stream())
+        self._meet(self._steps)
+        if self._steps:
+            _launch.store().delete_key(f"{self._prefix}/{self._steps - 1}/{self._members[self._me]}")
+        self._steps += 1
+        self._native.copy_own(sources.native, targets.native, given)
+        for index, (sent, received) in enumerate(self._rounds):
+            self._exchange(index, sent, received, sources, targets, given)
+
+    def _exchange(
+        self,
+        index: int,
+        sent: list[tuple[int, int]],
+        received: list[tuple[int, int]],
+        sources: Bound,
+        targets: Bound,
+        given: str,
+    ) -> None:
+        torch, dist = sys.modules["torch"], self._dist
+        gpu = sources.gpu if sources.gpu is not None else targets.gpu
+        device = (
+            torch.device("cuda", gpu if gpu is not None else torch.cuda.current_device())
+            if "nccl" in dist.get_backend(self._group)
+            else "cpu"
+        )
+        buffers = [torch.empty(size, dtype=torch.uint8, device=device) for _, size in sent + received]
+        outgoing, incoming = (
+            Bound(Held("buffer", buffer) for buffer in part) for part in (buffers[: len(sent)], buffers[len(sent) :])
+        )
+        self._native.pack(index, sources.native, outgoing.native, given)
+
+        # Both ends of a pair take their two messages in the same order, and all take their peers in order.
+        messages = [(peer, self._me > peer, dist.isend) for peer, _ in sent] + [
+            (peer, self._me < peer, dist.irecv) for peer, _ in received
+        ]
+        ordered = sorted(zip(messages, buffers, strict=True), key=lambda item: item[0][:2])
+        pending = [(peer, start(buffer, self._members[peer], self._group)) for (peer, _, start), buffer in ordered]
+        for peer, work in pending:
+            try:
+                work.wait(timedelta(seconds=self._timeout))
+            except RuntimeError as error:
+                raise RankTimeoutError(
+                    f"rank {self._members[peer]} stopped answering during the reshard: {error}"
+                ) from error
+        self._native.unpack(index, incoming.native, targets.native, given)

@@ -1,0 +1,82 @@
+//! Fills one rank's tensors from a checkpoint of any framework and degrees.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use super::{Live, matching};
+use crate::compile::{Facts, Hand, check_agreement};
+use crate::convert::{Input, Lowered, Options, Plan, Route, reading, route};
+use crate::error::{Diagnostic, Result};
+use crate::io::Inputs;
+use crate::mesh::Rank;
+use crate::runtime::{self, Task};
+
+impl Plan {
+    /// Fills `tensors` in place, casting to their dtypes, and reads only their bytes. It returns any warnings.
+    ///
+    /// Names and shapes are checked before anything is written. Replicas are not compared, since that would read
+    /// other ranks' shares.
+    pub fn load(
+        &self,
+        path: impl AsRef<Path>,
+        tensors: &mut [Live],
+        rank: Rank,
+        options: &Options,
+    ) -> Result<Vec<Diagnostic>> {
+        let mut input = Input::open(path.as_ref(), options, Inputs::partial())?;
+        let (saved_with, program) = (input.saved_plan()?, self.map.program()?);
+        if input.checkpoint.config.is_null() {
+            input.checkpoint.config = self.config.clone();
+        }
+        let (checkpoint, circuit, warnings) = match (&self.outward, program.layout_name()) {
+            (Some(outward), Some(layout)) => {
+                let reading = match &saved_with {
+                    Some(plan) if plan.outward.is_some() => {
+                        Some(route::read_with(&plan.map.program()?, &input.checkpoint, &plan.reading_options(options))?)
+                    }
+                    _ => reading::choose(&self.map.library, &input.checkpoint, options, Some(layout))?,
+                };
+                let reading = reading.ok_or_else(|| err!(Usage, "no map leads from that framework to {layout}"))?;
+                let mut warnings = [&reading.checkpoint.warnings[..], &reading.compiled.warnings].concat();
+                // A run may well change its rotary base, but should know that it does.
+                let facts = Facts { config: &self.config, settings: &self.settings, ..Facts::default() };
+                warnings.extend(
+                    check_agreement(&program, facts, &reading.config)
+                        .err()
+                        .map(|error| error.help("the tensors are loaded as they are").into_warning()),
+                );
+                (reading.checkpoint, reading.compiled.circuit.then((**outward).clone())?, warnings)
+            }
+            _ => {
+                let reverse = program.anchor == Hand::Right;
+                let options = Options { reverse, mesh: self.mesh, set: self.settings.clone(), ..options.clone() };
+                let Route { checkpoint, circuit, .. } = Route::apply(&input.checkpoint, &self.map, &options)?;
+                (checkpoint, circuit, vec![])
+            }
+        };
+        let used: HashSet<&str> = circuit.inputs.tensors.iter().map(|(slot, _)| slot.name.as_str()).collect();
+        crate::Error::all(checkpoint.faults(|name| used.contains(name)))?;
+
+        let pairs = matching::pair(
+            Some(&circuit),
+            rank,
+            &tensors.iter().map(|live| &live.description).collect::<Vec<_>>(),
+            options,
+        )?;
+        let outputs: HashMap<_, _> = Lowered::weights(&circuit, &checkpoint, options)?.outputs.into_iter().collect();
+        let (mut tasks, mut filled) = (Vec::new(), HashMap::new());
+        for (live, slot) in pairs.iter().map(|(index, slot)| (&tensors[*index], slot)) {
+            let tensor = live.description.share_of(&outputs[slot])?;
+            match filled.insert(live.region.address(), (tensor.clone(), &slot.name)).filter(|_| tensor.bytes() > 0) {
+                None => tasks.push(Task::Write { target: live.target(&tensor)?, tensor }),
+                Some((first, _)) if first.is_alias_of(&tensor) => {}
+                Some((_, first)) => {
+                    bail!(Map, "{first} and {} share their memory, but the plan does not tie them", slot.name)
+                }
+            }
+        }
+        options.resources.progress.expect(tasks.iter().map(Task::bytes).sum());
+        runtime::run(&tasks, &options.resources)?;
+        input.files.check_unchanged().map(|()| warnings)
+    }
+}

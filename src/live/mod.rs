@@ -1,0 +1,16 @@
+//! Plans on a trainer's own tensors: loading, saving, converting in memory, and resharding between processes.
+
+mod finish;
+mod load;
+mod matching;
+mod reshard;
+mod save;
+mod tensor;
+mod transform;
+
+pub use reshard::{Holding, Message, Reshard};
+pub use save::{Process, SaveId, Snapshot};
+#[cfg(feature = "python")]
+pub(crate) use tensor::Description;
+pub use tensor::{Element, Live};
+pub use transform::Transform;

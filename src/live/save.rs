@@ -1,0 +1,296 @@
+//! Writes one rank's part of a save. It waits for nobody, and gathers nothing.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::SystemTime;
+
+use serde::Deserialize;
+
+use super::tensor::Description;
+use super::{Live, matching};
+use crate::convert::{Options, Plan};
+use crate::error::{Diagnostic, Result};
+use crate::format::{Part, Stored, safetensors};
+use crate::io::{Checksum, Location, local};
+use crate::mesh::{Rank, Slot};
+use crate::runtime::{self, Source, Target, Task};
+use crate::store::save::{self, Extent, Receipt, Save, Saved};
+use crate::tensor::{Data, Tensor};
+use crate::threads::lock;
+use crate::{output, text};
+
+/// A process's place in a trainer.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[non_exhaustive]
+pub struct Process {
+    /// Its place in the plan's mesh.
+    pub rank: Rank,
+    /// Which data-parallel copy it is. Only the first writes.
+    pub replica: u32,
+    /// Under ZeRO-3 or FSDP, which shard of its rank's tensors it has.
+    pub shard: u32,
+    /// How many such shards there are.
+    pub shards: u32,
+}
+
+impl From<Rank> for Process {
+    fn from(rank: Rank) -> Self {
+        Self { rank, replica: 0, shard: 0, shards: 1 }
+    }
+}
+
+/// What tells one save's parts from stale ones at the same path. All ranks must give the same.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[non_exhaustive]
+pub struct SaveId {
+    /// Such as the step.
+    pub name: Option<String>,
+    /// Differs for each launch of the job.
+    pub run: Option<String>,
+}
+
+impl SaveId {
+    /// An id with that name.
+    pub fn named(name: impl ToString) -> Self {
+        Self { name: Some(name.to_string()), run: None }
+    }
+
+    /// How the names of its folders begin. Each ends in a count.
+    pub(super) fn prefix(&self) -> String {
+        let safe = |text: &str| {
+            text.bytes()
+                .map(|byte| if byte.is_ascii_alphanumeric() { char::from(byte).into() } else { format!("_{byte:02x}") })
+                .collect::<String>()
+        };
+        format!(
+            "{}-{}-",
+            self.name.as_deref().map_or("unnamed".into(), safe),
+            self.run.as_deref().map(safe).unwrap_or_default()
+        )
+    }
+}
+
+/// What this process has saved.
+#[derive(Default)]
+struct History {
+    /// By path and prefix.
+    counts: HashMap<(PathBuf, String), u32>,
+    /// The folder of the last save at each path.
+    folders: BTreeMap<PathBuf, String>,
+    last: Option<PathBuf>,
+}
+
+static HISTORY: LazyLock<Mutex<History>> = LazyLock::new(Mutex::default);
+static STARTED: LazyLock<f64> = LazyLock::new(now);
+
+fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
+fn spelling(location: &Location) -> PathBuf {
+    location
+        .as_path()
+        .and_then(|path| Some(std::path::absolute(path).ok()?.components().collect()))
+        .unwrap_or(location.to_string().into())
+}
+
+/// The folder that this process last saved into at `path`.
+pub(super) fn own_folder(path: &Location) -> Option<String> {
+    lock(&HISTORY).folders.get(&spelling(path)).cloned()
+}
+
+/// A part that is ready to be written.
+pub struct Snapshot {
+    folder: Location,
+    /// Only the first rank writes it.
+    plan: Option<Vec<u8>>,
+    /// Nothing for a replica.
+    receipt: Option<Receipt>,
+    tensors: Vec<(Slot, Description, Stored)>,
+    options: Options,
+    warnings: Vec<Diagnostic>,
+}
+
+impl Plan {
+    /// Returns once this process's part is safe, with any warnings. [`Plan::finish`] makes a model of the parts.
+    pub fn save(
+        &self,
+        path: impl AsRef<Path>,
+        tensors: &[Live],
+        process: Process,
+        id: &SaveId,
+        options: &Options,
+    ) -> Result<Vec<Diagnostic>> {
+        self.prepare(path.as_ref(), tensors, process, id, options)?.write()
+    }
+
+    /// As [`Plan::save`], but it only copies the tensors into host memory, for another thread to write.
+    pub fn snapshot(
+        &self,
+        path: impl AsRef<Path>,
+        tensors: &[Live],
+        process: Process,
+        id: &SaveId,
+        options: &Options,
+    ) -> Result<Snapshot> {
+        let mut snapshot = self.prepare(path.as_ref(), tensors, process, id, options)?;
+        let mut copies = Vec::new();
+        for (.., tensor) in &snapshot.tensors {
+            let copy = bytemuck::try_zeroed_vec::<u8>(tensor.bytes() as usize);
+            copies.push(copy.map_err(|()| {
+                err!(Io, "there is not enough memory for a snapshot").help("save synchronously, which needs none")
+            })?);
+        }
+        let tasks = snapshot.tensors.iter().zip(&mut copies).map(|((.., tensor), copy)| {
+            Ok(Task::Write { target: Target::slice(copy, tensor)?, tensor: tensor.clone() })
+        });
+        runtime::run(&tasks.collect::<Result<Vec<_>>>()?, &options.resources)?;
+        for ((.., tensor), copy) in snapshot.tensors.iter_mut().zip(copies) {
+            *tensor = Tensor::dense(Source::constant(copy), tensor.dtype, tensor.shape());
+        }
+        Ok(snapshot)
+    }
+
+    /// The result borrows from `tensors` without saying so, and must be written or copied before they go.
+    fn prepare(
+        &self,
+        path: &Path,
+        tensors: &[Live],
+        process: Process,
+        id: &SaveId,
+        options: &Options,
+    ) -> Result<Snapshot> {
+        let (path, Process { rank, replica, shard, shards }) = (Location::parse(path)?, process);
+        let (rank, started) = (Rank { vp: 0, ..rank }, *STARTED);
+        options.check()?;
+        if shard >= shards || !self.mesh.contains(rank) {
+            return Err(err!(Usage, "a plan for {} has no {rank:?}, or no shard {shard} of {shards}", self.mesh)
+                .help("compile it with the trainer's degrees"));
+        }
+        let descriptions: Vec<&Description> = tensors.iter().map(|live| &live.description).collect();
+        let pairs = matching::pair(self.outward.as_deref(), rank, &descriptions, options)?;
+        let mut seen = std::collections::HashSet::new();
+        if let Some((_, slot)) = pairs.iter().find(|(_, slot)| !seen.insert(slot)) {
+            bail!(Usage, "{} is given twice", slot.name);
+        }
+        let is_ours = |index: usize| replica == 0 && (shard == 0 || descriptions[index].extent != Extent::Whole);
+        let own = pairs.iter().filter(|(index, _)| is_ours(*index)).map(|(index, slot)| {
+            let tensor = tensors[*index].source();
+            (slot.clone(), descriptions[*index].clone(), options.dtype.into_iter().fold(tensor, Tensor::cast))
+        });
+
+        let (name, warnings) = self.begin(&path, process, id)?;
+        let plan = ((rank, replica, shard) == (Rank::default(), 0, 0))
+            .then(|| self.to_bytes().map(<[u8]>::to_vec))
+            .transpose()?;
+        let receipt = (replica == 0).then(|| Receipt {
+            version: save::VERSION,
+            save_id: name.clone(),
+            plan: self.digest(),
+            mesh: self.mesh,
+            rank,
+            shard: [shard, shards],
+            started,
+            written: now(),
+            tensors: vec![],
+        });
+        Ok(Snapshot {
+            folder: path.join(save::FOLDER).join(&name),
+            plan,
+            receipt,
+            tensors: own.collect(),
+            options: options.clone(),
+            warnings,
+        })
+    }
+
+    /// Names the save's folder, and warns of earlier saves that lack parts. No part is ever overwritten.
+    fn begin(&self, path: &Location, process: Process, id: &SaveId) -> Result<(String, Vec<Diagnostic>)> {
+        let (mut history, key, parts) = (lock(&HISTORY), (spelling(path), id.prefix()), path.join(save::FOLDER));
+        let receipt = format!("{}.json", save::stem(process.rank, process.shard));
+        let mut count = history.counts.get(&key).copied().unwrap_or(0);
+        let mut earlier: Vec<Location> =
+            history.last.iter().filter_map(|folder| Location::parse(folder).ok()).collect();
+        while process.replica == 0 && parts.join(&format!("{}{count}", key.1)).join(&receipt).is_file()? {
+            count += 1;
+        }
+        let name = format!("{}{count}", key.1);
+        earlier.extend(
+            parts
+                .list_if_present()?
+                .iter()
+                .filter(|entry| entry.is_folder && entry.name != name)
+                .map(|entry| parts.join(&entry.name)),
+        );
+
+        let mut warnings = Vec::new();
+        for save in
+            earlier.into_iter().filter(|_| process.replica == 0).filter_map(|folder| Save::read(spelled(folder)).ok())
+        {
+            let missing = save.missing(self.mesh);
+            let warning = Diagnostic::warning(format!(
+                "the earlier save in {} never completed: it has no part from {}",
+                save.folder,
+                text::list(&missing, 8)
+            ));
+            warnings.extend(
+                Some(warning)
+                    .filter(|warning| !missing.is_empty() && !save.receipts.is_empty() && !warnings.contains(warning)),
+            );
+        }
+        history.last = Some(spelling(&parts.join(&name)));
+        if process.replica == 0 || id.run.is_some() {
+            history.folders.insert(key.0.clone(), name.clone());
+        }
+        history.counts.insert(key, count + 1);
+        Ok((name, warnings))
+    }
+}
+
+fn spelled(location: Location) -> Location {
+    if location.as_path().is_some() { Location::Local(spelling(&location)) } else { location }
+}
+
+impl Snapshot {
+    /// Writes the part, and then its receipt. It returns any warnings.
+    pub fn write(self) -> Result<Vec<Diagnostic>> {
+        let Some(mut receipt) = self.receipt else { return Ok(self.warnings) };
+        let key =
+            |slot: &Slot| if slot.rank.vp == 0 { slot.name.clone() } else { format!("{}:{}", slot.rank.vp, slot.name) };
+        let mut tensors = self.tensors;
+        // The order in which they will lie in the file.
+        tensors.sort_by_key(|(.., tensor)| std::cmp::Reverse(tensor.dtype.size()));
+        let mut parts =
+            safetensors::write(tensors.iter().map(|(slot, _, tensor)| (key(slot), tensor.clone())).collect(), &[])?;
+        let checksums = parts
+            .iter_mut()
+            .filter_map(|part| if let Part::Tensor(_, checksum) = part { Some(checksum) } else { None });
+        let checksums: Vec<Arc<Checksum>> = checksums.map(|checksum| checksum.insert(Arc::default()).clone()).collect();
+
+        let (stem, sync) = (save::stem(receipt.rank, receipt.shard[0]), self.options.sync);
+        self.folder.create_folder()?;
+        output::write_file(&self.folder.join(&format!("{stem}.safetensors")), &parts, sync, &self.options.resources)?;
+        self.plan.iter().try_for_each(|plan| self.folder.join(save::PLAN).write(plan, sync))?;
+        for ((slot, description, tensor), checksum) in tensors.into_iter().zip(checksums) {
+            let crc32 =
+                checksum.whole(tensor.bytes()).ok_or_else(|| err!(Io, "{} was not written in full", slot.name))?;
+            receipt.tensors.push(Saved {
+                key: key(&slot),
+                slot,
+                shape: description.whole_shape,
+                extent: description.extent,
+                crc32,
+            });
+        }
+        // The part's own name, and the folders made for it, have to be durable before its receipt is.
+        self.folder
+            .as_path()
+            .filter(|_| sync)
+            .into_iter()
+            .flat_map(|folder| folder.ancestors().take(3))
+            .try_for_each(local::sync_folder)?;
+        self.folder.join(&format!("{stem}.json")).write(serde_json::json!(receipt).to_string().as_bytes(), sync)?;
+        Ok(self.warnings)
+    }
+}

@@ -1,0 +1,72 @@
+//! Gathers, splits and renames tensors in memory.
+
+use super::Live;
+use crate::convert::{Lowered, Options, Plan, Route};
+use crate::dtype::DType;
+use crate::error::{Diagnostic, Error, Result};
+use crate::mesh::{Mesh, Slot};
+use crate::runtime::{self, Task};
+use crate::store::Checkpoint;
+use crate::store::save::Extent;
+
+/// A plan bound to its inputs. The caller makes room for the outputs, wherever it wants them.
+pub struct Transform<'a> {
+    lowered: Lowered,
+    options: Options,
+    warnings: Vec<Diagnostic>,
+    inputs: std::marker::PhantomData<&'a [Live<'a>]>,
+}
+
+impl Plan {
+    /// Binds the plan to the tensors of all ranks, each marked with [`Live::on`].
+    pub fn transform<'a>(&self, inputs: &'a [Live<'a>], options: &Options) -> Result<Transform<'a>> {
+        options.check()?;
+        let mesh = if self.gathers(options) { self.mesh } else { Mesh::WHOLE };
+        let mut checkpoint = Checkpoint::in_memory(mesh, Default::default());
+        for live in inputs {
+            let slot = &live.description.slot;
+            if !mesh.contains(slot.rank)
+                || live.description.extent != Extent::Whole
+                || checkpoint.weights.tensors.insert(slot.clone(), live.source()).is_some()
+            {
+                bail!(Usage, "{} is given twice, only in part, or on a rank that {mesh} does not have", slot.name);
+            }
+        }
+        checkpoint.weights.mark_placeholders(None);
+        let leftovers = options.leftovers()?;
+        Error::all(checkpoint.faults(|name| !leftovers.drop.is_match(name) && !leftovers.keep.is_match(name)))?;
+        let options = self.bind(&mut checkpoint, options)?;
+        let route = Route::apply(&checkpoint, &self.map, &options)?;
+        Ok(Transform {
+            lowered: Lowered::new(&route, &options)?,
+            warnings: route.warnings,
+            options,
+            inputs: std::marker::PhantomData,
+        })
+    }
+}
+
+impl Transform<'_> {
+    /// The rank, name, dtype and shape of each output.
+    pub fn outputs(&self) -> impl Iterator<Item = (&Slot, DType, &[u64])> {
+        self.lowered.outputs.iter().map(|(slot, tensor)| (slot, tensor.dtype, tensor.shape()))
+    }
+
+    /// Fills those outputs that `targets` name, compares the inputs' replicas, and returns any warnings.
+    pub fn run(&self, targets: &mut [Live]) -> Result<Vec<Diagnostic>> {
+        let outputs: std::collections::HashMap<_, _> =
+            self.lowered.outputs.iter().map(|(slot, tensor)| (slot, tensor)).collect();
+        let mut tasks: Vec<Task> = self.lowered.checks(self.options.first_replica);
+        for live in targets.iter() {
+            let (slot, shape) = (&live.description.slot, &live.description.whole_shape);
+            let output = outputs.get(slot).filter(|output| output.shape() == shape);
+            let tensor =
+                live.description.share_of(output.ok_or_else(|| {
+                    err!(Usage, "the plan has no output {} {shape:?} on {:?}", slot.name, slot.rank)
+                })?)?;
+            tasks.push(Task::Write { target: live.target(&tensor)?, tensor });
+        }
+        runtime::run(&tasks, &self.options.resources)?;
+        Ok(self.warnings.iter().cloned().chain(self.lowered.drift()).collect())
+    }
+}

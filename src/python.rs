@@ -1,0 +1,335 @@
+//! `mapc._native`. Arguments and results cross as JSON, and `python/mapc` gives them their types.
+
+use std::path::PathBuf;
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::compile::Settings;
+use crate::live::Description;
+use crate::threads::lock;
+use crate::{Device, Error, Holding, Live, Map, Mesh, Options, Progress, Result};
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        let details =
+            json!({"kind": error.kind(), "text": error.to_string(), "diagnostics": error.diagnostics()}).to_string();
+        Python::attach(|py| {
+            py.import("mapc.errors")
+                .and_then(|errors| errors.call_method1("from_native", (details,)))
+                .map_or_else(|failure| failure, Self::from_value)
+        })
+    }
+}
+
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| err!(Usage, "an argument is not usable: {error}"))
+}
+
+/// Runs `work` without the GIL, on a thread of its own, so that this one can notice Ctrl-C.
+fn interruptibly<T: Send>(py: Python, progress: &Progress, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+    py.detach(|| {
+        std::thread::scope(|scope| {
+            let (sender, receiver) = mpsc::channel();
+            std::thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, move || sender.send(work()).ok())?;
+            loop {
+                match receiver.recv_timeout(Duration::from_millis(50)) {
+                    Ok(result) => return Ok(result?),
+                    Err(mpsc::RecvTimeoutError::Disconnected) => {
+                        return Err(err!(Io, "mapc's worker thread ended unexpectedly").into());
+                    }
+                    Err(mpsc::RecvTimeoutError::Timeout) => {
+                        Python::attach(|py| py.check_signals()).inspect_err(|_| progress.cancel())?
+                    }
+                }
+            }
+        })
+    })
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Given {
+    output: Option<PathBuf>,
+    source: Option<String>,
+    mesh: Mesh,
+    format: Option<String>,
+    config: Option<Value>,
+    set: Settings,
+    keep: Vec<String>,
+    drop: Vec<String>,
+    first_replica: bool,
+    dtype: Option<String>,
+    optimizer: bool,
+    max_shard_size: Option<Value>,
+    force: bool,
+    sync: Option<bool>,
+    timeout: Option<f64>,
+    memory: Option<Value>,
+    threads: Option<usize>,
+    stream: usize,
+}
+
+fn options(text: &str) -> Result<Options> {
+    let Given {
+        output,
+        source,
+        mesh,
+        format,
+        config,
+        set,
+        keep,
+        drop,
+        first_replica,
+        dtype,
+        optimizer,
+        max_shard_size,
+        force,
+        sync,
+        timeout,
+        memory,
+        threads,
+        stream,
+    } = parse(text)?;
+    let size = |given: Option<Value>, default: u64| {
+        given.map_or(Ok(default), |given| {
+            parse_size::parse_size(crate::compile::value::show(&given))
+                .map_err(|_| err!(Usage, "{given} is not a size such as 256MiB"))
+        })
+    };
+    let mut options = Options {
+        output,
+        from: source,
+        mesh,
+        format,
+        config,
+        set,
+        keep,
+        drop,
+        first_replica,
+        optimizer,
+        force,
+        ..Options::default()
+    };
+    options.dtype = dtype.map(|name| name.parse()).transpose()?;
+    options.max_shard_size = size(max_shard_size, options.max_shard_size)?;
+    options.sync = sync.unwrap_or(options.sync);
+    options.timeout = timeout
+        .map_or(options.timeout, |seconds| Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX));
+    (options.resources.memory, options.resources.threads, options.resources.stream) =
+        (size(memory, options.resources.memory)?, threads, stream);
+    Ok(options)
+}
+
+/// Live tensors. The Python side keeps their memory alive for as long as it uses this.
+#[pyclass(frozen)]
+struct Tensors(Mutex<Vec<Live<'static>>>);
+
+#[pymethods]
+impl Tensors {
+    #[new]
+    fn new(described: &str) -> PyResult<Self> {
+        let all: Vec<(Description, usize, Option<u32>, bool)> = parse(described)?;
+        let live = all.into_iter().map(|(description, address, gpu, is_writable)| {
+            // SAFETY: `mapc.tensors` takes these from objects that it holds on to, after checking their storage.
+            unsafe { Live::described(description, address, gpu.map_or(Device::Cpu, Device::Cuda), is_writable) }
+        });
+        Ok(Self(live.collect::<Result<Vec<_>>>()?.into()))
+    }
+
+    fn holding(&self, rank: &str) -> PyResult<String> {
+        Ok(json!(Holding::of(parse(rank)?, &lock(&self.0))).to_string())
+    }
+}
+
+#[pyclass(frozen)]
+struct Plan(crate::Plan);
+
+#[pymethods]
+impl Plan {
+    #[new]
+    fn new(py: Python, map: PathBuf, config: &str, mesh: &str, settings: &str) -> PyResult<Self> {
+        let text = map.to_str().filter(|text| text.contains("->") && text.contains(':') && !map.exists());
+        let compile = || {
+            crate::Plan::compile(
+                &text.map_or_else(|| Map::open(&map), Map::parse)?,
+                &crate::format::config::from_json(config)?,
+                parse(mesh)?,
+                &parse(settings)?,
+            )
+        };
+        interruptibly(py, &Progress::default(), compile).map(Self)
+    }
+
+    #[staticmethod]
+    fn read(py: Python, path: PathBuf) -> PyResult<Self> {
+        Ok(Self(py.detach(|| crate::Plan::read(path))?))
+    }
+
+    #[staticmethod]
+    fn from_bytes(bytes: &[u8]) -> PyResult<Self> {
+        Ok(Self(crate::Plan::from_bytes(bytes)?))
+    }
+
+    fn to_bytes(&self) -> PyResult<&[u8]> {
+        Ok(self.0.to_bytes()?)
+    }
+
+    fn write(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        Ok(py.detach(|| self.0.write(path))?)
+    }
+
+    fn inverse(&self) -> Self {
+        Self(self.0.inverse())
+    }
+
+    fn facts(&self) -> String {
+        let plan = &self.0;
+        json!({"map": plan.map.name, "mesh": plan.mesh, "gathers": plan.gathers(&Options::default()), "warnings": plan.warnings()}).to_string()
+    }
+
+    fn tensors(&self, rank: &str) -> PyResult<String> {
+        Ok(json!(self.0.tensors(parse(rank)?)).to_string())
+    }
+
+    fn load(&self, py: Python, path: PathBuf, tensors: &Tensors, rank: &str, given: &str) -> PyResult<String> {
+        let options = &options(given)?;
+        let load = || self.0.load(path, &mut lock(&tensors.0), parse(rank)?, options);
+        interruptibly(py, &options.resources.progress, load).map(|warnings| json!(warnings).to_string())
+    }
+
+    fn save(
+        &self,
+        py: Python,
+        path: PathBuf,
+        tensors: &Tensors,
+        process: &str,
+        id: &str,
+        given: &str,
+    ) -> PyResult<String> {
+        let options = &options(given)?;
+        let save = || self.0.save(path, &lock(&tensors.0), parse(process)?, &parse(id)?, options);
+        interruptibly(py, &options.resources.progress, save).map(|warnings| json!(warnings).to_string())
+    }
+
+    fn snapshot(
+        &self,
+        py: Python,
+        path: PathBuf,
+        tensors: &Tensors,
+        process: &str,
+        id: &str,
+        given: &str,
+    ) -> PyResult<Snapshot> {
+        let options = &options(given)?;
+        let take = || self.0.snapshot(path, &lock(&tensors.0), parse(process)?, &parse(id)?, options);
+        interruptibly(py, &options.resources.progress, take).map(|snapshot| Snapshot(Some(snapshot).into()))
+    }
+
+    fn finish(&self, py: Python, path: PathBuf, id: &str, given: &str) -> PyResult<String> {
+        let options = &options(given)?;
+        interruptibly(py, &options.resources.progress, || self.0.finish(path, &parse(id)?, options))
+            .map(|report| json!(report).to_string())
+    }
+
+    /// `allocate` is told the outputs, and returns `Tensors` for them.
+    fn apply(&self, py: Python, inputs: &Tensors, allocate: &Bound<PyAny>, given: &str) -> PyResult<String> {
+        let (options, guard) = (&options(given)?, lock(&inputs.0));
+        let inputs: &[Live] = &guard;
+        let transform = interruptibly(py, &options.resources.progress, || self.0.transform(inputs, options))?;
+        let outputs =
+            allocate.call1((json!(transform.outputs().collect::<Vec<_>>()).to_string(),))?.cast_into::<Tensors>()?;
+        let outputs = outputs.get();
+        interruptibly(py, &options.resources.progress, || transform.run(&mut lock(&outputs.0)))
+            .map(|warnings| json!(warnings).to_string())
+    }
+}
+
+#[pyclass(frozen)]
+struct Snapshot(Mutex<Option<crate::Snapshot>>);
+
+#[pymethods]
+impl Snapshot {
+    fn write(&self, py: Python) -> PyResult<String> {
+        let snapshot = lock(&self.0).take();
+        Ok(json!(py.detach(|| snapshot.map_or(Ok(vec![]), crate::Snapshot::write))?).to_string())
+    }
+}
+
+#[pyclass(frozen)]
+struct Reshard(crate::Reshard);
+
+type Sizes = Vec<(usize, u64)>;
+
+#[pymethods]
+impl Reshard {
+    #[new]
+    fn new(py: Python, from: &Plan, to: &Plan, holdings: &str, me: usize, given: &str) -> PyResult<Self> {
+        let plan = || crate::Reshard::new(&from.0, &to.0, &parse::<Vec<_>>(holdings)?, me, &options(given)?);
+        interruptibly(py, &Progress::default(), plan).map(Self)
+    }
+
+    /// For each round, the peer and size of each message to send, and to receive.
+    fn rounds(&self) -> Vec<(Sizes, Sizes)> {
+        let sizes =
+            |messages: &[crate::Message]| messages.iter().map(|message| (message.peer, message.bytes)).collect();
+        self.0.rounds().map(|(sent, received)| (sizes(sent), sizes(received))).collect()
+    }
+
+    fn copy_own(&self, py: Python, sources: &Tensors, targets: &Tensors, given: &str) -> PyResult<()> {
+        let resources = &options(given)?.resources;
+        interruptibly(py, &resources.progress, || self.0.copy_own(&lock(&sources.0), &mut lock(&targets.0), resources))
+    }
+
+    fn pack(&self, py: Python, round: usize, sources: &Tensors, buffers: &Tensors, given: &str) -> PyResult<()> {
+        let (resources, messages) =
+            (&options(given)?.resources, self.0.rounds().nth(round).map_or(&[][..], |round| round.0));
+        Ok(py.detach(|| {
+            messages
+                .iter()
+                .zip(&mut *lock(&buffers.0))
+                .try_for_each(|(message, buffer)| self.0.pack(message, &lock(&sources.0), buffer, resources))
+        })?)
+    }
+
+    fn unpack(&self, py: Python, round: usize, buffers: &Tensors, targets: &Tensors, given: &str) -> PyResult<()> {
+        let (resources, messages) =
+            (&options(given)?.resources, self.0.rounds().nth(round).map_or(&[][..], |round| round.1));
+        Ok(py.detach(|| {
+            messages
+                .iter()
+                .zip(&*lock(&buffers.0))
+                .try_for_each(|(message, buffer)| self.0.unpack(message, buffer, &mut lock(&targets.0), resources))
+        })?)
+    }
+}
+
+#[pyfunction]
+fn convert(py: Python, path: PathBuf, to: &str, given: &str) -> PyResult<String> {
+    let options = &options(given)?;
+    interruptibly(py, &options.resources.progress, || crate::convert(path, to, options))
+        .map(|report| json!(report).to_string())
+}
+
+#[pyfunction]
+fn read_config(py: Python, path: PathBuf) -> PyResult<String> {
+    Ok(py.detach(|| crate::read_config(path))?.to_string())
+}
+
+#[pyfunction]
+fn run_command(py: Python, arguments: Vec<std::ffi::OsString>) -> u8 {
+    py.detach(|| crate::run_command(arguments))
+}
+
+#[pymodule(name = "_native")]
+mod native {
+    #[pymodule_export]
+    use super::{Plan, Reshard, Snapshot, Tensors, convert, read_config, run_command};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}
