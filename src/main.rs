@@ -1,5 +1,9 @@
 //! The `mapc` command.
 
+/// Planning a large model is mostly small allocations, at which this is a third faster than the system's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> std::process::ExitCode {
     mapc::run_command(std::env::args_os()).into()
 }

@@ -1,5 +1,8 @@
 //! Writes a layout out for one config: every tensor's name and shape, in parameter order.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use indexmap::IndexMap;
 
 use super::flatten::require;
@@ -171,5 +174,21 @@ impl<'a> Expander<'_, 'a> {
             );
         }
         Ok(names)
+    }
+}
+
+/// Keeps a layout from one combination of choices to the next, as long as they do not bear on it.
+#[derive(Default)]
+pub struct Cache<'a>(RefCell<Option<(Vec<*const Statement>, Rc<Layout<'a>>)>>);
+
+impl<'a> Cache<'a> {
+    pub fn expand(&self, program: &Program<'a>, scope: &Scope<'a>) -> Result<Rc<Layout<'a>>> {
+        let definitions = scope.watch();
+        if let Some((_, layout)) = self.0.borrow().as_ref().filter(|(known, _)| *known == definitions) {
+            return Ok(layout.clone());
+        }
+        let layout = Rc::new(expand(program, scope)?);
+        self.0.replace((!scope.saw_choice.get()).then(|| (definitions, layout.clone())));
+        Ok(layout)
     }
 }

@@ -169,7 +169,7 @@ fn undefined_names<'a>(program: &Program<'a>, scope: &Scope<'a>) -> Vec<Error> {
                     exprs.extend([start, end]);
                 }
                 Part::Words { capture, .. } | Part::AnyWord(capture) | Part::Placed { capture, .. } => {
-                    drop(names.insert(capture))
+                    _ = names.insert(capture)
                 }
                 Part::Braces(expr) => names.extend(expr.operands().first().unwrap_or(&expr).as_variable()),
                 _ => {}
@@ -179,7 +179,7 @@ fn undefined_names<'a>(program: &Program<'a>, scope: &Scope<'a>) -> Vec<Error> {
     let mut errors = Vec::new();
     while let Some(expr) = exprs.pop() {
         match &*expr.kind {
-            ExprKind::Comprehension { variable, .. } => drop(names.insert(variable)),
+            ExprKind::Comprehension { variable, .. } => _ = names.insert(variable),
             ExprKind::Variable(name) | ExprKind::Call(name, _) => {
                 let is_function = matches!(*expr.kind, ExprKind::Call(..)) && value::FUNCTIONS.contains(&name.as_str());
                 if !is_function && !scope.is_defined(name) && !names.contains(name.as_str()) {

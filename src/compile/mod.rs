@@ -188,15 +188,19 @@ pub fn can_write(program: &Program, facts: Facts) -> bool {
 }
 
 /// The circuit from `listing` to the layout, under the choices that fit it.
-pub fn read(
-    program: &Program,
-    facts: Facts,
+pub fn read<'a>(
+    program: &Program<'a>,
+    facts: Facts<'a>,
     listing: &Listing,
     leftovers: &Leftovers,
     explain: bool,
 ) -> Result<Compiled> {
+    let layouts = layout::Cache::default();
     best_fit(program, facts, explain, |flat, hasty| {
-        let layout = layout::expand(program, &flat.scope)?;
+        if hasty && !flat.faults.is_empty() {
+            return Ok(Compiled::default());
+        }
+        let layout = layouts.expand(program, &flat.scope)?;
         let mut compiled =
             Binder::from_layout(flat, program.anchor, &layout, listing.mesh, Some(listing)).run(leftovers, hasty);
         compiled.circuit = compiled.circuit.inverse();

@@ -33,6 +33,8 @@ pub struct Scope<'a> {
     cache: RefCell<HashMap<String, Value>>,
     depth: Cell<usize>,
     steps: Cell<usize>,
+    /// Set whenever a choice or an alias is looked up.
+    pub saw_choice: Cell<bool>,
 }
 
 pub fn defined_name(statement: &Statement) -> Option<(Namespace, &str)> {
@@ -48,7 +50,15 @@ pub fn defined_name(statement: &Statement) -> Option<(Namespace, &str)> {
 impl<'a> Scope<'a> {
     pub fn new(facts: Facts<'a>) -> Self {
         let (definitions, chosen, cache) = Default::default();
-        Self { facts, definitions, chosen, cache, depth: Cell::new(0), steps: Cell::new(0) }
+        Self {
+            facts,
+            definitions,
+            chosen,
+            cache,
+            depth: Cell::new(0),
+            steps: Cell::new(0),
+            saw_choice: Cell::new(false),
+        }
     }
 
     /// Takes in the definitions that are directly in `body`.
@@ -73,8 +83,18 @@ impl<'a> Scope<'a> {
     }
 
     pub fn definition(&self, namespace: Namespace, name: &str) -> Option<&'a Kind> {
+        self.saw_choice.set(self.saw_choice.get() || namespace == Namespace::Alias);
         let found = self.definitions.iter().find(|(key, _)| **key == (namespace, name));
         found.map(|(_, (_, statement))| &statement.kind)
+    }
+
+    /// Starts watching for [`Self::saw_choice`], and returns what identifies the values and parts that are defined.
+    pub fn watch(&self) -> Vec<*const Statement> {
+        self.cache.borrow_mut().clear();
+        self.saw_choice.set(false);
+        let definitions =
+            self.definitions.iter().filter(|(key, _)| matches!(key.0, Namespace::Value | Namespace::Part));
+        definitions.map(|(_, (_, statement))| std::ptr::from_ref(*statement)).collect()
     }
 
     pub fn names(&self, namespace: Namespace) -> impl Iterator<Item = &'a str> {
@@ -237,7 +257,7 @@ impl<'a> Scope<'a> {
     pub fn variable(&self, name: &str, locals: &Locals) -> Result<Value> {
         let facts = &self.facts;
         let local = locals.iter().rev().find(|(local, _)| local == name).map(|(_, value)| value);
-        if let Some(value) = local.or_else(|| self.chosen.get(name)) {
+        if let Some(value) = local.or_else(|| self.chosen.get(name).inspect(|_| self.saw_choice.set(true))) {
             return Ok(value.clone());
         }
         if let Some(value) = self.cache.borrow().get(name) {

@@ -24,6 +24,7 @@ pub struct Plan {
     pub(crate) config: Value,
     pub(crate) mesh: Mesh,
     pub(crate) settings: Settings,
+    choices: Settings,
     pub(crate) reverse: bool,
     /// From the layout to the framework's ranks. A map without a layout has none until it meets tensors.
     pub(crate) outward: Option<Arc<Circuit>>,
@@ -41,13 +42,23 @@ impl Plan {
         check_settings(&program, settings, &config, "--set")?;
         let settings = apply_settings(&program, settings, &mut config)?;
         let facts = Facts { config: &config, settings: &settings, degrees: mesh.checked()?, ..Facts::default() };
-        let (outward, warnings) = match program.layout_name() {
+        let (outward, choices, warnings) = match program.layout_name() {
             Some(_) => route::write(&program, facts)
-                .map(|(compiled, _)| (Some(Arc::new(compiled.circuit)), compiled.warnings))?,
-            None => (None, compile::lint(&program)?),
+                .map(|(compiled, _)| (Some(Arc::new(compiled.circuit)), compiled.choices, compiled.warnings))?,
+            None => (None, Settings::new(), compile::lint(&program)?),
         };
         outward.iter().try_for_each(|circuit| circuit.validate())?;
-        Ok(Self { map: map.clone(), config, mesh, settings, reverse: false, outward, warnings, bytes: OnceLock::new() })
+        Ok(Self {
+            map: map.clone(),
+            config,
+            mesh,
+            settings,
+            choices,
+            reverse: false,
+            outward,
+            warnings,
+            bytes: OnceLock::new(),
+        })
     }
 
     /// The plan that goes the other way.
@@ -93,6 +104,7 @@ impl Plan {
             config: self.config.clone(),
             mesh: self.mesh,
             settings: self.settings.clone(),
+            choices: self.choices.clone(),
             reverse: self.reverse,
             circuit: self.outward.clone(),
         })?;
@@ -101,13 +113,14 @@ impl Plan {
 
     /// Reads the contents of a `.plan` file, as from `include_bytes!`.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let PlanFile { map, file, sources, config, mesh, settings, reverse, circuit } = file::decode(bytes)?;
+        let PlanFile { map, file, sources, config, mesh, settings, choices, reverse, circuit } = file::decode(bytes)?;
         let map = Map::from_sources(&sources, file.as_deref(), Some(&map))?;
         Ok(Self {
             map,
             config,
             mesh,
             settings,
+            choices,
             reverse,
             outward: circuit,
             warnings: vec![],
@@ -166,14 +179,16 @@ impl Plan {
         (self.reverse == options.reverse) == (self.framework_side() == Hand::Left)
     }
 
-    /// `options`, for reading the framework's tensors by this plan.
+    /// `options`, for reading a save that was made with this plan, and so under its very choices.
     pub(crate) fn reading_options(&self, options: &Options) -> Options {
-        let from_set = self.settings.clone().into_iter().chain(options.from_set.clone()).collect();
+        let from_set =
+            self.choices.clone().into_iter().chain(self.settings.clone()).chain(options.from_set.clone()).collect();
         Options { from_set, reverse: self.framework_side() == Hand::Right, ..options.clone() }
     }
 
     /// `options` and `checkpoint`, for applying its map as it was compiled. Anything that contradicts it is refused.
     pub(crate) fn bind(&self, checkpoint: &mut Checkpoint, options: &Options) -> Result<Options> {
+        let is_stated = |key: &String| self.settings.contains_key(key) || options.from_set.contains_key(key);
         let recompile = "compile the map again for this checkpoint, or apply the map itself";
         if checkpoint.config.is_null() {
             checkpoint.config = self.config.clone();
@@ -201,6 +216,11 @@ impl Plan {
             return Err(err!(Usage, "the plan is for {}, and the checkpoint has {}", self.mesh, checkpoint.degrees)
                 .help(recompile));
         }
-        Ok(self.reading_options(options))
+        let mut options = self.reading_options(options);
+        // Other checkpoints show by their own names which variants they have.
+        if checkpoint.plan.is_none() {
+            options.from_set.retain(|key, _| is_stated(key));
+        }
+        Ok(options)
     }
 }

@@ -36,7 +36,9 @@ impl Map {
     /// Converts a checkpoint by this map.
     pub fn apply(&self, input: impl AsRef<Path>, options: &Options) -> Result<Report> {
         let mut input = Input::open(input.as_ref(), options, Inputs::default())?;
-        input.saved_plan()?;
+        let saved_with = input.saved_plan()?.filter(|plan| plan.map.name == self.name);
+        let options = &saved_with
+            .map_or(options.clone(), |plan| Options { reverse: options.reverse, ..plan.reading_options(options) });
         input.deliver(&Route::apply(&input.checkpoint, self, options)?, options, None)
     }
 }

@@ -21,7 +21,7 @@ use crate::threads::lock;
 use crate::{output, text};
 
 /// A process's place in a trainer.
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
 #[non_exhaustive]
 pub struct Process {
     /// Its place in the plan's mesh.
@@ -74,11 +74,11 @@ impl SaveId {
 /// What this process has saved.
 #[derive(Default)]
 struct History {
-    /// By path and prefix.
-    counts: HashMap<(PathBuf, String), u32>,
+    /// By path, prefix and place, since one process may save for several ranks.
+    counts: HashMap<(PathBuf, String, Process), u32>,
     /// The folder of the last save at each path.
     folders: BTreeMap<PathBuf, String>,
-    last: Option<PathBuf>,
+    last: HashMap<Process, PathBuf>,
 }
 
 static HISTORY: LazyLock<Mutex<History>> = LazyLock::new(Mutex::default);
@@ -207,11 +207,12 @@ impl Plan {
 
     /// Names the save's folder, and warns of earlier saves that lack parts. No part is ever overwritten.
     fn begin(&self, path: &Location, process: Process, id: &SaveId) -> Result<(String, Vec<Diagnostic>)> {
-        let (mut history, key, parts) = (lock(&HISTORY), (spelling(path), id.prefix()), path.join(save::FOLDER));
+        let (mut history, key, parts) =
+            (lock(&HISTORY), (spelling(path), id.prefix(), process), path.join(save::FOLDER));
         let receipt = format!("{}.json", save::stem(process.rank, process.shard));
         let mut count = history.counts.get(&key).copied().unwrap_or(0);
         let mut earlier: Vec<Location> =
-            history.last.iter().filter_map(|folder| Location::parse(folder).ok()).collect();
+            history.last.get(&process).and_then(|folder| Location::parse(folder).ok()).into_iter().collect();
         while process.replica == 0 && parts.join(&format!("{}{count}", key.1)).join(&receipt).is_file()? {
             count += 1;
         }
@@ -239,7 +240,7 @@ impl Plan {
                     .filter(|warning| !missing.is_empty() && !save.receipts.is_empty() && !warnings.contains(warning)),
             );
         }
-        history.last = Some(spelling(&parts.join(&name)));
+        history.last.insert(process, spelling(&parts.join(&name)));
         if process.replica == 0 || id.run.is_some() {
             history.folders.insert(key.0.clone(), name.clone());
         }

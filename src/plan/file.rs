@@ -24,6 +24,8 @@ pub struct PlanFile {
     pub config: Value,
     pub mesh: Mesh,
     pub settings: Map<String, Value>,
+    /// The variants that the circuit was made with.
+    pub choices: Map<String, Value>,
     pub reverse: bool,
     /// From the layout to the framework.
     pub circuit: Option<Arc<Circuit>>,

@@ -197,7 +197,8 @@ pub struct Batch<'a> {
     pub deliveries: Vec<Delivery<'a>>,
     pub bytes: u64,
     limits: Limits,
-    output: usize,
+    /// How much of the output buffer it takes.
+    pub output: usize,
     /// Moves whose source has to be read first. They come `from` an offset in it.
     wanted: Vec<(&'a Source, Move<'a>)>,
 }

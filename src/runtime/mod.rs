@@ -138,8 +138,8 @@ impl Resources {
 
 /// One thread's buffers, and the processor that moves bytes between them.
 trait Lane {
-    /// Where reads land, and where tiles are put together.
-    fn buffers(&mut self) -> (&mut [u8], &mut [u8]);
+    /// Where reads land, and where tiles are put together, with at least those sizes.
+    fn buffers(&mut self, input: usize, output: usize) -> (&mut [u8], &mut [u8]);
 
     /// Does `moves`, which draw on the first `input` bytes of the input buffer. That buffer is free afterwards.
     ///
@@ -164,7 +164,7 @@ pub fn run(tasks: &[Task], resources: &Resources) -> Result<()> {
     }
     let (lanes, limits) = resources.share(device, tasks.iter().any(|task| task.is_remote()));
     match device {
-        Device::Cpu => run_tiles(&tasks, lanes, limits, &resources.progress, || Ok(cpu::CpuLane::new(limits))),
+        Device::Cpu => run_tiles(&tasks, lanes, limits, &resources.progress, || Ok(cpu::CpuLane::default())),
         Device::Cuda(ordinal) => {
             let gpu = cuda::Gpu::get(ordinal)?;
             tasks = gpu.run_resident(tasks, resources)?;
@@ -202,7 +202,7 @@ fn run_tiles<L: Lane>(
 
 fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
     for stage in &batch.stages {
-        let (input, output) = lane.buffers();
+        let (input, output) = lane.buffers(stage.input, batch.output);
         for read in &stage.reads {
             read.perform(match read.to {
                 Place::Input(at) => &mut input[at..][..read.bytes()],

@@ -141,14 +141,21 @@ pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> R
             place.list()?.into_iter().filter(|entry| entry.name.contains("optim") && !entry.name.starts_with('.')),
         )
     };
+    // mapc's own lie beside the file that points to the step's folder.
+    for place in [folder.clone()]
+        .into_iter()
+        .chain(["deepspeed", "megatron", "torch_dist"].contains(&checkpoint.store).then(|| folder.parent()))
+    {
+        if let Some(optimizer) = own(&place, checkpoint.mesh, request)? {
+            return Ok(optimizer);
+        }
+    }
     let below = about_optimizer(folder)?.filter(|entry| entry.is_folder).map(|entry| folder.join(&entry.name));
     for place in [folder.clone()].into_iter().chain(below) {
         let names: Vec<String> =
             about_optimizer(&place)?.filter(|entry| !entry.is_folder).map(|entry| entry.name).collect();
         let (mut groups, mut kind) = (None, "torch");
-        let files = if let Some(optimizer) = own(&place, &names, checkpoint.mesh, request)? {
-            return Ok(optimizer);
-        } else if let Some(index) = names.iter().find(|name| name.ends_with(".index.json")) {
+        let files = if let Some(index) = names.iter().find(|name| name.ends_with(".index.json")) {
             let index = folder::Index::read(&place, index)?;
             let name = index.metadata["param_groups"].as_str().unwrap_or("pytorch_optim_group.bin");
             let file =
@@ -175,9 +182,9 @@ pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> R
 }
 
 /// The files that mapc itself writes.
-fn own(folder: &Location, names: &[String], mesh: Mesh, request: Request) -> Result<Option<Optimizer>> {
+fn own(folder: &Location, mesh: Mesh, request: Request) -> Result<Option<Optimizer>> {
     let mut optimizer = Optimizer { kind: "named", ..Optimizer::default() };
-    for name in names {
+    for name in folder.list()?.iter().map(|entry| &entry.name) {
         let numbers = text::numbers_in(name, "optimizer-tp#-pp#-ep#-vp#.safetensors");
         let Some([tp, pp, ep, vp]) = numbers.or((name == "optimizer.safetensors").then_some([0; 4])) else { continue };
         let contents = safetensors::read(&request.inputs.open(&folder.join(name))?)?;

@@ -113,7 +113,9 @@ impl StateFile {
         state.step = ["global_step", "global_steps", "step", "iteration"].iter().find_map(|key| root.get(key).count());
         if with_weights {
             let paths: Vec<&[String]> = found.iter().map(|(path, _)| path.as_slice()).collect();
-            let selection = select(&paths, request.select).map_err(|error| error.context(location))?;
+            let is_module = !root.state().get("_modules").is_none();
+            let selection =
+                select(&paths, request.select.or(is_module.then_some("."))).map_err(|error| error.context(location))?;
             state.weights = selection
                 .weights
                 .into_iter()

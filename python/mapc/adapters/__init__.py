@@ -24,17 +24,7 @@ def holding(model: Any, rank: Mapping[str, int] | None, mesh: Mapping[str, int],
         stated = checked_place(rank)
         result.place = {key: value for key, value in place.items() if key.startswith("shard")} | stated
         return result
-    place = (
-        next(
-            (
-                found
-                for find in (collie.place, megatron.place, colossalai.place)
-                if (found := find(chunks[0])) is not None
-            ),
-            {},
-        )
-        | place
-    )
+    place = (collie.place(chunks[0]) or megatron.place(chunks[0]) or colossalai.place(chunks[0]) or {}) | place
     unknown = [axis for axis in ("tp", "pp", "ep") if mesh[axis] > 1 and axis not in place]
     if unknown:
         raise UsageError(

@@ -39,7 +39,7 @@ def tensors(module: Any, prefix: str = "") -> list[Held]:
         buffers = {
             name: value for name, value in inner._buffers.items() if name not in inner._non_persistent_buffers_set
         }
-        for key, value in (inner._parameters | buffers).items():
+        for key, value in [*inner._parameters.items(), *buffers.items()]:
             name = ".".join(part for part in (prefix, *path.split("."), key) if part and part not in _MARKS)
             if value is not None:
                 found.append(Held(name, value, is_optional=key in buffers, identity=id(value)))

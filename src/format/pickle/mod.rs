@@ -87,6 +87,10 @@ impl<'a> Ref<'a> {
         matches!(self.node(), Node::None)
     }
 
+    pub fn is_object(self) -> bool {
+        self.object().is_some()
+    }
+
     pub fn is_true(self) -> bool {
         matches!(self.node(), Node::Bool(true))
     }

@@ -123,12 +123,11 @@ impl<'a> Search<'a> {
             return Ok(());
         }
         // An object's tensors count too, so that none is lost without a word. For a module this gives its state dict.
-        let is_new_object =
-            !value.class().is_empty() && value.pairs().len() == 0 && self.entered.insert(value.identity());
+        let is_new_object = value.is_object() && value.pairs().len() == 0 && self.entered.insert(value.identity());
         let insides =
             [value.state(), value.arguments()].into_iter().filter(|_| is_new_object).map(|inside| (None, inside));
         let pairs = value.pairs().map(|(key, child)| (Some(key.key().unwrap_or("?".into())), child));
-        let items = value.items().enumerate().filter(|(_, item)| item.count().is_none() || !item.class().is_empty());
+        let items = value.items().enumerate().filter(|(_, item)| item.count().is_none() || item.is_object());
         self.open.push(value.identity());
         self.visits += value.items().len() / 16;
         for (key, child) in pairs.chain(items.map(|(index, item)| (Some(index.to_string()), item))).chain(insides) {

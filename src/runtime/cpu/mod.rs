@@ -6,7 +6,7 @@ mod transpose;
 pub use convert::numbers;
 
 use super::Lane;
-use super::batch::{Axis, Limits, Move};
+use super::batch::{Axis, Move};
 use crate::error::Result;
 use convert::convert;
 
@@ -14,20 +14,35 @@ use convert::convert;
 const CHUNK: usize = 1024;
 const WIDEST: usize = 16;
 
+/// Its buffers grow to what tiles need, which is usually far below their limits.
+#[derive(Default)]
 pub(super) struct CpuLane {
     input: Vec<u8>,
     output: Vec<u8>,
 }
 
-impl CpuLane {
-    /// Pages that no tile touches take no memory.
-    pub fn new(limits: Limits) -> Self {
-        Self { input: vec![0; limits.input], output: vec![0; limits.output] }
+/// Keeps the contents.
+fn grow(buffer: &mut Vec<u8>, size: usize) {
+    if size <= buffer.len() {
+        return;
     }
+    buffer.reserve_exact(size - buffer.len());
+    // A transpose touches a page for each row of its tile, which is more than the TLB holds of small ones.
+    #[cfg(target_os = "linux")]
+    if size >= 4 << 20 {
+        let skipped = buffer.as_ptr().align_offset(1 << 16);
+        // SAFETY: the range is inside the allocation, and the advice changes no contents.
+        unsafe {
+            libc::madvise(buffer.as_mut_ptr().add(skipped).cast(), (size - skipped) & !0xffff, libc::MADV_HUGEPAGE)
+        };
+    }
+    buffer.resize(size, 0);
 }
 
 impl Lane for CpuLane {
-    fn buffers(&mut self) -> (&mut [u8], &mut [u8]) {
+    fn buffers(&mut self, input: usize, output: usize) -> (&mut [u8], &mut [u8]) {
+        grow(&mut self.input, input);
+        grow(&mut self.output, output);
         (&mut self.input, &mut self.output)
     }
 

@@ -164,7 +164,7 @@ impl GpuLane {
 }
 
 impl Lane for GpuLane {
-    fn buffers(&mut self) -> (&mut [u8], &mut [u8]) {
+    fn buffers(&mut self, _: usize, _: usize) -> (&mut [u8], &mut [u8]) {
         (self.input.host(), self.output.host())
     }
 
@@ -187,5 +187,35 @@ impl Lane for GpuLane {
         self.stream.download(&mut self.output, start, length)?;
         self.stream.wait()?;
         Ok(&self.output.host()[start..][..length])
+    }
+}
+
+/// Device memory that a test owns, as a trainer would.
+#[cfg(test)]
+pub struct TestBuffer(GpuLane);
+
+#[cfg(test)]
+impl TestBuffer {
+    pub fn new(ordinal: u32, bytes: &[u8]) -> Self {
+        let mut lane = Gpu::get(ordinal).unwrap().lane_on(|| Ok(Stream::borrowed(0)), 0, bytes.len()).unwrap();
+        lane.output.host().copy_from_slice(bytes);
+        // Nothing waits for it here: the runtime has to.
+        lane.stream.upload(&mut lane.output, bytes.len()).unwrap();
+        Self(lane)
+    }
+
+    pub fn address(&self) -> usize {
+        self.0.output.device
+    }
+
+    pub fn size(&self) -> u64 {
+        self.0.output.size() as u64
+    }
+
+    /// Through a stream of its own, so that work which is still queued elsewhere shows as missing.
+    pub fn bytes(&mut self) -> Vec<u8> {
+        let (stream, size) = (Stream::new().unwrap(), self.0.output.size());
+        stream.download(&mut self.0.output, 0, size).and_then(|()| stream.wait()).unwrap();
+        self.0.output.host().to_vec()
     }
 }

@@ -64,11 +64,17 @@ pub fn infer(paths: [&Path; 2], options: &Options) -> Result<Inference> {
     let claimed: HashSet<&str> = rules.iter().flat_map(|rule| &rule.claims).map(String::as_str).collect();
     let dropped: Vec<String> =
         source.listing().tensors.into_keys().filter(|name| !claimed.contains(name.as_str())).collect();
-    let map = writing::map(&rules, &dropped, &claimed, &source.config)?;
+    let mut map = writing::map(&rules, &dropped, &claimed, &source.config)?;
     let unexplained = prove(&map, source, target, options)?;
     [&a, &b]
         .iter()
         .try_for_each(|input| input.files.verify_checksums().and_then(|()| input.files.check_unchanged()))?;
+    if !unexplained.is_empty() {
+        map += &format!(
+            "\n# Incomplete. Not explained: {}\n",
+            printable(&text::list_folded(unexplained.iter().map(String::as_str), 12))
+        );
+    }
     let proven = target.weights.tensors.keys().filter(|slot| !unexplained.contains(&slot.name)).count();
     Ok(Inference { map: Some(map), exact: unexplained.is_empty(), reversed, proven, unexplained, dropped })
 }

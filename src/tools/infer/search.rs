@@ -117,7 +117,9 @@ impl Search<'_> {
             attempts.extend(orders(&parts).into_iter().map(|parts| (parts, vec![target])));
         }
         attempts.extend(linked.iter().map(|source| (vec![*source], vec![target])));
-        for shuffles in [false, true].into_iter().filter(|shuffles| !(*shuffles && by_name)) {
+        // A shuffled vector keeps no run that a probe could find.
+        let is_vector = self.wanted(&target[0]).is_some_and(|tensor| tensor.shape().len() == 1);
+        for shuffles in [false, true].into_iter().filter(|shuffles| !*shuffles || !by_name || is_vector) {
             for (from, to) in &attempts {
                 if let Some(mut rule) = self.try_rules(from, to, shuffles)? {
                     self.claimed.extend(rule.claims.iter().cloned());
@@ -167,8 +169,12 @@ impl Search<'_> {
                 outputs.into_iter().map(|(slot, tensor)| (slot.name, tensor)).collect();
             let mut repairs: Vec<Repair> = Vec::new();
             for (family, wanted) in to.iter().zip(&wanted) {
+                // Padding would let a fusion pass that merely has the target in front.
+                let is_plausible =
+                    |ours: &&Stored| from.len() + to.len() == 2 || ours.view.elements() == wanted.view.elements();
                 match outputs
                     .get(&family[0])
+                    .filter(is_plausible)
                     .map(|ours| arrangement::find(ours, wanted, shuffles))
                     .transpose()?
                     .flatten()

@@ -1,0 +1,58 @@
+"""Times whole processes against each other. It imports little, because a child's peak RSS starts at its parent's."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+Command = Sequence[object]
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    rss_mib: float
+    read_gb: float
+    calls: int  # Reads and writes.
+
+
+def once(command: Command, statuses: Sequence[int] = (0,)) -> Measurement:
+    with tempfile.TemporaryFile() as log:
+        began = time.perf_counter()
+        child = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log)
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        seconds = time.perf_counter() - began
+        counters = dict(line.split(": ") for line in Path(f"/proc/{child.pid}/io").read_text().splitlines())
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        if child.returncode not in statuses:
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read().decode()[-3000:]}")
+    return Measurement(
+        seconds, usage.ru_maxrss / 1024, int(counters["rchar"]) / 1e9, int(counters["syscr"]) + int(counters["syscw"])
+    )
+
+
+def prepare(output: Path, inputs: Sequence[Path]) -> None:
+    """The same start for every run: no output, nothing dirty, inputs cached, and free pages that the host has backed."""
+    shutil.rmtree(output, ignore_errors=True)
+    os.sync()
+    files = [file for path in inputs for file in path.rglob("*") if file.is_file()]
+    if files:
+        subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
+    subprocess.run([sys.executable, "-c", "b'x' * (3 << 30)"], check=True)
+
+
+def paired(commands: dict[str, Command], output: Path, inputs: Sequence[Path], runs: int) -> dict[str, Measurement]:
+    """Medians of runs taken in turn, so that drift hits all alike. The last command's output is left."""
+    results: dict[str, list[Measurement]] = {name: [] for name in commands}
+    for _ in range(runs):
+        for name, command in commands.items():
+            prepare(output, inputs)
+            results[name].append(once(command))
+    return {name: Measurement(*map(statistics.median_low, zip(*each, strict=True))) for name, each in results.items()}

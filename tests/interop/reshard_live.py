@@ -1,0 +1,63 @@
+"""Under torchrun on 4 ranks: reshard_live.py CORPUS. The right answers are the frameworks' own files of one model."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import mapc
+
+dist.init_process_group("gloo")
+corpus, me = Path(sys.argv[1]), dist.get_rank()
+model = corpus / "collie-llama-tp2/expected"
+collie_files = sorted(corpus.glob("collie-llama-tp2/input/*/mp_rank_*"))
+wanted = torch.load(collie_files[me % 2], weights_only=False)["module"]
+collie, step = mapc.compile("collie.llama", model, tp=2), {"tp": me % 2}
+
+# From Megatron's four ranks to CoLLiE's two, on the last two processes alone.
+source = torch.load(
+    corpus / f"megatron-llama-tp4-kv2/input/iter_0000001/mp_rank_0{me}/model_optim_rng.pt", weights_only=False
+)["model"]
+megatron = mapc.compile("megatron.llama", model, tp=4, set={"transformer_impl": "local"})
+target = (
+    {name: torch.zeros_like(tensor) for name, tensor in wanted.items() if "inv_freq" not in name} if me >= 2 else None
+)
+reshard = mapc.Reshard(
+    megatron, collie, source=source, source_rank={"tp": me}, target=target, target_rank=step, memory="8KiB", timeout=60
+)
+for factor in (1, 2):
+    reshard.run()
+    assert all(torch.equal(tensor, factor * wanted[name]) for name, tensor in (target or {}).items())
+    for tensor in filter(torch.is_tensor, source.values()):
+        tensor *= 2
+own_bytes = sum(2 * tensor.numel() for tensor in (target or {}).values())
+assert own_bytes / 3 <= reshard.bytes_received <= own_bytes
+assert all(sum(size for _, size in sent + received) <= 8192 for sent, received in reshard._rounds)
+
+# From FSDP's shards to CoLLiE, with a cast.
+mesh = dist.init_device_mesh("cpu", (4,))
+sharded = {
+    name: distribute_tensor(tensor.float(), mesh, [Shard(0)])
+    for name, tensor in load_file(model / "model.safetensors").items()
+}
+target = {name: torch.zeros_like(tensor) for name, tensor in wanted.items()}
+reshard = mapc.Reshard(
+    mapc.compile("hf.llama", model), collie, source=sharded, target=target, target_rank=step, timeout=60
+)
+reshard.run()
+assert all(torch.equal(target[name], tensor) for name, tensor in wanted.items())
+
+reshard._timeout = 0.5
+if me != 2:
+    with pytest.raises(mapc.RankTimeoutError, match="rank 2 did not join"):
+        dist.barrier()
+        reshard.run()
+else:
+    dist.barrier()
+dist.barrier()
+print("resharded", flush=True)
+dist.destroy_process_group()

@@ -1,0 +1,65 @@
+"""The GPU runtime on the stand-in driver. `scripts/test` also puts the corpus and the property tests through it."""
+
+import ctypes.util
+import sys
+
+import pytest
+from support import MAPC, ROOT, refused, run, source
+
+FAKE = ROOT / "scripts/with-fake-cuda"
+KERNEL = ROOT / "src/runtime/cuda/kernel.cu"
+
+
+def convert(out, *options, **kwargs):
+    return run(FAKE, MAPC, "convert", source("collie-llama-tp2"), "--to", "hf", "-o", out, *options, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("setting", "device", "mentions"),
+    [
+        ({"FAKE_CUDA_VERSION": 11020}, "cuda", "too old"),
+        ({"FAKE_CUDA_DEVICES": 0}, "cuda", "no device"),
+        ({"FAKE_CUDA_DEVICES": 2}, "cuda:2", "no device cuda:2"),
+        ({"FAKE_CUDA_MEMORY": 1000}, "cuda", "out of memory"),
+        ({"FAKE_CUDA_MEMORY": 1 << 20}, "cuda", "out of memory"),
+    ],
+)
+def test_bad_conditions_are_named_and_leave_nothing(tmp_path, out, setting, device, mentions):
+    assert mentions in convert(out, "--device", device, env=setting, status=2).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a driver")
+def test_without_a_driver_there_is_no_falling_back(out):
+    refused(
+        "convert", source("collie-llama-tp2"), "--to", "hf", "--device", "cuda", "-o", out, mentions="no NVIDIA driver"
+    )
+
+
+def test_device_buffers_stay_within_the_budget(out):
+    convert(out, "--device", "cuda", "--memory", "1MiB", env={"FAKE_CUDA_MEMORY": 600_000})
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "mentions"),
+    [
+        (
+            "to += index * entry.axis[k].to;",
+            "to += index * entry.axis[k].from;",
+            ("self-test", "out of bounds", "misaligned"),
+        ),
+        ("  __syncthreads();\n  for (u32 at", "  for (u32 at", ("self-test",)),
+    ],
+)
+def test_a_fault_planted_in_the_kernel_is_caught(tmp_path, out, right, wrong, mentions):
+    assert right in KERNEL.read_text()
+    (tmp_path / "kernel.cu").write_text(KERNEL.read_text().replace(right, wrong))
+    done = convert(out, "--device", "cuda", env={"KERNEL_SOURCE": tmp_path / "kernel.cu"}, status=None)
+    assert done.returncode != 0 and any(word in done.stderr for word in mentions), done.stderr
+    assert not out.exists()
+
+
+def test_gpu_check_runs_to_its_end(tmp_path):
+    bundle = {"GPU_CHECK_BUNDLE": tmp_path / "bundle"}
+    run(sys.executable, ROOT / "scripts/gpu-check", "--build", "dev", env=bundle)
+    assert "gpu-check passed" in run(FAKE, sys.executable, ROOT / "scripts/gpu-check", env=bundle).stdout

@@ -1,0 +1,169 @@
+"""Whatever goes wrong, and wherever, the output is whole or absent, and the next run succeeds."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support import MAPC, answer, assert_same, bits, cli, cli_json, contents, copy, refused, run, source, weights
+
+CASE = "collie-llama-tp2"
+FAULTS = {
+    "io": dict(errno=errno.EIO),
+    "full": dict(errno=errno.ENOSPC),
+    "interrupt": dict(signal=signal.SIGINT),
+    "kill": dict(signal=signal.SIGKILL),
+}
+
+
+def command(out, checkpoint=None):
+    return ["convert", checkpoint or source(CASE), "--to", "hf", "--max-shard-size", "40kB", "--threads", 1, "-o", out]
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+@pytest.mark.parametrize("before", ["nothing", "older", "older without swap"])
+def test_a_fault_at_every_call_in_turn(tmp_path, out, fault, kind, before):
+    cli(*command(out))
+    new = contents(out)
+    cli("convert", source("hf-tied"), "--to", "hf", "--force", "-o", out)
+    old, force = (None, []) if before == "nothing" else (contents(out), ["--force"])
+    for at in itertools.count(1):
+        shutil.rmtree(out)
+        if old:
+            cli("convert", source("hf-tied"), "--to", "hf", "--no-sync", "-o", out)
+        done = cli(*command(out), *force, env=fault(at=at, no_swap="swap" in before, **FAULTS[kind]), status=None)
+        if not fault.struck():
+            break
+        # Only without an exchange is there an instant at which the old one is aside.
+        aside = next(tmp_path.glob(".*/replaced"), None) if "swap" in before and kind == "kill" else None
+        found = contents(out) if out.exists() else aside and contents(aside)
+        assert found == new if done.returncode == 0 else found in (old, new), f"call {at}: {done.stderr}"
+        assert done.returncode in (0, 2, -signal.SIGKILL) and (done.returncode != 2 or "error:" in done.stderr)
+        cli(*command(out), "--force", "--no-sync")
+        assert contents(out) == new and list(tmp_path.iterdir()) == [out], at
+    assert at > 50
+
+
+def test_short_reads_and_writes(out, fault):
+    cli(*command(out), env=fault(short=1))
+    assert_same(out, answer(CASE))
+
+
+def test_space_is_checked_before_anything_is_written(out, fault):
+    refused(*command(out), env=fault(free_blocks=2, at=1, call="write", errno=errno.EIO), mentions="not enough space")
+    assert not fault.struck()
+
+
+def stopped(arguments, environment):
+    process = subprocess.Popen(
+        [MAPC, *map(str, arguments)],
+        env=os.environ | environment,
+        stderr=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        text=True,
+    )
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+    return process
+
+
+def resumed(process):
+    process.send_signal(signal.SIGCONT)
+    return process.communicate()[1], process.returncode
+
+
+def test_an_input_that_changes_during_the_run(tmp_path, out, fault):
+    checkpoint = copy(answer(CASE), tmp_path / "in")
+    process = stopped(command(out, checkpoint), fault(at=5, call="write", signal=signal.SIGSTOP))
+    time.sleep(0.02)
+    with open(checkpoint / "model.safetensors", "r+b") as file:
+        file.seek(-2, os.SEEK_END)
+        file.write(b"\0\0")
+    message, status = resumed(process)
+    assert status == 2 and "changed while it was being read" in message and list(tmp_path.iterdir()) == [checkpoint]
+
+
+def test_two_runs_on_one_output(out, fault):
+    first = stopped(command(out), fault(at=5, call="write", signal=signal.SIGSTOP))
+    try:
+        refused(*command(out), "--force", mentions="another mapc is writing")
+    finally:
+        assert resumed(first)[1] == 0
+    assert_same(out, answer(CASE))
+
+
+def test_a_rerun_keeps_only_files_that_are_finished_and_intact(tmp_path, out, fault):
+    killed = dict(env=fault(at=3, call="rename", signal=signal.SIGKILL), status=-signal.SIGKILL)
+    cli(*command(out), **killed)
+    assert cli_json(*command(out))["files_reused"] == 2
+    shutil.rmtree(out)
+
+    cli(*command(out), **killed)
+    damaged = next(tmp_path.glob(".*/*/files/*"))
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
+    assert cli_json(*command(out))["files_reused"] == 1
+    assert_same(out, answer(CASE))
+    shutil.rmtree(out)
+
+    cli(*command(out), **killed)
+    assert cli_json(*command(out), "--set", "rms_norm_eps=1e-5")["files_reused"] == 0
+
+
+def test_a_rerun_still_notices_damage_that_a_kept_file_was_made_from(tmp_path, out, fault):
+    checkpoint = copy(source(CASE), tmp_path / "in")
+    path = next(checkpoint.rglob("mp_rank_00_model_states.pt"))
+    raw = bytearray(path.read_bytes())
+    raw[raw.index(bits(weights(answer(CASE))["model.embed_tokens.weight"][0])[2])] ^= 1
+    path.write_bytes(raw)
+    cli(*command(out, checkpoint), env=fault(at=2, call="rename", signal=signal.SIGKILL), status=-signal.SIGKILL)
+    assert "checksum" in cli(*command(out, checkpoint), status=2).stderr and not out.exists()
+
+
+TRAINER = """
+import sys, numpy, mapc
+plan = mapc.compile("a -> b: concat(dim=0) over tp", tp=2)
+try:
+    for rank in range(2):
+        plan.save({f"w{n}": numpy.full((2, 3), int(sys.argv[2]) + rank, "f4") for n in range(2)}, sys.argv[1], rank={"tp": rank}, save_id=sys.argv[2])
+    plan.finish(sys.argv[1], timeout=0, max_shard_size=sys.argv[3], threads=1)
+except mapc.MapcError:
+    sys.exit(2)
+"""
+
+
+@pytest.mark.parametrize("kind", ["io", "kill"])
+@pytest.mark.parametrize("shard_size", ["1GB", "50B"])
+def test_a_fault_at_every_call_of_save_and_finish(tmp_path, out, fault, kind, shard_size):
+    def step_in(folder):
+        cli("convert", folder, "--to", "hf", "--force", "--no-sync", "-o", tmp_path / "read")
+        values = {tuple(tensor[:, 0].tolist()) for tensor in weights(tmp_path / "read").values()}
+        assert len(values) == 1, values
+        return {(10, 10, 11, 11): "old", (20, 20, 21, 21): "new"}[values.pop()]
+
+    run(sys.executable, "-c", TRAINER, tmp_path / "old", 10, shard_size)
+    for at in itertools.count(1):
+        shutil.rmtree(out, ignore_errors=True)
+        done = run(
+            sys.executable,
+            "-B",
+            "-c",
+            TRAINER,
+            copy(tmp_path / "old", out),
+            20,
+            shard_size,
+            env=fault(at=at, **FAULTS[kind]),
+            status=None,
+        )
+        if not fault.struck():
+            break
+        assert done.returncode in (0, 2, -signal.SIGKILL), done.stderr
+        # With some parts missing, the old model is still in the folder. Otherwise the new one can be had.
+        is_partial = len(list(out.glob("mapc-parts/*/*.json"))) == 1
+        assert step_in(next(out.glob("model*.json"), out / "model.safetensors") if is_partial else out) in (
+            ["new"] if done.returncode == 0 else ["old", "new"]
+        ), at
+    assert at > 25 and step_in(out) == "new"
