@@ -1,6 +1,6 @@
 //! The `mapc` command.
 
-/// Planning a large model is mostly small allocations, at which this is a third faster than the system's.
+/// Planning a large model is mostly small allocations.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

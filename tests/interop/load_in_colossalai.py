@@ -16,9 +16,8 @@ folder, (tokens, check), (tp, pp) = Path(sys.argv[1]), on_cpu.reference(sys.argv
 
 def run():
     colossalai.launch_from_torch(verbose=False)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.from_pretrained(folder), attn_implementation="eager"
-    )
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     plugin = HybridParallelPlugin(
         tp, pp, precision="fp32", num_microbatches=1 if pp > 1 else None, overlap_p2p=False, parallel_output=False
     )
@@ -36,7 +35,13 @@ def run():
     stage, carried = dist.get_rank() // tp, [{}]
     if stage > 0:
         dist.recv_object_list(carried, dist.get_rank() - tp)
-    out = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **carried[0])
+    # GPT-2's pipeline needs labels, and leaves its logits split whatever `parallel_output` says.
+    labels = {"labels": tokens} if config.model_type == "gpt2" and pp > 1 else {}
+    out = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **labels, **carried[0])
+    if stage == pp - 1 and out["logits"].shape[-1] < config.vocab_size:
+        pieces = [torch.empty_like(out["logits"]) for _ in range(tp)]
+        dist.all_gather(pieces, out["logits"].contiguous(), group=plugin.tp_group)
+        out["logits"] = torch.cat(pieces, -1)
     check(out["logits"]) if stage == pp - 1 else dist.send_object_list([dict(out)], dist.get_rank() + tp)
 
 

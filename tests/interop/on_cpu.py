@@ -18,7 +18,8 @@ def common():
     torch.Tensor.cuda = lambda self, *args, **kwargs: self
     torch.nn.Module.cuda = lambda self, *args, **kwargs: self
     torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.set_device = torch.cuda.synchronize = lambda *args, **kwargs: None
+    torch.cuda.set_device = lambda *args, **kwargs: None
+    torch.cuda.synchronize = lambda *args, **kwargs: None
 
 
 def fsdp2():
@@ -48,6 +49,14 @@ def collie():
     common()
     tensor_parallel.model_parallel_cuda_manual_seed = torch.manual_seed
     tensor_parallel.layers.get_cuda_rng_tracker = lambda: SimpleNamespace(fork=contextlib.nullcontext)
+    all_reduce = dist.all_reduce
+
+    def with_average(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
+        if op == dist.ReduceOp.AVG:  # gloo has no such operation.
+            op, tensor = dist.ReduceOp.SUM, tensor.div_(dist.get_world_size(group))
+        return all_reduce(tensor, op, group, async_op)
+
+    dist.all_reduce = with_average
 
 
 def colossalai():

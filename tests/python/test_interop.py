@@ -43,7 +43,7 @@ def full(*values):
         ("colossalai", "gpt2", {}, "--tp 3", (3, 1)),
         full("colossalai", "gpt2", dict(num_hidden_layers=11), "--pp 3", (1, 3)),
         full("colossalai", "mistral", {}, "--tp 2", (2, 1)),
-        full("colossalai", "qwen2", {}, "--tp 2", (2, 1)),
+        full("colossalai", "qwen2", dict(vocab_size=102), "--tp 2", (2, 1)),
         full("colossalai", "bloom", {}, "--tp 2", (2, 1)),
         full("colossalai", "opt", dict(ffn_dim=60, word_embed_proj_dim=24), "--tp 2", (2, 1)),
         ("megatron", "llama", SCALED, f"--tp 2 --pp 2 --vp 2 {LOCAL} --set rotary_interleaved=true", (2, 2, 1)),
