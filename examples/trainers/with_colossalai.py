@@ -16,9 +16,7 @@ colossalai.launch_from_torch()
 config = transformers.AutoConfig.from_pretrained(source)
 model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
 if kind == "gemini":
-    plugin = GeminiPlugin(
-        precision="bf16", min_chunk_size_m=0.004, search_range_m=0.004, hidden_dim=32
-    )
+    plugin = GeminiPlugin(precision="bf16", min_chunk_size_m=0.004, search_range_m=0.004, hidden_dim=32)
     optimizer, plan = CPUAdam(model.parameters(), lr=0.01), mapc.compile(f"hf.{config.model_type}", config)
 else:
     plugin = HybridParallelPlugin(tp_size=2, pp_size=1, precision="fp32")

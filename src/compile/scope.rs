@@ -264,7 +264,13 @@ impl<'a> Scope<'a> {
             return Ok(value.clone());
         }
         let value = match (name, self.definition(Namespace::Value, name)) {
-            (_, Some(Kind::Option { .. })) if facts.settings.contains_key(name) => facts.settings[name].clone(),
+            (_, Some(Kind::Option { default, .. })) if facts.settings.contains_key(name) => {
+                let given = &facts.settings[name];
+                if !given.is_boolean() && self.evaluate(default, &[]).is_ok_and(|default| default.is_boolean()) {
+                    return Err(err!(Usage, "the option `{name}` cannot be {given}").help("it takes true or false"));
+                }
+                given.clone()
+            }
             (_, Some(Kind::Option { default, .. })) => self.evaluate(default, &[])?,
             (_, Some(_)) => self.call(name, vec![])?,
             ("config", _) => facts.config.clone(),

@@ -14,7 +14,7 @@ use crate::threads::lock;
 
 /// `docs/tools.md` has the measurements behind these.
 const LEAST_CORRELATION: f64 = 0.3;
-const LEAST_LEAD: f64 = 0.15;
+const MOST_AS_STATED: f64 = 0.1;
 const LEAST_PAIRS: usize = 1024;
 /// Enough for a median, and quick for any model.
 const MOST_MATRICES: usize = 24;
@@ -34,29 +34,25 @@ pub fn warning(reading: &Reading, resources: &Resources) -> Result<Option<Diagno
             matches!(tensor.shape(), [rows, _] if *head >= 8 && rows >= head) && tensor.dtype.is_castable()
         })
         .collect();
-    let (mut scores, mut pairs) = ([const { Vec::new() }; 3], 0);
+    let (mut scores, mut pairs) = ([const { Vec::new() }; 2], 0);
     // An odd step takes q and k alike.
     for (tensor, head) in matrices.iter().step_by(matrices.len().div_ceil(MOST_MATRICES) | 1) {
         let rows = (tensor.shape()[0].min(MOST_ROWS) / head).max(1) * head;
         let (norms, half) =
             (log_norms(&tensor.with_view(tensor.view.slice(0, 0..rows)), resources)?, *head as usize / 2);
-        // As the layout has it; interleaved; and with the inverse permutation applied once too often.
-        let orders: [&dyn Fn(usize) -> (usize, usize); 3] = [&|i| (i, i + half), &|i| (2 * i, 2 * i + 1), &|i| {
-            let place = |row: usize| row % 2 * half + row / 2;
-            (place(i), place(i + half))
-        }];
+        // As the layout has it, and interleaved.
+        let orders: [&dyn Fn(usize) -> (usize, usize); 2] = [&|i| (i, i + half), &|i| (2 * i, 2 * i + 1)];
         scores.iter_mut().zip(orders).for_each(|(scores, pair)| scores.extend(correlation(&norms, 2 * half, pair)));
         pairs += norms.len() / 2;
     }
-    let [stated, interleaved, twice] = scores.map(median);
-    let (best, how) =
-        if interleaved >= twice { (interleaved, "still interleaved") } else { (twice, "permuted once too often") };
-    if pairs < LEAST_PAIRS || best < LEAST_CORRELATION || best - stated < LEAST_LEAD {
+    let [stated, interleaved] = scores.map(median);
+    // Neighbouring rows correlate in the right order too, so the stated pairs must also fail.
+    if pairs < LEAST_PAIRS || interleaved < LEAST_CORRELATION || stated > MOST_AS_STATED {
         return Ok(None);
     }
     let name = reading.program.name();
-    let warning = err!(Checkpoint, "read as {name}, the rotary rows of q and k look {how}")
-        .note(format!("the norms of paired rows correlate at {stated:.2} in that reading, and at {best:.2} in the other order"))
+    let warning = err!(Checkpoint, "read as {name}, the rotary rows of q and k look still interleaved")
+        .note(format!("the norms of paired rows correlate at {stated:.2} in that reading, and at {interleaved:.2} in the other order"))
         .help(format!("the weights are probably not in the order of --from {}; this is a hint from statistics, so compare logits to be sure", framework(name)));
     Ok(Some(warning.into_warning()))
 }

@@ -36,8 +36,13 @@ impl Plan {
                 _ => Ok(None),
             });
             let is_gone = |save: &Save| save.folder.list_if_present().is_ok_and(|entries| entries.is_empty());
+            let has_parts = || {
+                let folders = location.join(FOLDER).list_if_present();
+                folders.is_ok_and(|folders| folders.iter().any(|folder| is_meant(&folder.name)))
+            };
             match outcome {
                 Ok(Some(Some(report))) => return Ok(Some(report)),
+                Err(error) if save.is_none() && has_parts() => return Err(error),
                 _ if save.as_ref().is_none_or(is_gone)
                     && location.join(FINISHED).read_text(4096).is_ok_and(|name| is_meant(name.trim())) =>
                 {

@@ -217,6 +217,11 @@ impl Plan {
             count += 1;
         }
         let name = format!("{}{count}", key.1);
+        // This save cannot be finished without this part, so a mark with its name is from an earlier run.
+        let mark = path.join(save::FINISHED);
+        if process.replica == 0 && mark.read_text(4096).is_ok_and(|finished| finished.trim() == name) {
+            mark.remove()?;
+        }
         earlier.extend(
             parts
                 .list_if_present()?

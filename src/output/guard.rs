@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use super::{Job, PARTIAL, Replace};
 use crate::error::Result;
-use crate::io::{Inputs, Location, local};
-use crate::store::is_part_of_checkpoint;
+use crate::format::Part;
+use crate::io::{Inputs, Listed, Location, local};
+use crate::store::{HUGGING_FACE, OutputFile, POINTERS, is_part_of_checkpoint, is_step, save};
 use crate::text;
 
 pub fn check(destination: &Location, input: &Location, inputs: &Inputs, replace: Replace) -> Result<()> {
@@ -13,6 +14,12 @@ pub fn check(destination: &Location, input: &Location, inputs: &Inputs, replace:
         return Err(
             err!(Usage, "{destination} is a file, and the output is a folder").help("choose another place with -o")
         );
+    }
+    // Such a path would come to name another folder once the missing one is made.
+    let mut steps = destination.as_path().into_iter().flat_map(std::path::Path::ancestors);
+    if steps.any(|step| step.ends_with("..") && !step.exists()) {
+        return Err(err!(Usage, "{destination} has `..` after a folder that does not exist")
+            .help("spell the output without it"));
     }
     let mut entries = destination.list_if_present()?;
     entries.retain(|entry| entry.name != PARTIAL && entry.name != "lost+found");
@@ -39,8 +46,7 @@ pub fn check(destination: &Location, input: &Location, inputs: &Inputs, replace:
         return Err(err!(Usage, "the output {destination} holds the input, which mapc never replaces")
             .help("choose another place with -o"));
     }
-    let foreign: Vec<&str> =
-        entries.iter().map(|entry| entry.name.as_str()).filter(|name| !is_part_of_checkpoint(name)).collect();
+    let foreign = foreign(destination, &entries)?;
     match (replace, foreign.is_empty()) {
         (Replace::Nothing, true) => Err(err!(Usage, "{destination} exists and is not empty")
             .help("add --force to replace it, or choose another place with -o")),
@@ -59,9 +65,7 @@ pub fn remove_stale(destination: &Location, job: Job) -> Result<()> {
     fn visit(folder: &Location, prefix: &str, job: Job, new: &HashSet<&str>) -> Result<()> {
         for entry in folder.list_if_present()? {
             let (path, place) = (format!("{prefix}{}", entry.name), folder.join(&entry.name));
-            let is_weights =
-                ["model.safetensors", "model-0", "pytorch_model"].iter().any(|start| path.starts_with(start))
-                    && !entry.is_folder;
+            let is_weights = is_hugging_face_weights(&path) && !entry.is_folder;
             match job.replace {
                 _ if new.contains(path.as_str()) => {}
                 Replace::Checkpoint if new.iter().any(|name| name.starts_with(&format!("{path}/"))) => {
@@ -77,10 +81,44 @@ pub fn remove_stale(destination: &Location, job: Job) -> Result<()> {
     visit(destination, "", job, &job.files.iter().map(|file| file.name.as_str()).collect())
 }
 
-/// Removes the old file that makes the destination loadable, unless the new one replaces all weights in one step.
+/// Removes the old files that make the destination loadable, unless replacing one of them is all that changes.
 pub fn unpublish(destination: &Location, job: Job) -> Result<()> {
-    let last = job.files.last().filter(|last| {
-        job.replace != Replace::Nothing && !["model.safetensors", "pytorch_model.bin"].contains(&last.name.as_str())
-    });
-    last.map_or(Ok(()), |last| destination.join(&last.name).remove())
+    let Some((last, others)) = job.files.split_last().filter(|_| job.replace != Replace::Nothing) else {
+        return Ok(());
+    };
+    let is_unchanged = |file: &OutputFile| match &file.parts[..] {
+        [Part::Bytes(new)] => destination.join(&file.name).read(new.len() as u64).is_ok_and(|old| old == *new),
+        _ => false,
+    };
+    let mut names = HashSet::from(HUGGING_FACE);
+    if job.replace == Replace::Checkpoint {
+        names.extend(POINTERS.into_iter().chain([".metadata"]));
+    }
+    if others.iter().all(is_unchanged) {
+        names.remove(last.name.as_str());
+    } else {
+        names.insert(&last.name);
+    }
+    names.into_iter().try_for_each(|name| destination.join(name).remove())
+}
+
+/// Whether it is a file of weights, or their index, under the name that transformers gives it.
+fn is_hugging_face_weights(name: &str) -> bool {
+    let shards = ["model-#-of-#.safetensors", "pytorch_model-#-of-#.bin"];
+    HUGGING_FACE.contains(&name) || shards.iter().any(|pattern| text::numbers_in::<2>(name, pattern).is_some())
+}
+
+/// What `entries` of `folder` have beyond one checkpoint such as mapc writes.
+fn foreign(folder: &Location, entries: &[Listed]) -> Result<Vec<String>> {
+    let has_several_steps = entries.iter().filter(|entry| is_step(&entry.name)).count() > 1;
+    let mut found = Vec::new();
+    for entry in entries {
+        if !is_part_of_checkpoint(&entry.name) || has_several_steps && is_step(&entry.name) {
+            found.push(entry.name.clone());
+        } else if entry.is_folder && entry.name != save::FOLDER {
+            let inner = folder.join(&entry.name);
+            found.extend(foreign(&inner, &inner.list()?)?.iter().map(|name| format!("{}/{name}", entry.name)));
+        }
+    }
+    Ok(found)
 }

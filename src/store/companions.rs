@@ -29,9 +29,16 @@ fn is_companion(name: &str) -> bool {
         && (has_known_end || STARTS.iter().any(|start| name.starts_with(start)))
 }
 
+pub fn is_step(name: &str) -> bool {
+    ["global_step#", "iter_#"].iter().any(|pattern| crate::text::numbers_in::<1>(name, pattern).is_some())
+}
+
 /// Whether a file or folder of this name is one that a conversion writes, and so may replace.
 pub fn is_part_of_checkpoint(name: &str) -> bool {
-    const NAMES: [&str; 8] = [
+    const WEIGHTS: [&str; 7] = ["model", "pytorch_model", "rank_", "consolidated.", "optimizer", "mp_rank_", "layer_"];
+    const NAMES: [&str; 10] = [
+        "common.pt",
+        super::ARGS_FILE,
         "params.json",
         "metadata.json",
         "latest",
@@ -41,12 +48,10 @@ pub fn is_part_of_checkpoint(name: &str) -> bool {
         save::FOLDER,
         save::FINISHED,
     ];
-    let is_step =
-        ["global_step#", "iter_#"].iter().any(|pattern| crate::text::numbers_in::<1>(name, pattern).is_some());
-    is_step
+    is_step(name)
         || is_companion(name)
-        || has_weights_extension(name)
-        || name.ends_with(".index.json")
+        || (has_weights_extension(name) || name.ends_with(".index.json"))
+            && WEIGHTS.iter().any(|start| name.starts_with(start))
         || dcp::is_member(name)
         || megatron::is_rank_folder(name)
         || NAMES.iter().chain(&CONFIGS).any(|known| *known == name)

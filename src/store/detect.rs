@@ -1,16 +1,16 @@
 //! Tells what kind of checkpoint a path is, from the names of the files around it.
 
 use super::ranks::Series;
-use super::{Checkpoint, Request, dcp, deepspeed, folder, megatron, save};
+use super::{ARGS_FILE, Checkpoint, Request, dcp, deepspeed, folder, megatron, save};
 use crate::error::Result;
 use crate::format::config;
 use crate::io::{Listed, Location};
 use crate::text;
 
 /// In the order in which transformers prefers them.
-const HUGGING_FACE: [&str; 4] =
+pub const HUGGING_FACE: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
-const POINTERS: [&str; 3] = ["latest", "latest_checkpointed_iteration.txt", "latest_universal"];
+pub const POINTERS: [&str; 3] = ["latest", "latest_checkpointed_iteration.txt", "latest_universal"];
 
 /// The checkpoint, and the folder that its files are in.
 pub fn open(location: &Location, request: Request) -> Result<(Checkpoint, Location)> {
@@ -19,6 +19,9 @@ pub fn open(location: &Location, request: Request) -> Result<(Checkpoint, Locati
     let params = folder.join("params.json");
     if (checkpoint.store == "meta" || checkpoint.description.starts_with("consolidated.")) && params.is_file()? {
         checkpoint.args = config::read(&params)?;
+    }
+    if checkpoint.args.is_null() && folder.join(ARGS_FILE).is_file()? {
+        checkpoint.args = config::read(&folder.join(ARGS_FILE))?;
     }
     Ok((checkpoint, folder))
 }
@@ -56,14 +59,25 @@ fn open_file(location: &Location, request: Request) -> Result<(Checkpoint, Locat
                 && name.contains(|c: char| c.is_ascii_digit())
         })
     };
+    let shards = fellow_shards(&name, &names);
     let checkpoint =
         match (names.iter().find(indexes), Series::find(&names).iter().find(|series| series.contains(&name))) {
             _ if name.ends_with(".index.json") => folder::open_index(&folder, &name, request)?,
             (Some(index), _) => folder::open_index(&folder, index, request)?,
             (None, Some(series)) => series.open(&folder, request)?,
+            (None, None) if !shards.is_empty() => unindexed(&folder, &shards, request)?,
             (None, None) => folder::open_files(std::slice::from_ref(location), request)?,
         };
     Ok((checkpoint, folder))
+}
+
+/// For a name such as `model-00001-of-00003.bin`, those in `names` that differ only in the first number.
+fn fellow_shards<'a>(name: &str, names: &[&'a str]) -> Vec<&'a str> {
+    fn pattern(name: &str) -> Option<(&str, &str)> {
+        let (start, end) = name.split_once("-of-0")?;
+        Some((start.trim_end_matches(|c: char| c.is_ascii_digit()), end))
+    }
+    names.iter().copied().filter(|other| pattern(name).is_some() && pattern(other) == pattern(name)).collect()
 }
 
 /// The stores whose files have unmistakable names.
@@ -80,6 +94,10 @@ fn open_step(folder: &Location, entries: &[Listed], request: Request) -> Result<
     } else {
         return Ok(None);
     };
+    if let Some(key) = request.select.filter(|_| checkpoint.store != "dcp") {
+        return Err(err!(Usage, "--select {key} does not apply to {}", checkpoint.description)
+            .help("leave it out: mapc reads only the model's own weights from this store"));
+    }
     Ok(Some((checkpoint, folder.clone())))
 }
 

@@ -17,7 +17,8 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 pub use assembly::Tensors;
-pub use companions::is_part_of_checkpoint;
+pub use companions::{is_part_of_checkpoint, is_step};
+pub use detect::{HUGGING_FACE, POINTERS};
 pub use optimizer::{Group, MOMENTS, Optimizer};
 pub use write::{Content, Kind, OutputFile};
 
@@ -59,6 +60,9 @@ pub struct Checkpoint {
     pub plan: Option<Vec<u8>>,
     pub warnings: Vec<Diagnostic>,
 }
+
+/// Holds `args` beside a store that has no place of its own for them.
+pub const ARGS_FILE: &str = "framework_args.json";
 
 impl Checkpoint {
     fn new(store: &'static str, description: impl Into<String>, mesh: Mesh, weights: Tensors) -> Self {

@@ -132,9 +132,12 @@ impl Kind {
         }
         let mut files = Vec::new();
         files.extend(content.config.is_object().then(|| OutputFile::json("config.json", &content.config)));
-        files.extend(
-            (self == Self::Meta && content.args.is_object()).then(|| OutputFile::json("params.json", &content.args)),
-        );
+        let args_file = match self {
+            Self::Megatron | Self::TorchDist => None,
+            Self::Meta => Some("params.json"),
+            _ => Some(super::ARGS_FILE),
+        };
+        files.extend(args_file.filter(|_| content.args.is_object()).map(|name| OutputFile::json(name, &content.args)));
         if let Some(optimizer) = content.optimizer.as_ref().filter(|_| self != Self::Dcp) {
             files.extend(optimizer_files(optimizer, content.mesh)?);
         }

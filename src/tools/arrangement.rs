@@ -318,6 +318,7 @@ fn best_shuffle(signatures: &Signatures) -> Option<Shuffle> {
             all.extend([false, true].into_iter().filter(|_| groups > 1 && count > 3).map(ungroup));
         }
     }
+    all.sort_by_key(|shuffle| matches!(shuffle, Shuffle::Blocks { order, .. } if order.len() > 4));
     let mut scored: Vec<(f64, Shuffle)> = all
         .into_iter()
         .map(|shuffle| (signatures.score_shuffle(&shuffle, 32 + 256 / signatures.width.max(1)), shuffle))

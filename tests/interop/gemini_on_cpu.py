@@ -20,6 +20,7 @@ gemini_optimizer.colo_device_memory_capacity = placement_policy.colo_device_memo
 
 
 def close_on_the_device(chunk):
+    chunk.pin_memory = False
     close_chunk(chunk)
     chunk.cuda_shard, chunk.cpu_shard = chunk.cpu_shard, None
 

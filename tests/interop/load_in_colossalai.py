@@ -39,8 +39,8 @@ def run():
     labels = {"labels": tokens} if config.model_type == "gpt2" and pp > 1 else {}
     out = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **labels, **carried[0])
     if stage == pp - 1 and out["logits"].shape[-1] < config.vocab_size:
-        pieces = [torch.empty_like(out["logits"]) for _ in range(tp)]
-        dist.all_gather(pieces, out["logits"].contiguous(), group=plugin.tp_group)
+        pieces = [None] * tp
+        dist.all_gather_object(pieces, out["logits"], group=plugin.tp_group)
         out["logits"] = torch.cat(pieces, -1)
     check(out["logits"]) if stage == pp - 1 else dist.send_object_list([dict(out)], dist.get_rank() + tp)
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", WANDB_MODE="disabled", HF_HUB_OFFLINE="1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_COMPILE_DISABLE="1", CUDA_VISIBLE_DEVICES="")
+os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHDYNAMO_DISABLE="1")
 
 import torch
 import torch.distributed as dist

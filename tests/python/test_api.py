@@ -215,7 +215,7 @@ def test_bad_arguments_are_typed_errors(plan, shards, out):
 
 
 def test_other_threads_run_and_ctrl_c_works(out):
-    script = "import mapc, os, sys, threading; threading.Timer(0.2, os.kill, (os.getpid(), 2)).start(); mapc.compile('hf').finish(sys.argv[1], timeout=600)"
+    script = "import mapc, os, signal, sys, threading; signal.signal(2, signal.default_int_handler); threading.Timer(0.2, os.kill, (os.getpid(), 2)).start(); mapc.compile('hf').finish(sys.argv[1], timeout=600)"
     assert "KeyboardInterrupt" in run(sys.executable, "-c", script, out, status=-signal.SIGINT, timeout=60).stderr
 
 

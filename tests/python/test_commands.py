@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 
 import pytest
@@ -355,3 +356,59 @@ def test_completions_and_the_manual_know_the_options(tmp_path):
     assert "--max-shard-size" in cli("completions", "bash").stdout
     cli("man", tmp_path)
     assert r"max\-shard\-size" in (tmp_path / "mapc-convert.1").read_text()
+
+
+def test_force_spares_all_but_one_checkpoint(tmp_path, out):
+    convert = ["convert", source("hf-tied"), "--to", "hf", "--force", "-o"]
+    for names in [["release/src/a.c"], ["train_tokens.bin"], ["iter_0000001/common.pt", "iter_0000002/common.pt"]]:
+        for name in names:
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (out / name).write_text("mine")
+        refused(*convert, out, mentions="no part of a checkpoint")
+        assert "`..` after" in cli(*convert, tmp_path / "new/.." / out.name, status=2).stderr
+        assert all((out / name).read_text() == "mine" for name in names)
+        shutil.rmtree(out)
+
+
+@pytest.mark.parametrize(
+    "target", ["megatron --tp 2", "megatron --format dcp", "colossalai --pp 2", "meta", "collie --pp 2"]
+)
+def test_force_replaces_whatever_mapc_wrote(tmp_path, out, target):
+    model = tiny_model("llama", tmp_path / "model", vocab_size=102)
+    cli("convert", model, "--to", *target.split(), "-o", out)
+    cli("convert", model, "--to", "hf", "--force", "-o", out)
+    assert_same(out, model)
+
+
+def test_options_that_change_meaning_travel_with_any_format(tmp_path, out):
+    model, shards = tiny_model("llama", tmp_path / "model"), tmp_path / "shards"
+    convert = ["convert", model, "--to", "megatron", "--format", "safetensors", "-o", shards, "--set"]
+    refused(*convert, "rotary_interleaved=no", mentions="true or false")
+    cli(*convert, "rotary_interleaved=true")
+    cli("convert", shards, "--to", "hf", "-o", out)
+    assert_same(out, model)
+    assert not (out / "framework_args.json").exists()
+
+
+@pytest.mark.parametrize("framework", ["megatron", "meta"])
+def test_a_config_may_not_add_rope_scaling_to_the_checkpoints_own_record(tmp_path, out, framework):
+    cli("convert", tiny_model("llama", tmp_path / "model"), "--to", framework, "-o", shards := tmp_path / "shards")
+    scaling = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=8192)
+    edit_config(shards, rope_scaling=scaling | dict(rope_type="llama3"))
+    refused("convert", shards, "--to", "hf", "-o", out, mentions="rope_scaling")
+
+
+def test_select_is_refused_where_it_would_do_nothing(out):
+    refused(
+        "convert", source("deepspeed-zero2-dp3"), "--select", "ema", "--to", "hf", "-o", out, mentions="--select ema"
+    )
+
+
+def test_one_shard_stands_for_all_without_an_index(tmp_path, out):
+    folder = copy(source("hf-safetensors-sharded"), tmp_path / "in")
+    next(folder.glob("*.index.json")).unlink()
+    first, *_, last = sorted(folder.glob("model-*"))
+    cli("convert", first, "--to", "hf", "-o", out)
+    assert_same(out, answer("hf-safetensors-sharded"))
+    last.unlink()
+    refused("convert", first, "--to", "hf", "-o", tmp_path / "again", mentions="other shards may be missing")

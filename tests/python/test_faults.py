@@ -119,8 +119,12 @@ def test_a_rerun_still_notices_damage_that_a_kept_file_was_made_from(tmp_path, o
     raw = bytearray(path.read_bytes())
     raw[raw.index(bits(weights(answer(CASE))["model.embed_tokens.weight"][0])[2])] ^= 1
     path.write_bytes(raw)
-    cli(*command(out, checkpoint), env=fault(at=2, call="rename", signal=signal.SIGKILL), status=-signal.SIGKILL)
-    assert "checksum" in cli(*command(out, checkpoint), status=2).stderr and not out.exists()
+    for at in itertools.count(1):
+        cli(*command(out, checkpoint), env=fault(at=at, signal=signal.SIGKILL), status=None)
+        if not fault.struck():
+            break
+        assert "checksum" in cli(*command(out, checkpoint), status=2).stderr and not out.exists(), at
+    assert at > 5
 
 
 TRAINER = """
@@ -167,3 +171,41 @@ def test_a_fault_at_every_call_of_save_and_finish(tmp_path, out, fault, kind, sh
             ["new"] if done.returncode == 0 else ["old", "new"]
         ), at
     assert at > 25 and step_in(out) == "new"
+
+
+def test_an_earlier_runs_finish_does_not_stand_for_this_ones(out):
+    run(sys.executable, "-c", TRAINER, out, 10, "1GB")
+    (out / "pytorch_model_ema.bin").write_text("mine")
+    one_rank = "import sys, numpy, mapc; plan = mapc.compile('a -> b: concat(dim=0) over tp', tp=2)\n" + (
+        "plan.save_async({'w0': numpy.ones((2, 3), 'f4')}, sys.argv[1], rank={'tp': 0}, save_id='10')\n"
+        "plan.finish(sys.argv[1], timeout=0.2)"
+    )
+    assert "RankTimeoutError" in run(sys.executable, "-c", one_rank, out, status=1).stderr
+    run(sys.executable, "-c", TRAINER, out, 20, "50B")
+    assert (out / "pytorch_model_ema.bin").exists() and not (out / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "40kB"])
+def test_a_crash_in_place_never_leaves_a_new_config_on_old_weights(out, fault, shard_size):
+    for at in itertools.count(1):
+        shutil.rmtree(out, ignore_errors=True)
+        cli("convert", source("hf-tied"), "--to", "hf", "--no-sync", "-o", out)
+        old = {name: (out / name).read_bytes() for name in ["config.json", "model.safetensors"]}
+        replace = [
+            "convert",
+            source(CASE),
+            "--to",
+            "hf",
+            "--max-shard-size",
+            shard_size,
+            "--force",
+            "--no-sync",
+            "-o",
+            ".",
+        ]
+        cli(*replace, cwd=out, env=fault(at=at, call="rename", signal=signal.SIGKILL), status=None)
+        if not fault.struck():
+            break
+        is_old = {name: (out / name).exists() and (out / name).read_bytes() == data for name, data in old.items()}
+        assert is_old["config.json"] or not is_old["model.safetensors"], at
+    assert at > 3

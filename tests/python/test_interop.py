@@ -47,7 +47,7 @@ def full(*values):
         full("colossalai", "bloom", {}, "--tp 2", (2, 1)),
         full("colossalai", "opt", dict(ffn_dim=60, word_embed_proj_dim=24), "--tp 2", (2, 1)),
         ("megatron", "llama", SCALED, f"--tp 2 --pp 2 --vp 2 {LOCAL} --set rotary_interleaved=true", (2, 2, 1)),
-        ("megatron", "mixtral", {}, DIST, (2, 1, 2)),
+        ("megatron", "mixtral", {}, f"{DIST} {LOCAL}", (2, 1, 2)),
         (
             "megatron",
             "qwen3",
