@@ -39,7 +39,7 @@ def once(command: Command, statuses: Sequence[int] = (0,)) -> Measurement:
 
 
 def prepare(output: Path, inputs: Sequence[Path]) -> None:
-    """The same start for every run: no output, nothing dirty, inputs cached, and free pages that the host has backed."""
+    """The same start for every run: no output, nothing dirty, inputs cached, free pages backed by the host."""
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
     files = [file for path in inputs for file in path.rglob("*") if file.is_file()]

@@ -119,7 +119,8 @@ class Bench:
         script = [
             "sh",
             "-c",
-            f"mkdir '{self.out}' && '{PYTHON}' -m torch.distributed.checkpoint.format_utils dcp_to_torch '{dcp}' '{self.out}/model.pt'",
+            f"mkdir '{self.out}' && '{PYTHON}' -m torch.distributed.checkpoint.format_utils "
+            f"dcp_to_torch '{dcp}' '{self.out}/model.pt'",
         ]
         self.job("DCP on 3 ranks, 2.2 GB", self.convert(dcp, "--to", "hf"), dcp, dcp, {"`dcp_to_torch`": script})
         self.expect(merged)

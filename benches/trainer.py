@@ -1,4 +1,4 @@
-"""Run under torchrun: how long a save stalls an FSDP-style trainer, and what memory it adds, beside torch's own ways."""
+"""Under torchrun: how long a save stalls an FSDP-style trainer, and what memory it adds, beside torch's own ways."""
 
 import json
 import os
@@ -9,13 +9,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import mapc
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import Shard, distribute_tensor
-
-import mapc
 
 
 def status_mib(field: str) -> float:

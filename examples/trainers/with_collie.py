@@ -3,9 +3,8 @@
 import sys
 
 import collie
-import torch
-
 import mapc
+import torch
 
 source, out, tp, pp = *sys.argv[1:3], *map(int, sys.argv[3:])
 config = collie.CollieConfig.from_pretrained(source)

@@ -3,13 +3,12 @@
 import sys
 
 import colossalai
+import mapc
 import torch
 import transformers
 from colossalai.booster import Booster
 from colossalai.booster.plugin import GeminiPlugin, HybridParallelPlugin
 from colossalai.nn.optimizer import CPUAdam
-
-import mapc
 
 source, out, kind = sys.argv[1:]
 colossalai.launch_from_torch()
@@ -30,7 +29,7 @@ model, optimizer, *_ = booster.boost(model, optimizer)
 plan.load(model, source)
 
 tokens = torch.randint(config.vocab_size, (2, 16), generator=torch.Generator().manual_seed(0)).cuda()
-booster.backward(model(input_ids=tokens, labels=tokens).loss, optimizer)
+booster.backward(model(input_ids=tokens, attention_mask=torch.ones_like(tokens), labels=tokens).loss, optimizer)
 optimizer.step()
 
 plan.save(model, out)

@@ -3,10 +3,9 @@
 import sys
 
 import deepspeed
+import mapc
 import torch
 import transformers
-
-import mapc
 
 source, out = sys.argv[1:]
 config = transformers.AutoConfig.from_pretrained(source)

@@ -2,12 +2,11 @@
 
 import sys
 
+import mapc
 import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import fully_shard
-
-import mapc
 
 source, out = sys.argv[1:]
 dist.init_process_group()

@@ -2,14 +2,13 @@
 
 import sys
 
+import mapc
 import torch
 import transformers
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
-
-import mapc
 
 source, out = sys.argv[1:]
 torch.distributed.init_process_group()

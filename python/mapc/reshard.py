@@ -83,7 +83,8 @@ class Reshard:
                 ]
                 if absent:
                     raise RankTimeoutError(
-                        f"{', '.join(absent)} did not join the reshard within {self._timeout} s; every rank of the group must call it"
+                        f"{', '.join(absent)} did not join the reshard within {self._timeout} s; "
+                        "every rank of the group must call it"
                     )
             time.sleep(0.001)
         return keys

@@ -50,6 +50,8 @@ def collie():
     common()
     tensor_parallel.model_parallel_cuda_manual_seed = torch.manual_seed
     tensor_parallel.layers.get_cuda_rng_tracker = lambda: SimpleNamespace(fork=contextlib.nullcontext)
+    # DeepSpeed's gradient norm fails on a rank that has no parameter with this mark.
+    torch.nn.Parameter.model_parallel = True
     all_reduce = dist.all_reduce
 
     def with_average(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):

@@ -3,13 +3,12 @@
 import sys
 from pathlib import Path
 
+import mapc
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed.tensor import Shard, distribute_tensor
-
-import mapc
 
 dist.init_process_group("gloo")
 corpus, me = Path(sys.argv[1]), dist.get_rank()

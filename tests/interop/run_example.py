@@ -1,4 +1,4 @@
-"""Under torchrun: run_example.py FRAMEWORK SOURCE OUT ... runs that example, and leaves the framework's own gather in OUT.gathered."""
+"""run_example.py FRAMEWORK SOURCE OUT ...: runs that example, and puts the framework's own gather in OUT.gathered."""
 
 import runpy
 import sys

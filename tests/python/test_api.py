@@ -7,12 +7,11 @@ import sys
 import threading
 from pathlib import Path
 
+import mapc
 import numpy
 import pytest
 import torch
 from support import ROOT, answer, assert_same, cli, cli_json, logits, run, source, torchrun, weights
-
-import mapc
 
 CASE = "colossalai-llama-tp2-pp2"
 RANKS = [{"tp": tp, "pp": pp} for pp in (0, 1) for tp in (0, 1)]
@@ -215,7 +214,12 @@ def test_bad_arguments_are_typed_errors(plan, shards, out):
 
 
 def test_other_threads_run_and_ctrl_c_works(out):
-    script = "import mapc, os, signal, sys, threading; signal.signal(2, signal.default_int_handler); threading.Timer(0.2, os.kill, (os.getpid(), 2)).start(); mapc.compile('hf').finish(sys.argv[1], timeout=600)"
+    script = """
+import mapc, os, signal, sys, threading
+signal.signal(2, signal.default_int_handler)
+threading.Timer(0.2, os.kill, (os.getpid(), 2)).start()
+mapc.compile('hf').finish(sys.argv[1], timeout=600)
+"""
     assert "KeyboardInterrupt" in run(sys.executable, "-c", script, out, status=-signal.SIGINT, timeout=60).stderr
 
 

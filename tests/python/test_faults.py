@@ -132,7 +132,8 @@ import sys, numpy, mapc
 plan = mapc.compile("a -> b: concat(dim=0) over tp", tp=2)
 try:
     for rank in range(2):
-        plan.save({f"w{n}": numpy.full((2, 3), int(sys.argv[2]) + rank, "f4") for n in range(2)}, sys.argv[1], rank={"tp": rank}, save_id=sys.argv[2])
+        state = {f"w{n}": numpy.full((2, 3), int(sys.argv[2]) + rank, "f4") for n in range(2)}
+        plan.save(state, sys.argv[1], rank={"tp": rank}, save_id=sys.argv[2])
     plan.finish(sys.argv[1], timeout=0, max_shard_size=sys.argv[3], threads=1)
 except mapc.MapcError:
     sys.exit(2)
@@ -140,7 +141,7 @@ except mapc.MapcError:
 
 
 @pytest.mark.parametrize("kind", ["io", "kill"])
-@pytest.mark.parametrize("shard_size", ["1GB", "50B"])
+@pytest.mark.parametrize("shard_size", ["1GB", pytest.param("50B", marks=pytest.mark.full)])
 def test_a_fault_at_every_call_of_save_and_finish(tmp_path, out, fault, kind, shard_size):
     def step_in(folder):
         cli("convert", folder, "--to", "hf", "--force", "--no-sync", "-o", tmp_path / "read")

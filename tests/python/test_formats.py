@@ -12,7 +12,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from support import ROOT, answer, assert_same, cli, cli_json, copy, logits, refused, run, source, torchrun, weights
 
-DTYPES = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2 int64 int32 int16 int8 uint64 uint32 uint16 uint8 complex64"
+DTYPES = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz "
+DTYPES += "float8_e8m0fnu float4_e2m1fn_x2 int64 int32 int16 int8 uint64 uint32 uint16 uint8 complex64"
 
 
 def every_dtype():

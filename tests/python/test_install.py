@@ -34,7 +34,8 @@ def test_cargo_install(tmp_path, what):
     origin = ["--git", f"file://{ROOT}"]
     if what == "crate":
         run("cargo", "package", "--allow-dirty", "--no-verify", "--target-dir", tmp_path, cwd=ROOT)
-        tarfile.open(next(tmp_path.glob("package/*.crate"))).extractall(tmp_path / "crate")
+        with tarfile.open(next(tmp_path.glob("package/*.crate"))) as crate:
+            crate.extractall(tmp_path / "crate")
         origin = ["--path", next((tmp_path / "crate").iterdir())]
     run("cargo", "install", "--locked", "--debug", "--root", tmp_path, *origin, env=BUILD, cwd=tmp_path)
     assert_converts(tmp_path / "bin/mapc", tmp_path)

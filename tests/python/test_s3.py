@@ -8,14 +8,13 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
+import mapc
 import pytest
 import torch
 from moto.server import ThreadedMotoServer
 from safetensors.torch import save_file
 from support import answer, assert_same, cli, contents, source, weights
 from test_workers import workers
-
-import mapc
 
 KEYS = dict(
     AWS_ACCESS_KEY_ID="test",

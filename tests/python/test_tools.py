@@ -215,7 +215,8 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
 
 def test_fmt_keeps_comments_and_settles(tmp_path):
     (path := tmp_path / "a.map").write_bytes(
-        b"# top\r\na->b :\r\n\t# why\r\n\tx->y:concat( dim=0 )  over tp,transpose   # how\r\n\tlong.name:rename\r\n\r\n\r\n"
+        b"# top\r\na->b :\r\n\t# why\r\n\tx->y:concat( dim=0 )  over tp,transpose   # how\r\n"
+        b"\tlong.name:rename\r\n\r\n\r\n"
     )
     cli("fmt", "--check", path, status=1)
     cli("fmt", tmp_path)

@@ -28,7 +28,8 @@ def holding(model: Any, rank: Mapping[str, int] | None, mesh: Mapping[str, int],
     unknown = [axis for axis in ("tp", "pp", "ep") if mesh[axis] > 1 and axis not in place]
     if unknown:
         raise UsageError(
-            f"nothing tells this process's place on {' and '.join(unknown)}: pass rank={dict.fromkeys(unknown, 0)} with its own numbers"
+            f"nothing tells this process's place on {' and '.join(unknown)}: "
+            f"pass rank={dict.fromkeys(unknown, 0)} with its own numbers"
         )
     # Without a framework's word, the processes of a group hold copies of a whole model.
     result.place = place or {"dp": _launch.distributed().get_rank() if _launch.distributed() else 0}

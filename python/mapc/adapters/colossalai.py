@@ -1,4 +1,4 @@
-"""ColossalAI: Shardformer's coordinates, and Gemini, where parameters are views into chunks that are cut among ranks."""
+"""ColossalAI: Shardformer's coordinates, and Gemini, where parameters are views into chunks cut among ranks."""
 
 import sys
 from dataclasses import replace

@@ -36,7 +36,8 @@ def partitions(tensors: list[Held], is_target: bool) -> Holding | None:
         run = -(-parameter.ds_numel // shards)
         if parameter.ds_tensor is None or parameter.ds_tensor.numel() < run or parameter.ds_process_group != group:
             raise CheckpointError(
-                f"the ZeRO-3 partition of {held.name} is not in memory, or has a group of its own; save with engine.save_checkpoint and `mapc convert` that"
+                f"the ZeRO-3 partition of {held.name} is not in memory, or has a group of its own; "
+                "save with engine.save_checkpoint and `mapc convert` that"
             )
         data = parameter.ds_tensor.view(-1)[: max(0, min(run, parameter.ds_numel - shard * run))]
         found.append(replace(held, data=data, whole_shape=parameter.ds_shape, extent={"flat": shard * run}))
