@@ -233,7 +233,8 @@ impl<'a> Route<'a> {
         if !self.checkpoint.weights.faults.is_empty() {
             let dropped: std::collections::HashSet<&Slot> = self.circuit.dropped().collect();
             let used = self.circuit.inputs.tensors.iter().filter(|(slot, wire)| {
-                !dropped.contains(slot) && !(self.circuit.shapes[*wire] == [0] && leftovers.keep.is_match(&slot.name))
+                let is_kept_empty = self.circuit.shapes[*wire] == [0] && leftovers.keep.is_match(&slot.name);
+                !dropped.contains(slot) && !is_kept_empty
             });
             let used: std::collections::HashSet<&str> = used.map(|(slot, _)| slot.name.as_str()).collect();
             Error::all(self.checkpoint.faults(|name| used.contains(name)))?;

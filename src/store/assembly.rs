@@ -86,7 +86,7 @@ impl Tensors {
                     other => self.add(slot.clone(), other, file)?,
                 }
             }
-            if !self.faults.last().is_some_and(|(faulty, _)| *faulty == slot) {
+            if self.faults.last().is_none_or(|(faulty, _)| *faulty != slot) {
                 self.join(slot, shards)?;
             }
         }

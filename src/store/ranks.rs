@@ -104,9 +104,7 @@ fn arrange(files: &[StateFile], [tp, pp, ep]: [Option<u32>; 3]) -> Result<(Mesh,
     let found = stages.len() as u32;
     if pp.is_none()
         && found > 1
-        && stages.iter().any(|names| {
-            names.is_subset(&stages[0]) && *names != stages[0] || stages[0].is_subset(names) && *names != stages[0]
-        })
+        && stages.iter().any(|names| *names != stages[0] && (names.is_subset(&stages[0]) || stages[0].is_subset(names)))
     {
         let (odd, names) = stage
             .iter()

@@ -78,7 +78,7 @@ impl Change {
             }
             Self::Resize { dim, from, to } => format!("pad(dim={dim}, to={to}, from={})", name("vocab", *from)),
             Self::Shuffle { dim, axes, shuffle: Shuffle::Swap([a, b, c, d]) } => {
-                let heads = (*a > 1).then(|| format!("h={}, ", name("head", *a as u64))).unwrap_or_default();
+                let heads = if *a > 1 { format!("h={}, ", name("head", *a as u64)) } else { String::new() };
                 let h = if *a > 1 { "h " } else { "" };
                 let (from, to, sizes) = match (b, c, d) {
                     (_, 2, 1) => (format!("{h}t two"), format!("{h}two t"), format!("{heads}two=2")),

@@ -130,7 +130,11 @@ fn read_everything(input: &Input, equalities: &[Equality], options: &Options, fi
     let mut differing = IndexMap::<String, (Error, usize)>::new();
     for equality in equalities {
         let differs = std::sync::OnceLock::new();
-        findings.absorb(runtime::run(&[equality.task(|_, _| Ok(*differs.get_or_init(|| ())))], resources))?;
+        let task = equality.task(|_, _| {
+            differs.get_or_init(|| ());
+            Ok(())
+        });
+        findings.absorb(runtime::run(&[task], resources))?;
         if differs.get().is_some() {
             differing.entry(text::folded(&equality.name)).or_insert((equality.error(), 0)).1 += 1;
         }

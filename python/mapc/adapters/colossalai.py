@@ -34,7 +34,6 @@ def gemini(model: Any, is_target: bool) -> Holding:
         found += parts if is_target else parts[:1]
     first = next(iter(chunks.values()))
     place = {
-        "tp": _rank_in(model.tp_group),
         "dp": _rank_in(first.extra_dp_group),
         "shard": first.pg_rank,
         "shards": first.pg_size,

@@ -155,14 +155,12 @@ impl Stream {
 
     pub fn upload(&self, mirror: &mut Mirror, length: usize) -> Result<()> {
         let (device, host) = (mirror.device as sys::CUdeviceptr, &mirror.host()[..length]);
-        // SAFETY: both halves have `length` bytes, and outlive the stream's work.
         if length == 0 {
-            Ok(())
-        } else {
-            check("copy to the GPU", unsafe {
-                sys::cuMemcpyHtoDAsync_v2(device, host.as_ptr().cast(), length, self.handle)
-            })
+            return Ok(());
         }
+        // SAFETY: both halves have `length` bytes, and outlive the stream's work.
+        let status = unsafe { sys::cuMemcpyHtoDAsync_v2(device, host.as_ptr().cast(), length, self.handle) };
+        check("copy to the GPU", status)
     }
 
     pub fn download(&self, mirror: &mut Mirror, start: usize, length: usize) -> Result<()> {
