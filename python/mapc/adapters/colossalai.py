@@ -52,5 +52,5 @@ def _parts(held: Held, tensor: Any, chunk: Any) -> list[Held]:
     own = slice(start - chunk.shard_begin, end - chunk.shard_begin) if end > start else slice(0, 0)
     shards = [shard for shard in (chunk.cuda_shard, chunk.cpu_shard) if shard is not None]
     return whole + [
-        replace(held, data=shard[own], whole_shape=shape, extent={"flat": start - span.offset}) for shard in shards
+        replace(held, data=shard[own], whole_shape=shape, extent={"flat": int(start - span.offset)}) for shard in shards
     ]
