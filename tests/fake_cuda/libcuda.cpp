@@ -4,6 +4,7 @@
 // addresses cannot be dereferenced, and a stream does nothing until it is waited for.
 //
 // FAKE_CUDA_VERSION, FAKE_CUDA_DEVICES and FAKE_CUDA_MEMORY (bytes) set what it reports.
+// With FAKE_CUDA_WAITS, only that many waits take effect, as if the caller had left out the rest.
 
 #include <setjmp.h>
 #include <ucontext.h>
@@ -194,6 +195,8 @@ int cuStreamDestroy_v2(void* stream) {
 int cuStreamSynchronize(void* stream) {
   IN_CONTEXT;
   if (!streams.count(stream)) return INVALID_VALUE;
+  static size_t waits = 0;
+  if (waits++ >= setting("FAKE_CUDA_WAITS", 1 << 30)) return SUCCESS;
   for (auto& work : streams[stream]) work();
   return streams[stream].clear(), SUCCESS;
 }

@@ -59,6 +59,11 @@ def test_a_fault_planted_in_the_kernel_is_caught(tmp_path, out, right, wrong, me
     assert not out.exists()
 
 
+def test_a_missing_wait_is_caught(out):
+    assert convert(out, "--device", "cuda", env={"FAKE_CUDA_WAITS": 0}, status=None).returncode != 0
+    assert not out.exists()
+
+
 def test_gpu_check_runs_to_its_end(tmp_path):
     bundle = {"GPU_CHECK_BUNDLE": tmp_path / "bundle"}
     run(sys.executable, ROOT / "scripts/gpu-check", "--build", "dev", env=bundle)
