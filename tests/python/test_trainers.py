@@ -19,7 +19,9 @@ from support import ROOT, logits, tiny_model, torchrun, weights
     ],
 )
 def test_a_save_equals_the_frameworks_own_gather(tmp_path, out, framework, environment, family, ranks, arguments):
-    start = tiny_model(family, tmp_path / "model", vocab_size=102)
+    # With dropout, CPU ranks draw different masks and their copies drift apart, which `finish` refuses.
+    steady = dict(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0) if family == "gpt2" else {}
+    start = tiny_model(family, tmp_path / "model", vocab_size=102, **steady)
     torchrun(
         ranks,
         ROOT / "tests/interop/run_example.py",
