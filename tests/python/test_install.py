@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, answer, assert_same, copy, run, source
 
 # Unoptimised and in a shared folder, since what is tested is which files get packed.
-BUILD = {"CARGO_TARGET_DIR": ROOT / "target", "MATURIN_PEP517_ARGS": "--profile dev"}
+BUILD = {"CARGO_TARGET_DIR": ROOT / "target/install", "MATURIN_PEP517_ARGS": "--profile dev"}
 
 
 def assert_converts(command, folder):
