@@ -133,6 +133,8 @@ impl Group<'_> {
         let loops = self.first_piece().loops.iter().filter(|l| l.axis == axis);
         let block = loops.map(|l| l.step).filter(|step| *step <= length).max().unwrap_or(1);
         let block = if block == 1 && length >= 256 { 64 } else { block };
-        (length / block * block).max(1)
+        // Equal tiles let lanes take turns at a file, where a short one would wait for a long one's write.
+        let longest = (length / block * block).max(1);
+        size.div_ceil(size.div_ceil(longest)).next_multiple_of(block).min(longest)
     }
 }

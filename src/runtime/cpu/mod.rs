@@ -12,7 +12,6 @@ use convert::convert;
 
 /// Elements that go through the stack at a time, when a move both reorders and converts.
 const CHUNK: usize = 1024;
-const WIDEST: usize = 16;
 
 /// Its buffers grow to what tiles need, which is usually far below their limits.
 #[derive(Default)]
@@ -131,26 +130,30 @@ unsafe fn strided(movement: &Move, axis: Axis, from: *const u8, to: *mut u8) {
     }
 }
 
-/// `rows` is contiguous in the source, and `columns` in the destination. Blocks keep both sides in the cache.
+/// `rows` is contiguous in the source, and `columns` in the destination.
+///
+/// Blocks are turned on the stack and then moved row by row, so that each cache line of either side is touched once.
+/// Their own rows, often a power of two apart, would evict each other.
 unsafe fn transposed(movement: &Move, rows: Axis, columns: Axis, from: *const u8, to: *mut u8) {
-    const BLOCK: usize = 32;
-    let size = movement.sizes().0;
-    let mut block = [0u8; BLOCK * BLOCK * WIDEST];
-    for row in (0..rows.extent).step_by(BLOCK) {
-        for column in (0..columns.extent).step_by(BLOCK) {
-            let (height, width) = (BLOCK.min(rows.extent - row), BLOCK.min(columns.extent - column));
+    const HEIGHT: usize = 64;
+    const ROW_BYTES: usize = 256;
+    const PITCH: usize = ROW_BYTES + 16;
+    let (size, mut block) = (movement.sizes().0, [0u8; HEIGHT * PITCH]);
+    for row in (0..rows.extent).step_by(HEIGHT) {
+        for column in (0..columns.extent).step_by(ROW_BYTES / size) {
+            let (height, width) = (HEIGHT.min(rows.extent - row), (ROW_BYTES / size).min(columns.extent - column));
             // SAFETY: the block lies inside both axes, for which the caller vouches, and fits `block`.
             unsafe {
                 let (from, to) =
                     (from.add(row * rows.from + column * columns.from), to.add(row * rows.to + column * columns.to));
-                if movement.steps.is_empty() {
-                    transpose::block(size, height, width, from, columns.from, to, rows.to);
-                    continue;
+                transpose::block(size, height, width, from, columns.from, block.as_mut_ptr(), PITCH);
+                for (from, to) in (0..height).map(|line| (block.as_ptr().add(line * PITCH), to.add(line * rows.to))) {
+                    if movement.steps.is_empty() && width * size == ROW_BYTES {
+                        to.copy_from_nonoverlapping(from, ROW_BYTES);
+                    } else {
+                        run(movement, width, from, to);
+                    }
                 }
-                transpose::block(size, height, width, from, columns.from, block.as_mut_ptr(), BLOCK * size);
-                (0..height).for_each(|line| {
-                    run(movement, width, block.as_ptr().add(line * BLOCK * size), to.add(line * rows.to))
-                });
             }
         }
     }

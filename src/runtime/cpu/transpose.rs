@@ -62,8 +62,8 @@ unsafe fn vectors<const N: usize>(
     to_pitch: usize,
 ) -> (usize, usize) {
     use std::arch::x86_64::*;
-    for row in 0..height / N {
-        for column in 0..width / N {
+    for column in 0..width / N {
+        for row in 0..height / N {
             // SAFETY: every x86-64 has SSE2, the square is inside both blocks, and the accesses are unaligned ones.
             unsafe {
                 let (from, to) =
