@@ -73,5 +73,7 @@ class Bound:
         self.native = _native.Tensors(json.dumps(described))
         self.gpu = next((memory.gpu for memory in self._memories if memory.gpu is not None), None)
 
-    def stream(self) -> int:
-        return 0 if self.gpu is None else _memory.current_stream(self.gpu)
+
+def stream_of(*sides: Bound) -> int:
+    """The caller's stream on the GPU that any of the tensors are on."""
+    return next((_memory.current_stream(side.gpu) for side in sides if side.gpu is not None), 0)

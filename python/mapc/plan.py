@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from . import _launch, _memory, _native, adapters
-from ._holding import AXES, Bound, Held, Holding
+from ._holding import AXES, Bound, Held, Holding, stream_of
 from .errors import UsageError, warn
 
 Path = str | os.PathLike[str]
@@ -164,7 +164,7 @@ class Plan:
         """
         holding = self._holding(model, rank, is_target=True)
         bound = Bound(holding.tensors)
-        given = options(source=source, drop=drop, memory=memory, threads=threads, stream=bound.stream())
+        given = options(source=source, drop=drop, memory=memory, threads=threads, stream=stream_of(bound))
         warn(json.loads(self._native.load(path, bound.native, json.dumps(holding.process()["rank"]), given)))
         adapters.after_load(model)
 
@@ -174,7 +174,7 @@ class Plan:
         holding = self._holding(model, rank, is_target=False)
         bound = Bound(holding.tensors)
         given["dtype"] = given["dtype"] or holding.save_dtype
-        return bound, json.dumps(holding.process()), _save_id(save_id), options(stream=bound.stream(), **given)
+        return bound, json.dumps(holding.process()), _save_id(save_id), options(stream=stream_of(bound), **given)
 
     def save(
         self,
@@ -268,15 +268,15 @@ class Plan:
         whole = dict.fromkeys(AXES, 1)
         meshes = (self.mesh, whole) if self._facts["gathers"] else (whole, self.mesh)
         held, ranks = _on_ranks(state_dicts, meshes[0]), _ranks(meshes[1])
-        inputs, outputs = Bound(held), []
+        inputs, outputs = Bound(held), [] if out is None else [Bound(_on_ranks(out, meshes[1]))]
         made: list[dict[str, Any]] = [{} for _ in ranks]
 
         def allocate(described: str) -> _native.Tensors:
-            for slot, kind, shape in json.loads(described) if out is None else []:
-                made[ranks.index(dict.fromkeys(AXES, 0) | slot["rank"])][slot["name"]] = _memory.empty_like(
-                    held[0].data, shape, kind
-                )
-            outputs.append(Bound(_on_ranks(made if out is None else out, meshes[1])))
+            if out is None:
+                for slot, kind, shape in json.loads(described):
+                    rank = ranks.index(dict.fromkeys(AXES, 0) | slot["rank"])
+                    made[rank][slot["name"]] = _memory.empty_like(held[0].data, shape, kind)
+                outputs.append(Bound(_on_ranks(made, meshes[1])))
             return outputs[0].native
 
         given = options(
@@ -285,7 +285,7 @@ class Plan:
             drop=drop,
             first_replica=_takes_first(replicas),
             threads=threads,
-            stream=inputs.stream(),
+            stream=stream_of(inputs, *outputs),
         )
         warn(json.loads(self._native.apply(inputs.native, allocate, given)))
         return out if out is not None else made[0] if self._facts["gathers"] else made

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from . import _launch, _native
-from ._holding import Bound, Held
+from ._holding import Bound, Held, stream_of
 from .errors import RankTimeoutError, UsageError
 from .plan import Plan, Rank, Size, options
 
@@ -92,14 +92,13 @@ class Reshard:
     def run(self) -> None:
         """Fill the targets from the sources' present values."""
         (sources, _), (targets, _) = self._bind()
-        given = options(stream=sources.stream() or targets.stream())
         self._meet(self._steps)
         if self._steps:
             _launch.store().delete_key(f"{self._prefix}/{self._steps - 1}/{self._members[self._me]}")
         self._steps += 1
-        self._native.copy_own(sources.native, targets.native, given)
+        self._native.copy_own(sources.native, targets.native, options(stream=stream_of(sources, targets)))
         for index, (sent, received) in enumerate(self._rounds):
-            self._exchange(index, sent, received, sources, targets, given)
+            self._exchange(index, sent, received, sources, targets)
 
     def _exchange(
         self,
@@ -108,19 +107,17 @@ class Reshard:
         received: list[tuple[int, int]],
         sources: Bound,
         targets: Bound,
-        given: str,
     ) -> None:
         torch, dist = sys.modules["torch"], self._dist
         gpu = sources.gpu if sources.gpu is not None else targets.gpu
-        device = (
-            torch.device("cuda", gpu if gpu is not None else torch.cuda.current_device())
-            if "nccl" in dist.get_backend(self._group)
-            else "cpu"
-        )
+        # A group that was started without naming a backend shows NCCL only in its config.
+        is_nccl = "nccl" in dist.get_backend_config(self._group) and torch.cuda.is_available()
+        device = torch.device("cuda", gpu if gpu is not None else torch.cuda.current_device()) if is_nccl else "cpu"
         buffers = [torch.empty(size, dtype=torch.uint8, device=device) for _, size in sent + received]
         outgoing, incoming = (
             Bound(Held("buffer", buffer) for buffer in part) for part in (buffers[: len(sent)], buffers[len(sent) :])
         )
+        given = options(stream=stream_of(sources, targets, outgoing, incoming))
         self._native.pack(index, sources.native, outgoing.native, given)
 
         # Both ends of a pair take their two messages in the same order, and all take their peers in order.

@@ -3,7 +3,7 @@
 // It is harsher than a GPU: every access is checked for bounds and alignment, new memory is poisoned, device
 // addresses cannot be dereferenced, and a stream does nothing until it is waited for.
 //
-// FAKE_CUDA_VERSION, FAKE_CUDA_DEVICES and FAKE_CUDA_MEMORY (bytes) set what it reports.
+// FAKE_CUDA_VERSION, FAKE_CUDA_DEVICES, FAKE_CUDA_MEMORY (bytes) and FAKE_CUDA_STATUS (of cuInit) set what it reports.
 // With FAKE_CUDA_WAITS, only that many waits take effect, as if the caller had left out the rest.
 
 #include <setjmp.h>
@@ -136,7 +136,8 @@ int enqueue(void* stream, std::function<void()> work) {
 
 extern "C" {
 
-int cuInit(unsigned) { return setting("FAKE_CUDA_DEVICES", 1) ? SUCCESS : NO_DEVICE; }
+int cuInit(unsigned) { return setting("FAKE_CUDA_DEVICES", 1) ? setting("FAKE_CUDA_STATUS", SUCCESS) : NO_DEVICE; }
+int cuGetErrorName(int status, const char** name) { return (*name = status == 46 ? "CUDA_ERROR_DEVICE_UNAVAILABLE" : nullptr) ? SUCCESS : INVALID_VALUE; }
 int cuDriverGetVersion(int* version) { return *version = setting("FAKE_CUDA_VERSION", 12040), SUCCESS; }
 int cuDeviceGetCount(int* count) { return *count = setting("FAKE_CUDA_DEVICES", 1), SUCCESS; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, SUCCESS; }

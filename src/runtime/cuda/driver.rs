@@ -2,10 +2,10 @@
 //!
 //! cudarc's own wrappers take ownership of contexts and pointers, which here belong to the caller.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 
 use super::table::THREADS;
 use crate::error::Result;
@@ -14,17 +14,64 @@ use crate::error::Result;
 const OLDEST_DRIVER: i32 = 11080;
 const PTX: &str = concat!(include_str!("kernel.ptx"), "\0");
 
-fn check(action: &str, result: CUresult) -> Result<()> {
-    match result {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(err!(Device, "cannot {action}: the GPU is out of memory")
-            .help("lower --memory, free the GPU, or use --device cpu")),
-        CUresult::CUDA_ERROR_NO_DEVICE => {
-            Err(err!(Device, "the CUDA driver finds no device").help("check CUDA_VISIBLE_DEVICES, or use --device cpu"))
+/// A call as cudarc declares it, and as it is made here. Drivers return statuses that cudarc's enum lacks.
+trait Declared {
+    type Raw: Copy;
+}
+
+macro_rules! declared {
+    ($(($($argument:ident)*))*) => {
+        $(impl<$($argument),*> Declared for unsafe fn($($argument),*) -> sys::CUresult {
+            type Raw = unsafe extern "C" fn($($argument),*) -> u32;
+        })*
+    };
+}
+
+declared!((A) (A B) (A B C) (A B C D) (A B C D E F G H I J K));
+
+/// # Safety
+/// The driver must be present, and `name` be the symbol that `F` declares.
+unsafe fn symbol<F: Declared>(_: F, name: &str) -> Option<F::Raw> {
+    // SAFETY: the types differ only in the status, which C returns as an int.
+    unsafe { sys::culib().get::<F::Raw>(name).ok().map(|symbol| *symbol) }
+}
+
+/// `driver!(cuInit(0))` gives that call's status.
+macro_rules! driver {
+    (@inferred $argument:expr) => { _ };
+    ($name:ident($($argument:expr),* $(,)?)) => {{
+        let declared: unsafe fn($(driver!(@inferred $argument)),*) -> sys::CUresult = sys::$name;
+        match symbol(declared, stringify!($name)) {
+            Some(function) => function($($argument),*),
+            None => sys::CUresult::CUDA_ERROR_NOT_FOUND as u32,
         }
-        other => {
-            Err(err!(Device, "cannot {action}: {other:?}").help("check the GPU with nvidia-smi, or use --device cpu"))
+    }};
+}
+
+fn check(action: &str, status: u32) -> Result<()> {
+    use sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_STUB_LIBRARY};
+    let (cause, help) = match status {
+        0 => return Ok(()),
+        _ if status == CUDA_ERROR_OUT_OF_MEMORY as u32 => {
+            ("the GPU is out of memory".into(), "lower --memory, free the GPU")
         }
+        _ if status == CUDA_ERROR_NO_DEVICE as u32 => ("it finds no device".into(), "check CUDA_VISIBLE_DEVICES"),
+        _ if status == CUDA_ERROR_STUB_LIBRARY as u32 => {
+            ("libcuda.so is the toolkit's stub".into(), "take its `stubs` folder out of LD_LIBRARY_PATH")
+        }
+        _ => (format!("{} ({status})", name_of(status)), "check the GPU with nvidia-smi"),
+    };
+    Err(err!(Device, "cannot {action}: {cause}").help(format!("{help}, or use --device cpu")))
+}
+
+fn name_of(status: u32) -> String {
+    let mut name = std::ptr::null();
+    // SAFETY: a status comes from a loaded driver, whose call takes any int and gives a static C string or null.
+    unsafe {
+        if let Ok(ask) = sys::culib().get::<unsafe extern "C" fn(u32, *mut *const c_char) -> u32>("cuGetErrorName") {
+            ask(status, &mut name);
+        }
+        if name.is_null() { "an unknown error".into() } else { CStr::from_ptr(name).to_string_lossy().into() }
     }
 }
 
@@ -44,7 +91,7 @@ impl Context {
                     .help("install one, or use --device cpu"));
             }
             let (mut version, mut count, mut device, mut context) = (0, 0, 0, null_mut());
-            check("ask the driver its version", sys::cuDriverGetVersion(&mut version))?;
+            check("ask the driver its version", driver!(cuDriverGetVersion(&mut version)))?;
             if version < OLDEST_DRIVER {
                 return Err(err!(
                     Device,
@@ -54,28 +101,28 @@ impl Context {
                 )
                 .help("install driver 520 or later, or use --device cpu"));
             }
-            check("start the CUDA driver", sys::cuInit(0))?;
-            check("count the GPUs", sys::cuDeviceGetCount(&mut count))?;
+            check("start the CUDA driver", driver!(cuInit(0)))?;
+            check("count the GPUs", driver!(cuDeviceGetCount(&mut count)))?;
             if i64::from(ordinal) >= i64::from(count) {
                 return Err(err!(Device, "there is no device cuda:{ordinal}: the driver finds {count}")
                     .help("devices count from 0; check CUDA_VISIBLE_DEVICES"));
             }
-            check("find the GPU", sys::cuDeviceGet(&mut device, ordinal as i32))?;
-            check("open the GPU", sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
+            check("find the GPU", driver!(cuDeviceGet(&mut device, ordinal as i32)))?;
+            check("open the GPU", driver!(cuDevicePrimaryCtxRetain(&mut context, device)))?;
             let _current = Self { context: context as usize, kernel: 0 }.enter()?;
             let (mut module, mut kernel, name): (_, _, &CStr) = (null_mut(), null_mut(), c"run_table");
             check(
                 "load the kernel, which needs a V100 or later",
-                sys::cuModuleLoadData(&mut module, PTX.as_ptr().cast()),
+                driver!(cuModuleLoadData(&mut module, PTX.as_ptr().cast())),
             )?;
-            check("find the kernel", sys::cuModuleGetFunction(&mut kernel, module, name.as_ptr()))?;
+            check("find the kernel", driver!(cuModuleGetFunction(&mut kernel, module, name.as_ptr())))?;
             Ok(Self { context: context as usize, kernel: kernel as usize })
         }
     }
 
     pub fn enter(self) -> Result<Current> {
         // SAFETY: the context was retained, and is never released.
-        check("select the GPU", unsafe { sys::cuCtxPushCurrent_v2(self.context as sys::CUcontext) })?;
+        check("select the GPU", unsafe { driver!(cuCtxPushCurrent_v2(self.context as sys::CUcontext)) })?;
         Ok(Current(std::marker::PhantomData))
     }
 }
@@ -86,7 +133,7 @@ pub struct Current(std::marker::PhantomData<*mut ()>);
 impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: this thread pushed a context when it made this value.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        unsafe { driver!(cuCtxPopCurrent_v2(&mut null_mut())) };
     }
 }
 
@@ -100,11 +147,15 @@ pub struct Mirror {
 impl Mirror {
     pub fn new(size: usize) -> Result<Self> {
         let (mut mirror, mut device) = (Self { host: null_mut(), device: 0, size }, 0);
+        // Allocating and freeing may each wait for the whole device.
+        if size == 0 {
+            return Ok(mirror);
+        }
         // SAFETY: both calls only write the pointers given. Without flags, pinned memory is cached and quick to read.
         unsafe {
-            check("allocate a buffer", sys::cuMemAlloc_v2(&mut device, size.max(1)))?;
+            check("allocate a buffer", driver!(cuMemAlloc_v2(&mut device, size)))?;
             mirror.device = device as usize;
-            check("pin host memory", sys::cuMemHostAlloc(&mut mirror.host, size.max(1), 0))?;
+            check("pin host memory", driver!(cuMemHostAlloc(&mut mirror.host, size, 0)))?;
         }
         Ok(mirror)
     }
@@ -115,6 +166,9 @@ impl Mirror {
 
     /// No transfer of it may be under way.
     pub fn host(&mut self) -> &mut [u8] {
+        if self.size == 0 {
+            return &mut [];
+        }
         // SAFETY: the driver allocated and mapped `size` bytes, which only this value hands out.
         unsafe { std::slice::from_raw_parts_mut(self.host.cast(), self.size) }
     }
@@ -125,10 +179,10 @@ impl Drop for Mirror {
         // SAFETY: `new` allocated whichever is not null, and the owner's stream has been waited for.
         unsafe {
             if self.device != 0 {
-                sys::cuMemFree_v2(self.device as sys::CUdeviceptr);
+                driver!(cuMemFree_v2(self.device as sys::CUdeviceptr));
             }
             if !self.host.is_null() {
-                sys::cuMemFreeHost(self.host);
+                driver!(cuMemFreeHost(self.host));
             }
         }
     }
@@ -144,7 +198,7 @@ impl Stream {
         let mut handle = null_mut();
         // SAFETY: it only writes `handle`.
         check("create a stream", unsafe {
-            sys::cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)
+            driver!(cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
         })?;
         Ok(Self { handle, is_ours: true })
     }
@@ -159,7 +213,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: both halves have `length` bytes, and outlive the stream's work.
-        let status = unsafe { sys::cuMemcpyHtoDAsync_v2(device, host.as_ptr().cast(), length, self.handle) };
+        let status = unsafe { driver!(cuMemcpyHtoDAsync_v2(device, host.as_ptr().cast(), length, self.handle)) };
         check("copy to the GPU", status)
     }
 
@@ -167,7 +221,7 @@ impl Stream {
         let (device, host) = ((mirror.device + start) as sys::CUdeviceptr, &mut mirror.host()[start..][..length]);
         // SAFETY: both halves have the range, and outlive the stream's work.
         check("copy from the GPU", unsafe {
-            sys::cuMemcpyDtoHAsync_v2(host.as_mut_ptr().cast(), device, length, self.handle)
+            driver!(cuMemcpyDtoHAsync_v2(host.as_mut_ptr().cast(), device, length, self.handle))
         })
     }
 
@@ -183,28 +237,16 @@ impl Stream {
     ) -> Result<()> {
         let mut parameters: [*mut c_void; 3] =
             [(&raw mut table).cast(), (&raw mut entries).cast(), (&raw mut flags).cast()];
-        let kernel = context.kernel as sys::CUfunction;
+        let (kernel, parameters) = (context.kernel as sys::CUfunction, parameters.as_mut_ptr());
         // SAFETY: the parameters match `run_table`, and the caller vouches for the table.
         check("launch the kernel", unsafe {
-            sys::cuLaunchKernel(
-                kernel,
-                blocks,
-                1,
-                1,
-                THREADS,
-                1,
-                1,
-                0,
-                self.handle,
-                parameters.as_mut_ptr(),
-                null_mut(),
-            )
+            driver!(cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, self.handle, parameters, null_mut()))
         })
     }
 
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is ours, or the caller's and in use by it.
-        check("finish the work on the GPU", unsafe { sys::cuStreamSynchronize(self.handle) })
+        check("finish the work on the GPU", unsafe { driver!(cuStreamSynchronize(self.handle)) })
     }
 }
 
@@ -214,7 +256,7 @@ impl Drop for Stream {
         drop(self.wait());
         if self.is_ours {
             // SAFETY: `new` created it.
-            unsafe { sys::cuStreamDestroy_v2(self.handle) };
+            unsafe { driver!(cuStreamDestroy_v2(self.handle)) };
         }
     }
 }
