@@ -11,6 +11,7 @@ use indexmap::IndexMap;
 
 use super::{Blob, File, changed, check_range};
 use crate::error::{Error, Result};
+use crate::text;
 use crate::threads::lock;
 
 static POOL: LazyLock<Mutex<IndexMap<u64, Arc<fs::File>>>> = LazyLock::new(Mutex::default);
@@ -152,6 +153,17 @@ impl Writer {
         }
         self.handle.close();
         rename(&self.handle.path, name)
+    }
+}
+
+pub fn check_space(folder: &Path, needed: u64) -> Result<()> {
+    // Some network and FUSE file systems report no size at all.
+    let known = rustix::fs::statvfs(folder).ok().filter(|disk| disk.f_blocks > 0);
+    match known.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)).filter(|free| *free < needed) {
+        Some(free) => Err(err!(Io, "there is not enough space in {}", folder.display())
+            .note(format!("{} is needed, and {} is free", text::size(needed), text::size(free)))
+            .help("free some space, or write to another place")),
+        None => Ok(()),
     }
 }
 

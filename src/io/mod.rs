@@ -50,7 +50,13 @@ impl dyn Blob + '_ {
 
     pub fn read_all(&self, limit: u64) -> Result<Vec<u8>> {
         if self.size() > limit {
-            bail!(Checkpoint, "{} is {}, and the limit is {}", self.name(), text::size(self.size()), text::size(limit));
+            return Err(err!(
+                Checkpoint,
+                "{} is larger than the limit of {} for such a file",
+                self.name(),
+                text::size(limit)
+            )
+            .help("check that it is the file that you mean"));
         }
         self.read_range(0, self.size())
     }

@@ -5,10 +5,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
-use object_store::{GetOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{
+    BackoffConfig, ClientConfigKey, GetOptions, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
+};
 use tokio::runtime::Runtime;
 
 use super::{Blob, File, Listed, changed, check_range};
@@ -17,7 +19,7 @@ use crate::threads::lock;
 
 /// Headers are read in many small steps, which one request can serve.
 const READ_AHEAD: u64 = 128 << 10;
-const RETRIES: usize = 8;
+const RETRIES: usize = 12;
 
 struct Bucket {
     name: String,
@@ -26,6 +28,36 @@ struct Bucket {
     runtime: Runtime,
     /// The latest small reads: object, offset and bytes.
     recent: Mutex<Vec<(String, u64, Vec<u8>)>>,
+}
+
+fn client(bucket: &str) -> Result<AmazonS3> {
+    // The client's own settings give up on a 503 within seconds, and on completing a large upload within 30.
+    let backoff = BackoffConfig { base: 3.0, ..BackoffConfig::default() };
+    let mut builder = AmazonS3Builder::new()
+        .with_retry(RetryConfig { backoff, max_retries: RETRIES, retry_timeout: Duration::from_secs(270) })
+        .with_config(Setting::Client(ClientConfigKey::Timeout), "15min")
+        .with_config(Setting::Client(ClientConfigKey::ReadTimeout), "2min");
+    for (name, value) in std::env::vars_os() {
+        let name = name.to_str().filter(|name| name.starts_with("AWS_"));
+        let setting = name.and_then(|name| name.to_lowercase().parse().ok());
+        if let (Some(setting), Some(value)) = (setting, value.to_str().map(str::trim).filter(|text| !text.is_empty())) {
+            builder = builder.with_config(setting, value);
+        }
+    }
+    if let Some(endpoint) =
+        [Setting::S3Endpoint, Setting::Endpoint].iter().find_map(|key| builder.get_config_value(key))
+    {
+        let url = url::Url::parse(&endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let url = url.filter(|_| endpoint.bytes().all(|byte| byte.is_ascii_graphic())).ok_or_else(|| {
+            err!(Usage, "the endpoint `{endpoint}` is not a URL").help("write AWS_ENDPOINT_URL like https://host:9000")
+        })?;
+        // Naming a plain HTTP endpoint is consent to use it, as it is for other S3 clients.
+        builder = builder.with_allow_http(url.scheme() == "http");
+    }
+    if bucket.is_empty() || !bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) {
+        return Err(err!(Usage, "that is not a bucket's name").help("write it like s3://bucket/path"));
+    }
+    builder.with_bucket_name(bucket).build().map_err(|error| err!(Usage, "{error}"))
 }
 
 #[derive(Clone)]
@@ -38,15 +70,7 @@ impl Key {
     /// From `bucket/path`.
     pub fn parse(text: &str) -> Result<Self> {
         let (name, path) = text.split_once('/').unwrap_or((text, ""));
-        let retry =
-            RetryConfig { max_retries: RETRIES, retry_timeout: Duration::from_secs(120), ..RetryConfig::default() };
-        let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
-        // Naming a plain HTTP endpoint is consent to use it, as it is for other S3 clients.
-        let endpoints = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
-        if let Some(endpoint) = endpoints.iter().find_map(|name| std::env::var(name).ok()) {
-            builder = builder.with_allow_http(endpoint.starts_with("http://")).with_endpoint(endpoint);
-        }
-        let store = builder.build().map_err(|error| err!(Usage, "cannot use s3://{name}: {error}"))?;
+        let store = client(name).map_err(|error| error.context(format!("cannot use s3://{name}")))?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(crate::threads::cores().min(4))
             .enable_all()
@@ -92,6 +116,12 @@ impl Key {
     pub fn exists(&self) -> Result<bool> {
         let head = async |store: &AmazonS3, path: &Path| match store.head(path).await {
             Err(object_store::Error::NotFound { .. }) => Ok(false),
+            // A policy for `folder/*` does not cover the folder's bare name.
+            Err(object_store::Error::PermissionDenied { .. })
+                if store.list(Some(path)).next().await.is_none_or(|first| first.is_ok()) =>
+            {
+                Ok(false)
+            }
             other => other.map(|_| true),
         };
         if self.path.is_empty() { Ok(false) } else { self.call("look for", head) }
@@ -114,6 +144,14 @@ impl Key {
 
     pub fn put(&self, bytes: Vec<u8>) -> Result<()> {
         self.call("write", async |store, path| store.put(path, bytes.into()).await.map(drop))
+    }
+
+    /// Writes it only if it is not there, and says whether it did.
+    pub fn create(&self, bytes: Vec<u8>) -> Result<bool> {
+        self.call("write", async |store, path| match store.put_opts(path, bytes.into(), PutMode::Create.into()).await {
+            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+            other => other.map(|_| true),
+        })
     }
 
     /// Removes this object, and all that have it as their folder.
@@ -157,8 +195,17 @@ pub struct Upload {
 
 impl Upload {
     pub fn put_part(&self, index: usize, bytes: Vec<u8>) -> Result<()> {
-        let id = self.id.clone().unwrap_or_default();
-        let part = self.key.call("write", async |store, path| store.put_part(path, &id, index, bytes.into()).await)?;
+        let (id, payload) = (self.id.clone().unwrap_or_default(), PutPayload::from(bytes));
+        let part = self.key.call("write", async |store, path| {
+            // S3 answers a body that stalled with a 400, which the client takes as final.
+            for _ in 0..RETRIES {
+                match store.put_part(path, &id, index, payload.clone()).await {
+                    Err(error) if error.to_string().contains("<Code>RequestTimeout</Code>") => {}
+                    outcome => return outcome,
+                }
+            }
+            store.put_part(path, &id, index, payload).await
+        })?;
         lock(&self.parts).insert(index, part);
         Ok(())
     }

@@ -1,10 +1,10 @@
 //! Waits for a save's parts, and turns them into a model in the same folder.
 
-use std::fs::File;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::SaveId;
+use super::claim::Claimant;
 use super::save::own_folder;
 use crate::compile::IDENTITY;
 use crate::convert::{Input, Options, Plan, Report, Route};
@@ -26,31 +26,30 @@ impl Plan {
             .unwrap_or_default();
         let own = own_folder(&location).filter(|own| own.starts_with(&prefix));
         let is_meant = |name: &str| own.as_ref().map_or(name.starts_with(&prefix), |own| own == name);
-        let (mut pause, mut save) = (Duration::from_millis(5), None::<Save>);
+        let (mut pause, mut save, mut claimant) = (Duration::from_millis(5), None::<Save>, Claimant::default());
         loop {
-            // Parts vanish under this when another process finishes them, so a failure is looked into once more.
             let outcome = look(&location, &mut save, &is_meant, own.is_some()).and_then(|()| match &save {
                 Some(save) if save.missing(self.mesh).is_empty() => {
-                    self.try_to_finish(path.as_ref(), save, options).map(Some)
+                    claimant.attempt(&save.folder, || self.finish_whole(path.as_ref(), save, options)).map(Some)
                 }
                 _ => Ok(None),
             });
-            let is_gone = |save: &Save| save.folder.list_if_present().is_ok_and(|entries| entries.is_empty());
-            let has_parts = || {
-                let folders = location.join(FOLDER).list_if_present();
-                folders.is_ok_and(|folders| folders.iter().any(|folder| is_meant(&folder.name)))
-            };
+            // Parts vanish when another process has finished them, and in S3 one by one.
+            let (parts, mark) = (location.join(FOLDER), finished(&location).filter(|name| is_meant(name)));
+            let is_gone = |folder: &Location| folder.list_if_present().is_ok_and(|entries| entries.is_empty());
+            let is_going =
+                |name: &str| save.as_ref().is_none_or(|save| save.folder.name() == name) && !is_gone(&parts.join(name));
+            let has_parts = || parts.list_if_present().is_ok_and(|all| all.iter().any(|folder| is_meant(&folder.name)));
             match outcome {
                 Ok(Some(Some(report))) => return Ok(Some(report)),
-                Err(error) if save.is_none() && has_parts() => return Err(error),
-                _ if save.as_ref().is_none_or(is_gone)
-                    && location.join(FINISHED).read_text(4096).is_ok_and(|name| is_meant(name.trim())) =>
-                {
-                    return Ok(None);
+                Err(_) if began.elapsed() < options.timeout && mark.as_deref().is_some_and(is_going) => {
+                    options.resources.progress.check()?
                 }
+                Err(error) if save.is_none() && has_parts() => return Err(error),
+                _ if mark.is_some() && save.as_ref().is_none_or(|save| is_gone(&save.folder)) => return Ok(None),
                 Err(error) => return Err(error),
                 Ok(None) if began.elapsed() >= options.timeout => {
-                    let nothing = Save { folder: location.join(FOLDER), receipts: Default::default() };
+                    let nothing = Save::empty(parts);
                     return Err(save.unwrap_or(nothing).incomplete(
                         ErrorKind::Timeout,
                         self.mesh,
@@ -64,17 +63,20 @@ impl Plan {
         }
     }
 
-    /// Nothing, if another process is at it.
-    fn try_to_finish(&self, path: &Path, save: &Save, options: &Options) -> Result<Option<Report>> {
-        let claim = save
-            .folder
-            .as_path()
-            .and_then(|folder| File::options().create(true).append(true).open(folder.join("finishing")).ok());
-        if claim.as_ref().is_some_and(|claim| matches!(claim.try_lock(), Err(std::fs::TryLockError::WouldBlock))) {
-            return Ok(None);
-        }
-        let digest = self.digest();
-        if save.receipts.values().any(|receipt| receipt.plan != digest) {
+    fn finish_whole(&self, path: &Path, save: &Save, options: &Options) -> Result<Report> {
+        let (location, name) = (Location::parse(path)?, save.folder.name());
+        let report = self.make_model(path, save, options)?;
+        location.join(FINISHED).write(name.as_bytes(), options.sync)?;
+        let saves = Save::all(&location).unwrap_or_default();
+        let Some(own) = saves.iter().position(|other| other.folder.name() == name) else { return Ok(report) };
+        let done_with = saves[..=own].iter().map(|save| &save.folder);
+        abandoned(&location, &save.folder).iter().chain(done_with).try_for_each(|folder| discard(&location, folder))?;
+        location.join(FOLDER).as_path().map(std::fs::remove_dir);
+        Ok(report)
+    }
+
+    fn make_model(&self, path: &Path, save: &Save, options: &Options) -> Result<Report> {
+        if save.any_receipt().is_some_and(|receipt| receipt.plan != self.digest()) {
             return Err(err!(Checkpoint, "{} has parts that were saved with another plan, and may be stale", save.folder)
                 .help("save again on every rank with this plan; `mapc convert` opens a save with the plan that it was made by"));
         }
@@ -82,22 +84,33 @@ impl Plan {
         let mut input = Input::open(save.folder.to_string().as_ref(), options, Inputs::default())?;
         input.saved_plan()?;
         input.checkpoint.companions.clear();
-        let report = input.deliver(
-            &Route::convert(&input.checkpoint, Some(self), IDENTITY, options)?,
-            options,
-            Some(Replace::Weights),
-        )?;
-
-        let location = Location::parse(path)?;
-        location.join(FINISHED).write(save.folder.name().as_bytes(), options.sync)?;
-        let older = Save::all(&location).unwrap_or_default().into_iter().filter(|other| other.begun() < save.begun());
-        older
-            .map(|other| other.folder)
-            .chain([save.folder.clone()])
-            .try_for_each(|folder| discard(&location, &folder))?;
-        location.join(FOLDER).as_path().map(std::fs::remove_dir);
-        Ok(Some(report))
+        let route = Route::convert(&input.checkpoint, Some(self), IDENTITY, options)?;
+        input.deliver(&route, options, Some(Replace::Weights))
     }
+}
+
+/// The name of the save that the model at `location` was made from.
+fn finished(location: &Location) -> Option<String> {
+    location.join(FINISHED).read_text(4096).ok().map(|name| name.trim().into())
+}
+
+/// Saves that were cut short before their first receipt. One that is under way has changed since `whole` had its first.
+fn abandoned(location: &Location, whole: &Location) -> Vec<Location> {
+    let changed = |place: &Location| place.as_path()?.metadata().ok()?.modified().ok();
+    let inside = |folder: &Location| {
+        folder.list().unwrap_or_default().iter().map(|entry| folder.join(&entry.name)).collect::<Vec<_>>()
+    };
+    let is_receipt = |file: &Location| file.name().ends_with(".json");
+    let Some(first) =
+        whole.as_path().and_then(|_| inside(whole).iter().filter(|file| is_receipt(file)).filter_map(changed).min())
+    else {
+        return vec![];
+    };
+    let is_old = |place: &Location| !is_receipt(place) && changed(place).is_some_and(|time| time < first);
+    inside(&location.join(FOLDER))
+        .into_iter()
+        .filter(|folder| is_old(folder) && inside(folder).iter().all(is_old))
+        .collect()
 }
 
 /// Brings `save` up to date. Unless this process knows which one it means, it is the latest.

@@ -1,5 +1,6 @@
 //! Plans on a trainer's own tensors: loading, saving, converting in memory, and resharding between processes.
 
+mod claim;
 mod finish;
 mod load;
 mod matching;

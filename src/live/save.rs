@@ -241,8 +241,9 @@ impl Plan {
                 text::list(&missing, 8)
             ));
             warnings.extend(
-                Some(warning)
-                    .filter(|warning| !missing.is_empty() && !save.receipts.is_empty() && !warnings.contains(warning)),
+                Some(warning).filter(|warning| {
+                    !missing.is_empty() && save.any_receipt().is_some() && !warnings.contains(warning)
+                }),
             );
         }
         history.last.insert(process, spelling(&parts.join(&name)));

@@ -96,22 +96,6 @@ impl<'a> Staging<'a> {
         (hasher.finalize() == receipt.crc32 && is_durable).then_some(receipt)
     }
 
-    fn check_space(&self, needed: u64) -> Result<()> {
-        // Some network and FUSE file systems report no size at all.
-        let known = rustix::fs::statvfs(&self.root).ok().filter(|disk| disk.f_blocks > 0);
-        match known.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {
-            Some(free) if free < needed => Err(err!(
-                Io,
-                "there is not enough space for {}: it needs {}, and {} is free",
-                self.output.display(),
-                text::size(needed),
-                text::size(free)
-            )
-            .help("free some space, or choose another place with -o")),
-            _ => Ok(()),
-        }
-    }
-
     fn sync(&self, folder: &Path) -> Result<()> {
         if self.job.sync { sync_folder(folder) } else { Ok(()) }
     }
@@ -178,7 +162,7 @@ impl Destination for Staging<'_> {
         receipts.iter().flatten().for_each(|receipt| job.inputs.absorb(&receipt.inputs));
         let unfinished: Vec<usize> =
             files.iter().zip(&receipts).filter(|(_, receipt)| receipt.is_none()).map(|(index, _)| *index).collect();
-        self.check_space(unfinished.iter().map(|&index| job.files[index].size()).sum())?;
+        local::check_space(&self.root, unfinished.iter().map(|&index| job.files[index].size()).sum())?;
 
         // Where one file is nearly everything, there is nothing to resume, and no checksum is worth computing.
         let sizes = job.files.iter().map(|file| file.size());

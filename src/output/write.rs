@@ -97,6 +97,7 @@ pub fn write_all(files: &[Pending], checks: Vec<Task>, resources: &Resources) ->
 /// One file on its own, which appears whole or not at all.
 pub fn write_file(location: &crate::io::Location, parts: &[Part], sync: bool, resources: &Resources) -> Result<()> {
     let write = |path: &Path| {
+        local::check_space(local::parent(path), format::size_of(parts))?;
         let temporary = path.with_extension("partial");
         let file = Pending::new(parts, [temporary.clone(), path.into()], sync, false, Box::new(|_| Ok(())));
         write_all(&[file], vec![], resources).inspect_err(|_| drop(local::remove(&temporary)))

@@ -2,7 +2,7 @@
 //!
 //! A rank writes its receipt last, so a save is whole exactly when every expected receipt is there.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -73,27 +73,43 @@ pub fn stem(rank: Rank, shard: u32) -> String {
 
 pub struct Save {
     pub folder: Location,
-    pub receipts: BTreeMap<String, Receipt>,
+    /// The parts that have a receipt.
+    stems: BTreeSet<String>,
+    /// One tells how many parts there must be. If every rank read them all, requests would grow with ranks squared.
+    receipts: BTreeMap<String, Receipt>,
 }
 
 impl Save {
-    /// The receipts in `folder` that are not among `self`'s yet.
-    pub fn refresh(&mut self) -> Result<()> {
-        let names = self
-            .folder
-            .list_if_present()?
-            .into_iter()
-            .filter_map(|entry| Some(entry.name.strip_suffix(".json")?.to_owned()));
-        let new: Vec<String> =
-            names.filter(|stem| stem.starts_with("tp") && !self.receipts.contains_key(stem)).collect();
-        let receipts = threads::map(&new, |stem| read_receipt(&self.folder.join(&format!("{stem}.json")), stem))?;
-        self.receipts.extend(new.into_iter().zip(receipts));
-        Ok(())
+    pub fn empty(folder: Location) -> Self {
+        Self { folder, stems: BTreeSet::new(), receipts: BTreeMap::new() }
     }
 
     pub fn read(folder: Location) -> Result<Self> {
-        let mut save = Self { folder, receipts: BTreeMap::new() };
+        let mut save = Self::empty(folder);
         save.refresh().map(|()| save)
+    }
+
+    /// Takes note of new parts.
+    pub fn refresh(&mut self) -> Result<()> {
+        let entries = self.folder.list_if_present()?;
+        let stems = entries.iter().filter_map(|entry| entry.name.strip_suffix(".json"));
+        self.stems.extend(stems.filter(|stem| stem.starts_with("tp")).map(String::from));
+        if let Some(stem) = self.stems.first().filter(|_| self.receipts.is_empty()) {
+            self.receipts.insert(stem.clone(), read_receipt(&self.folder, stem)?);
+        }
+        Ok(())
+    }
+
+    /// Nothing, if it has no part yet.
+    pub fn any_receipt(&self) -> Option<&Receipt> {
+        self.receipts.values().next()
+    }
+
+    fn all_receipts(&self) -> Result<Vec<Receipt>> {
+        let stems: Vec<&String> = self.stems.iter().collect();
+        threads::map(&stems, |stem| {
+            self.receipts.get(*stem).cloned().map_or_else(|| read_receipt(&self.folder, stem), Ok)
+        })
     }
 
     /// The saves at `path` that have any part, the one that was begun last at the end.
@@ -101,26 +117,26 @@ impl Save {
         let parts = path.join(FOLDER);
         let folders = parts.list_if_present()?.into_iter().filter(|entry| entry.is_folder);
         let mut saves = folders.map(|entry| Self::read(parts.join(&entry.name))).collect::<Result<Vec<_>>>()?;
-        saves.retain(|save| !save.receipts.is_empty());
-        saves.sort_by(|a, b| a.begun().total_cmp(&b.begun()));
-        Ok(saves)
-    }
-
-    pub fn begun(&self) -> f64 {
-        self.receipts.values().map(|receipt| receipt.written).fold(f64::INFINITY, f64::min)
+        saves.retain(|save| save.any_receipt().is_some());
+        if saves.len() < 2 {
+            return Ok(saves);
+        }
+        let mut dated =
+            saves.into_iter().map(|save| Ok((begun(&save.all_receipts()?), save))).collect::<Result<Vec<_>>>()?;
+        dated.sort_by(|a, b| a.0.total_cmp(&b.0));
+        Ok(dated.into_iter().map(|(_, save)| save).collect())
     }
 
     /// The ranks that have not saved. `mesh` is used until a receipt tells.
     pub fn missing(&self, mesh: Mesh) -> Vec<String> {
-        let (mesh, shards) =
-            self.receipts.values().next().map_or((mesh, 1), |receipt| (receipt.mesh, receipt.shard[1]));
+        let (mesh, shards) = self.any_receipt().map_or((mesh, 1), |receipt| (receipt.mesh, receipt.shard[1]));
         let all = mesh.processes().flat_map(|rank| (0..shards).map(move |shard| (rank, shard)));
         let describe = |(rank, shard): (Rank, u32)| match (Mesh { vp: 1, ..mesh } == Mesh::WHOLE, shards) {
             (true, _) => format!("rank {shard}"),
             (false, 1) => format!("rank ({})", Mesh { vp: 1, ..mesh }.describe(rank)),
             (false, _) => format!("rank ({}, shard {shard})", Mesh { vp: 1, ..mesh }.describe(rank)),
         };
-        all.filter(|(rank, shard)| !self.receipts.contains_key(&stem(*rank, *shard))).map(describe).collect()
+        all.filter(|(rank, shard)| !self.stems.contains(&stem(*rank, *shard))).map(describe).collect()
     }
 
     /// Says who is missing, and whether they left parts in `others`.
@@ -143,7 +159,8 @@ impl Save {
     }
 
     pub fn open(&self, request: Request) -> Result<Checkpoint> {
-        let receipts: Vec<(&String, &Receipt)> = self.receipts.iter().collect();
+        let all = self.all_receipts()?;
+        let receipts: Vec<(&String, &Receipt)> = self.stems.iter().zip(&all).collect();
         let first = receipts.first().ok_or_else(|| err!(Checkpoint, "{} has no parts", self.folder))?.1;
         let identity =
             |receipt: &Receipt| (receipt.save_id.clone(), receipt.plan.clone(), receipt.mesh, receipt.shard[1]);
@@ -179,7 +196,7 @@ impl Save {
             }
         }
         let last_start = receipts.iter().map(|(_, receipt)| receipt.started).fold(0.0, f64::max);
-        if first.save_id.starts_with(COUNTED) && self.begun() + 60.0 < last_start {
+        if first.save_id.starts_with(COUNTED) && begun(&all) + 60.0 < last_start {
             let message = "some parts were written well before another rank's process started, and may be from an earlier run; pass a save_id to rule that out";
             checkpoint.warnings.push(Diagnostic::warning(message));
         }
@@ -217,7 +234,12 @@ impl Save {
     }
 }
 
-fn read_receipt(location: &Location, expected_stem: &str) -> Result<Receipt> {
+fn begun(receipts: &[Receipt]) -> f64 {
+    receipts.iter().map(|receipt| receipt.written).fold(f64::INFINITY, f64::min)
+}
+
+fn read_receipt(folder: &Location, expected_stem: &str) -> Result<Receipt> {
+    let location = folder.join(&format!("{expected_stem}.json"));
     let damaged = |cause: &dyn std::fmt::Display| err!(Checkpoint, "{location} is damaged: {cause}").help("save again");
     let fields: serde_json::Value =
         serde_json::from_slice(&location.read(limits::CONFIG_BYTES)?).map_err(|error| damaged(&error))?;

@@ -135,12 +135,15 @@ try:
         state = {f"w{n}": numpy.full((2, 3), int(sys.argv[2]) + rank, "f4") for n in range(2)}
         plan.save(state, sys.argv[1], rank={"tp": rank}, save_id=sys.argv[2])
     plan.finish(sys.argv[1], timeout=0, max_shard_size=sys.argv[3], threads=1)
-except mapc.MapcError:
+except (mapc.MapcError, KeyboardInterrupt) as error:
+    print(error, file=sys.stderr)
     sys.exit(2)
 """
 
 
-@pytest.mark.parametrize("kind", ["io", "kill"])
+@pytest.mark.parametrize(
+    "kind", ["io", "kill", *(pytest.param(k, marks=pytest.mark.full) for k in ("full", "interrupt"))]
+)
 @pytest.mark.parametrize("shard_size", ["1GB", pytest.param("50B", marks=pytest.mark.full)])
 def test_a_fault_at_every_call_of_save_and_finish(tmp_path, out, fault, kind, shard_size):
     def step_in(folder):
@@ -172,6 +175,22 @@ def test_a_fault_at_every_call_of_save_and_finish(tmp_path, out, fault, kind, sh
             ["new"] if done.returncode == 0 else ["old", "new"]
         ), at
     assert at > 25 and step_in(out) == "new"
+
+
+def test_a_save_checks_space_first(out, fault):
+    environment = fault(free_blocks=0, at=1, call="write", errno=errno.EIO)
+    done = run(sys.executable, "-B", "-c", TRAINER, out, 10, "1GB", env=environment, status=2)
+    assert "not enough space" in done.stderr and not fault.struck()
+
+
+def test_finish_clears_a_killed_save_and_spares_one_under_way(out, fault):
+    killed = fault(at=1, call="write", signal=signal.SIGKILL)
+    run(sys.executable, "-B", "-c", TRAINER, out, 10, "1GB", env=killed, status=-signal.SIGKILL)
+    assert list(out.glob("mapc-parts/*/*.partial"))
+    (later := out / "mapc-parts/30--0").mkdir()
+    os.utime(later, (time.time() + 600,) * 2)
+    run(sys.executable, "-c", TRAINER, out, 20, "1GB")
+    assert list(out.glob("mapc-parts/*")) == [later]
 
 
 def test_an_earlier_runs_finish_does_not_stand_for_this_ones(out):

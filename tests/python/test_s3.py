@@ -5,6 +5,7 @@ import itertools
 import logging
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
@@ -41,6 +42,10 @@ class Proxy(BaseHTTPRequestHandler):
         trouble = self.server.trouble(self.command, self.path)
         if isinstance(trouble, int):
             return self.send_error(trouble)
+        if trouble == "stall":
+            self.send_response(400)
+            self.end_headers()
+            return self.wfile.write(b"<Error><Code>RequestTimeout</Code></Error>")
         upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
         # Pages of two, so that every listing has several.
         upstream.request(self.command, self.path + "&max-keys=2" * ("list-type" in self.path), body, dict(self.headers))
@@ -126,7 +131,8 @@ def test_large_files_go_in_parts_through_503s_and_dropped_connections(bucket, la
     counter = itertools.count()
 
     def trouble(method, path):
-        return {0: 503, 2: "drop" if method == "GET" and "?" not in path else None}.get(next(counter) % 4)
+        cut = "drop" if method == "GET" and "?" not in path else "stall" if "partNumber" in path else None
+        return {0: 503, 2: cut}.get(next(counter) % 4)
 
     (plan := large.parent / "turn.map").write_text("a -> b: transpose\n")
     cli("apply", plan, large, "--format", format, "-o", out)
@@ -190,3 +196,40 @@ def test_a_trainer_loads_from_s3_and_saves_to_it(bucket, out):
     for name, data in bucket.contents("step-1").items():
         (out / name).write_bytes(data)
     assert_same(weights(out), answer("collie-llama-tp2"))
+
+
+def saved_in(bucket):
+    plan = mapc.compile("a -> b: concat(dim=0) over tp", tp=4)
+    for rank in range(4):
+        plan.save({f"w{n}": torch.full((2, 3), rank) for n in range(3)}, bucket.url("step"), rank={"tp": rank})
+    bucket.proxy.requests.clear()
+    return plan
+
+
+def test_when_all_ranks_finish_only_one_converts(bucket):
+    plan = saved_in(bucket)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: plan.finish(bucket.url("step"), timeout=30, max_shard_size="200B"), range(4)))
+    assert len([path for _, path, _ in bucket.proxy.requests if "index.json?uploads" in path]) == 1
+    shards = [f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)]
+    assert sorted(bucket.contents("step")) == [".mapc-finished", *shards, "model.safetensors.index.json"]
+
+
+def test_a_dead_finishers_claim_expires(bucket):
+    plan = saved_in(bucket)
+    folder = next(iter(bucket.contents("step"))).rpartition("/")[0]
+    bucket.client.put_object(Bucket=bucket.name, Key=f"step/{folder}/finishing-0", Body=b"1")
+    plan.finish(bucket.url("step"), timeout=1)
+    assert sorted(bucket.contents("step")) == [".mapc-finished", "model.safetensors"]
+
+
+def test_a_policy_for_the_folders_contents_is_enough(bucket, out):
+    url = bucket.upload(source("hf-tied"), "in")
+    bucket.proxy.trouble = lambda method, path: 403 if path.endswith("/in") else None
+    cli("convert", url, "--to", "hf", "-o", out)
+    assert_same(out, answer("hf-tied"))
+
+
+def test_an_endpoint_needs_its_scheme(bucket):
+    endpoint = {"AWS_ENDPOINT_URL_S3": "", "AWS_ENDPOINT_URL": f"127.0.0.1:{bucket.proxy.server_port}"}
+    assert "is not a URL" in cli("inspect", bucket.url("in"), env=endpoint, status=2).stderr
