@@ -168,6 +168,16 @@ class Bench:
             command = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *self.convert(source, "--dry-run", *options)]
             self.row(title, sorted(once(command) for _ in range(3))[1])
 
+    def limits(self) -> None:
+        print("| Refusing input past a limit on | Seconds | Peak RSS, MiB |\n|---|--:|--:|")
+        commands = json.loads(subprocess.check_output([PYTHON, HERE / "past_limits.py", self.folder / "limits"]))
+        capped = ["sh", "-c", 'ulimit -d 524288 && exec "$@"', "sh", self.mapc]
+        results = sorted(((once([*capped, *words], [2]), title) for title, words in commands.items()), reverse=True)
+        for result, title in results[:4]:
+            self.row(title, result)
+        others = [result for result, _ in results[4:]]
+        self.row(f"each of {len(others)} more, at most", Measurement(*map(max, zip(*others, strict=True))))
+
     def tools(self) -> None:
         print("| Tool, on 2.2 GB | Seconds | Peak RSS, MiB |\n|---|--:|--:|")
         collie, merged, naive = self.collie(), self.merged(), self.folder / "naive.map"
@@ -191,7 +201,7 @@ class Bench:
 
 
 def main() -> None:
-    groups = ["merge", "others", "planning", "tools", "trainer", "large"]
+    groups = ["merge", "others", "planning", "limits", "tools", "trainer", "large"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")
     parser.add_argument("--mapc", type=Path, default=HERE.parent / "target/release/mapc")

@@ -7,6 +7,9 @@ use std::sync::Arc;
 use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, NamedSource, Severity};
 use serde::{Deserialize, Serialize};
 
+/// Of a message or an excerpt, in bytes. Names and maps may be far longer.
+const LONGEST_LINE: usize = 2000;
+
 /// The result of any mapc call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -51,6 +54,13 @@ impl Span {
         &self.file.text[self.start..self.end]
     }
 
+    /// Whether its lines are short enough to show.
+    fn is_quotable(&self) -> bool {
+        let (before, after) = (&self.file.text[..self.start], &self.file.text[self.end..]);
+        let margins = before.rsplit('\n').take(1).chain(after.split('\n').take(1));
+        margins.map(str::len).sum::<usize>() + self.text().len() <= LONGEST_LINE
+    }
+
     pub fn location(&self) -> String {
         format!("{}:{}", self.file.name, 1 + self.file.text[..self.start].matches('\n').count())
     }
@@ -92,11 +102,20 @@ impl Diagnostic {
     /// The text for a terminal, with an excerpt of the map where there is one.
     pub fn render(&self, colour: bool) -> String {
         let file = self.labels.first().map(|(span, _)| &span.file);
-        let (near, far): (Vec<_>, Vec<_>) =
-            self.labels.iter().partition(|(span, _)| file.is_some_and(|file| Arc::ptr_eq(file, &span.file)));
+        let (near, far): (Vec<_>, Vec<_>) = self
+            .labels
+            .iter()
+            .partition(|(span, _)| span.is_quotable() && file.is_some_and(|file| Arc::ptr_eq(file, &span.file)));
+        let printable = |text: &str| match text.floor_char_boundary(LONGEST_LINE) {
+            end if end < text.len() => printable(&text[..end]) + "...",
+            _ => printable(text),
+        };
         let mut lines = vec![printable(&self.message)];
         lines.extend(self.notes.iter().map(|note| printable(note)));
-        lines.extend(far.iter().map(|(span, label)| printable(&format!("{}: {label}", span.location()))));
+        lines.extend(
+            far.iter()
+                .map(|(span, label)| printable(format!("{}: {label}", span.location()).trim_end_matches([':', ' ']))),
+        );
 
         let labels = near.iter().map(|(span, label)| {
             LabeledSpan::new(Some(printable(label)).filter(|text| !text.is_empty()), span.start, span.end - span.start)

@@ -7,6 +7,7 @@ pub const CONFIG_BYTES: u64 = 64 << 20;
 pub const PLAN_BYTES: u64 = 1 << 30;
 pub const PICKLE_BYTES: u64 = 1 << 30;
 pub const PICKLE_OBJECTS: usize = 40_000_000;
+pub const PICKLE_STACK: usize = 4_000_000;
 pub const SAFETENSORS_HEADER_BYTES: u64 = 100_000_000;
 pub const NAME_BYTES: usize = 4096;
 /// Brackets, indentation, imports, definitions that use others, and containers in a pickle.

@@ -5,6 +5,8 @@ use crate::error::Result;
 use crate::plan::{Circuit, Gate, Op, Wire};
 use crate::{limits, text};
 
+pub const TOO_LARGE: &str = "the plan has more than";
+
 pub struct Builder<'c> {
     pub circuit: &'c mut Circuit,
     pub rule: usize,
@@ -24,7 +26,7 @@ impl Builder<'_> {
         for shape in shapes {
             limits::elements(&shape)?;
             if self.circuit.shapes.len() >= limits::WIRES {
-                bail!(Map, "the plan has more than {} tensors", limits::WIRES);
+                bail!(Map, "{TOO_LARGE} {} tensors", limits::WIRES);
             }
             to.push(self.circuit.wire(shape));
         }

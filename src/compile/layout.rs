@@ -34,7 +34,7 @@ impl<'a> Declared<'a> {
 pub type Layout<'a> = IndexMap<String, Declared<'a>>;
 
 pub fn expand<'a>(program: &Program<'a>, scope: &Scope<'a>) -> Result<Layout<'a>> {
-    let mut expander = Expander { scope, tensors: Layout::new(), visits: 0, conditions: 0 };
+    let mut expander = Expander { scope, tensors: Layout::new(), visits: 0, conditions: 0, elements: 0 };
     program.layouts.iter().try_for_each(|layout| expander.body(&layout.ast.body, "", &[], 0))?;
     let mut tensors = expander.tensors;
     for index in 0..tensors.len() {
@@ -55,6 +55,11 @@ struct Expander<'s, 'a> {
     tensors: Layout<'a>,
     visits: usize,
     conditions: usize,
+    elements: u128,
+}
+
+fn too_many() -> Error {
+    err!(Map, "the layout has more than {} tensors", limits::TENSORS).help("check the config's counts")
 }
 
 type Bound = Vec<(String, serde_json::Value)>;
@@ -86,8 +91,14 @@ impl<'a> Expander<'_, 'a> {
                     )?;
                 }
                 Kind::Block { left, body, .. } => {
-                    for (name, locals) in self.names(left, prefix, locals)? {
-                        self.body(body, &format!("{name}."), &locals, depth + 1)?;
+                    let (names, before) = (self.names(left, prefix, locals)?, self.tensors.len());
+                    for (done, (name, locals)) in (1..).zip(&names) {
+                        self.body(body, &format!("{name}."), locals, depth + 1)?;
+                        // Once many of its repeats are written out, they tell what all would come to.
+                        let made = self.tensors.len() - before;
+                        if made > limits::TENSORS / 8 && made * names.len() / done > limits::TENSORS {
+                            return Err(too_many().at(&left.span, ""));
+                        }
                     }
                 }
                 Kind::Tensor { pattern, .. } | Kind::Tie { pattern, .. } if scope.facts.linting => {
@@ -124,15 +135,21 @@ impl<'a> Expander<'_, 'a> {
             || self.tensors.len().max(more as usize) > limits::TENSORS
             || depth > 2 * limits::NESTING
         {
-            return Err(
-                err!(Map, "the layout has more than {} tensors", limits::TENSORS).help("check the config's counts")
-            );
+            return Err(too_many());
         }
         Ok(())
     }
 
     fn add(&mut self, name: String, declared: Declared<'a>) -> Result<()> {
         let span = &declared.statement.span;
+        self.elements += u128::from(declared.shape.iter().product::<u64>());
+        // Listing all that such a checkpoint lacks would take minutes.
+        if (self.tensors.len() + 1).is_multiple_of(1 << 13)
+            && self.scope.facts.listing.is_some_and(|listing| self.elements > 64 * listing.elements())
+        {
+            return Err(err!(Map, "the config describes a model that is far larger than the checkpoint")
+                .help("check the config's counts, and that the files of all ranks are there"));
+        }
         match self.tensors.insert(name.clone(), declared) {
             Some(first) => {
                 Err(err!(Map, "the layout has {name} twice").at(&first.statement.span, "here").at(span, "and here"))

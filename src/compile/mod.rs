@@ -62,6 +62,11 @@ impl Listing {
         listing
     }
 
+    fn elements(&self) -> u128 {
+        let shapes = self.tensors.values().flat_map(BTreeMap::values);
+        shapes.map(|shape| u128::from(shape.iter().product::<u64>())).sum()
+    }
+
     pub fn shape(&self, slot: &Slot) -> Option<&[u64]> {
         self.tensors.get(&slot.name)?.get(&slot.rank).map(Vec::as_slice)
     }
@@ -167,10 +172,20 @@ pub fn write(program: &Program, facts: Facts, mesh: MeshOfStore) -> Result<Compi
     let flat = flatten(program, facts, &[])?;
     let layout = layout::expand(program, &flat.scope)?;
     let mesh = mesh(flat.store.map(|store| store.text.as_str()));
+    check_size(layout.len(), mesh)?;
     let mut compiled =
         Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&Leftovers::default(), false);
     (compiled.config, compiled.args) = records::written(&flat)?;
     Ok(compiled.describe(flat))
+}
+
+/// Refuses at once what would pass the limit only after seconds of building.
+fn check_size(tensors: usize, mesh: Mesh) -> Result<()> {
+    if tensors * mesh.tp as usize > limits::WIRES {
+        return Err(err!(Map, "{tensors} tensors at {mesh} make a plan of more than {} tensors", limits::WIRES)
+            .help("lower --tp"));
+    }
+    Ok(())
 }
 
 /// Whether [`write`] would succeed, found out with little work if it would not.
@@ -217,6 +232,7 @@ pub fn unchecked(
     mesh: Mesh,
     leftovers: &Leftovers,
 ) -> Result<Compiled> {
+    check_size(listing.tensors.len(), mesh)?;
     let bind = |flat: &Flat, hasty| {
         let mut compiled = Binder::from_checkpoint(flat, from, listing, mesh).run(leftovers, hasty);
         (compiled.config, compiled.args) = records::written(flat)?;

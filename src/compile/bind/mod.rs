@@ -8,7 +8,7 @@ use super::bundle::{Bundle, degree};
 use super::claims::{Item, claim, one_sided};
 use super::faults::Faults;
 use super::flatten::{Flat, Purpose, Rule};
-use super::gates::Builder;
+use super::gates::{Builder, TOO_LARGE};
 use super::layout::Layout;
 use super::operation::{Along, Joint, Located, Operation, Parts, resolve};
 use super::placement::{Domains, Partition, Partitions};
@@ -119,6 +119,9 @@ impl<'b, 'a> Binder<'b, 'a> {
                 Purpose::EmptyLayer | Purpose::Broken => Ok(()),
             };
             if let Err(error) = outcome {
+                if error.message().contains(TOO_LARGE) {
+                    return Compiled { faults: vec![error], ..compiled };
+                }
                 self.faulty.extend(items.iter().map(|item| item.name.to_owned()));
                 self.unbuilt.insert(items[0].name.into());
                 self.faults.add(rule.span, "operation", items[0].name, || error);

@@ -1,5 +1,6 @@
 //! Pickles as inert data. A call is recorded and never made, so any class may appear.
 
+mod instruction;
 mod read;
 mod write;
 

@@ -1,5 +1,6 @@
 //! The pickle machine, for protocols 1 to 5.
 
+use super::instruction::{self, unsigned};
 use super::{Id, Node, Object, Pickle};
 use crate::limits;
 
@@ -29,25 +30,23 @@ fn malformed(cause: &str) -> Stop {
 impl Pickle {
     /// Reads one pickle, and leaves `bytes` at what follows it.
     pub fn parse(bytes: &mut &[u8]) -> Outcome<Self> {
-        let mut machine =
-            Machine { bytes, nodes: vec![Node::None], stack: vec![], marks: vec![], memo: vec![], memoised: 0 };
+        instruction::check_count(bytes)?;
+        let mut machine = Machine { nodes: vec![Node::None], ..Machine::default() };
         loop {
-            match machine.array::<1>()? {
-                [b'.'] => break,
-                [opcode] => machine.step(opcode)?,
+            match instruction::next(bytes)? {
+                (b'.', _) => return Ok(Self { root: machine.pop()?, nodes: machine.nodes }),
+                (opcode, operand) if instruction::is_update(opcode) => machine.update(opcode, operand)?,
+                (opcode, operand) => machine.make(opcode, operand)?,
             }
-            if machine.nodes.len().max(machine.stack.len()).max(machine.marks.len()) > limits::PICKLE_OBJECTS {
-                return Err(Stop::Malformed(format!("has more than {} objects", limits::PICKLE_OBJECTS)));
+            if machine.stack.len() + machine.marks.len() > limits::PICKLE_STACK {
+                return Err(Stop::Malformed(format!("has more than {} objects on its stack", limits::PICKLE_STACK)));
             }
         }
-        let root = machine.pop()?;
-        *bytes = machine.bytes;
-        Ok(Self { nodes: machine.nodes, root })
     }
 }
 
-struct Machine<'a> {
-    bytes: &'a [u8],
+#[derive(Default)]
+struct Machine {
     nodes: Vec<Node>,
     stack: Vec<Id>,
     marks: Vec<usize>,
@@ -55,30 +54,7 @@ struct Machine<'a> {
     memoised: usize,
 }
 
-impl<'a> Machine<'a> {
-    fn take(&mut self, length: usize) -> Outcome<&'a [u8]> {
-        self.bytes.split_off(..length).ok_or(Stop::Truncated)
-    }
-
-    fn array<const N: usize>(&mut self) -> Outcome<[u8; N]> {
-        self.take(N)?.first_chunk().copied().ok_or(Stop::Truncated)
-    }
-
-    fn unsigned(&mut self, width: usize) -> Outcome<usize> {
-        Ok(self.take(width)?.iter().rev().fold(0, |n, byte| n << 8 | usize::from(*byte)))
-    }
-
-    /// Bytes that follow their length.
-    fn counted(&mut self, width: usize) -> Outcome<&'a [u8]> {
-        let length = self.unsigned(width)?;
-        self.take(length)
-    }
-
-    fn line(&mut self) -> Outcome<String> {
-        let length = self.bytes.iter().position(|byte| *byte == b'\n').ok_or(Stop::Truncated)?;
-        Ok(String::from_utf8_lossy(&self.take(length + 1)?[..length]).into())
-    }
-
+impl Machine {
     fn push(&mut self, node: Node) {
         self.stack.push(if let Node::None = node { 0 } else { self.nodes.len() as Id });
         self.nodes.extend(Some(node).filter(|node| !matches!(node, Node::None)));
@@ -104,33 +80,26 @@ impl<'a> Machine<'a> {
         Ok(self.stack.split_off(mark))
     }
 
-    fn step(&mut self, opcode: u8) -> Outcome<()> {
-        let text = |bytes: &[u8]| Node::Text(String::from_utf8_lossy(bytes).into());
+    fn make(&mut self, opcode: u8, operand: &[u8]) -> Outcome<()> {
+        let text = || String::from_utf8_lossy(operand);
         let node = match opcode {
             b'N' => Node::None,
             0x88 | 0x89 => Node::Bool(opcode == 0x88),
-            b'K' => Node::Int(self.unsigned(1)? as i64),
-            b'M' => Node::Int(self.unsigned(2)? as i64),
-            b'J' => integer(self.take(4)?),
-            0x8a => integer(self.counted(1)?),
-            0x8b => integer(self.counted(4)?),
-            b'I' | b'L' => match self.line()?.trim_end_matches('L') {
+            b'K' | b'M' => Node::Int(unsigned(operand) as i64),
+            b'J' | 0x8a | 0x8b => integer(operand),
+            b'I' | b'L' => match text().trim_end_matches(['L', '\n']) {
                 flag @ ("00" | "01") => Node::Bool(flag == "01"),
                 digits => digits.parse().map_or(Node::Opaque, Node::Int),
             },
-            b'G' => Node::Float(f64::from_be_bytes(self.array()?)),
-            0x8c | b'U' => text(self.counted(1)?),
-            b'X' | b'T' => text(self.counted(4)?),
-            0x8d => text(self.counted(8)?),
-            b'C' => self.counted(1).map(|_| Node::Opaque)?,
-            b'B' => self.counted(4).map(|_| Node::Opaque)?,
-            0x8e | 0x96 => self.counted(8).map(|_| Node::Opaque)?,
+            b'G' => operand.try_into().map_or(Node::Opaque, |bytes| Node::Float(f64::from_be_bytes(bytes))),
+            b'U' | b'X' | b'T' | 0x8c | 0x8d => Node::Text(text().into()),
+            b'C' | b'B' | 0x8e | 0x96 => Node::Opaque,
             b')' | b']' | 0x8f => Node::Sequence(vec![]),
             0x85..=0x87 => Node::Sequence(self.pop_several(usize::from(opcode - 0x84))?),
             b't' | b'l' | 0x91 => Node::Sequence(self.pop_marked()?),
             b'}' => Node::Dict(vec![]),
             b'd' => Node::Dict(self.pop_marked()?),
-            b'c' => Node::Global(format!("{}.{}", self.line()?, self.line()?).into()),
+            b'c' => Node::Global(text().trim_end().replace('\n', ".").into()),
             0x93 => match self.pop_several(2)?.iter().map(|&id| &self.nodes[id as usize]).collect::<Vec<_>>()[..] {
                 [Node::Text(module), Node::Text(name)] if module.len() + name.len() < 512 => {
                     Node::Global(format!("{module}.{name}").into())
@@ -142,7 +111,7 @@ impl<'a> Machine<'a> {
                 self.call(parts[0], parts[1])
             }
             b'Q' => Node::Persistent(self.pop()?),
-            _ => return self.update(opcode),
+            _ => return Err(Stop::Malformed(format!("has the unknown opcode {opcode:#04x}"))),
         };
         self.push(node);
         Ok(())
@@ -165,18 +134,14 @@ impl<'a> Machine<'a> {
         Node::Object(Box::new(object))
     }
 
-    /// The opcodes that make no new object.
-    fn update(&mut self, opcode: u8) -> Outcome<()> {
+    fn update(&mut self, opcode: u8, operand: &[u8]) -> Outcome<()> {
         match opcode {
-            0x80 => drop(self.take(1)?),
-            0x95 => drop(self.take(8)?),
             b'(' => self.marks.push(self.stack.len()),
             b'0' => drop(self.pop()?),
             b'1' => drop(self.pop_marked()?),
             b'2' => self.stack.push(self.top()?),
             b'q' | b'r' | 0x94 => {
-                let index =
-                    if opcode == 0x94 { self.memoised } else { self.unsigned(if opcode == b'q' { 1 } else { 4 })? };
+                let index = if opcode == 0x94 { self.memoised } else { unsigned(operand) };
                 if index > 2 * self.nodes.len() + 256 {
                     return Err(malformed("numbers its objects out of order"));
                 }
@@ -185,7 +150,7 @@ impl<'a> Machine<'a> {
                 self.memoised += usize::from(self.memo[index].replace(top).is_none());
             }
             b'h' | b'j' => {
-                let index = self.unsigned(if opcode == b'h' { 1 } else { 4 })?;
+                let index = unsigned(operand);
                 self.stack.push(
                     self.memo
                         .get(index)
@@ -210,7 +175,8 @@ impl<'a> Machine<'a> {
                     _ => return Err(malformed("adds to something that is no container")),
                 }
             }
-            _ => return Err(Stop::Malformed(format!("has the unknown opcode {opcode:#04x}"))),
+            // The protocol, and frames.
+            _ => {}
         }
         Ok(())
     }
