@@ -10,7 +10,9 @@ source, out, tp, pp = *sys.argv[1:3], *map(int, sys.argv[3:])
 config = collie.CollieConfig.from_pretrained(source)
 config.tp_size, config.pp_size, config.use_flash, config.checkpointing = tp, pp, False, False
 config.train_micro_batch_size, config.train_epochs = 2, 1
-config.ds_config = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 1}, "zero_allow_untested_optimizer": True}
+# In bfloat16, DeepSpeed's pipeline does not run under ZeRO.
+zero = {"zero_optimization": {"stage": 1 if pp == 1 else 0}, "zero_allow_untested_optimizer": True}
+config.ds_config = {"bf16": {"enabled": True}} | zero
 model = collie.LlamaForCausalLM.from_config(config)
 
 plan = mapc.compile("collie.llama", source, tp=tp, pp=pp)
