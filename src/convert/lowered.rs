@@ -127,7 +127,11 @@ impl Lowered {
     fn moments(&mut self, route: &Route, optimizer: Optimizer) -> Result<Optimizer> {
         let weights = &route.checkpoint.weights;
         let declared = route.parameters.iter().map(|parameter| parameter.name.as_str());
-        let order: Vec<&str> = if route.parameters.is_empty() { weights.names().collect() } else { declared.collect() };
+        let order: Vec<&str> = if route.parameters.is_empty() && route.checkpoint.keeps_order {
+            weights.names().collect()
+        } else {
+            declared.collect()
+        };
         let source = optimizer.resolve(weights, &order)?;
         let mut carried = Optimizer { moments: Tensors::default(), ..source.clone() };
         let mut by_weight = HashMap::<Slot, Vec<(Slot, Stored)>>::new();

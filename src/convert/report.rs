@@ -9,6 +9,7 @@ use crate::compile::{Settings, value};
 use crate::error::{Diagnostic, printable};
 use crate::io::Location;
 use crate::mesh::Mesh;
+use crate::store::Optimizer;
 use crate::text;
 
 /// What a conversion did, or would do. It prints as the command's closing summary.
@@ -74,7 +75,12 @@ impl Report {
             moments: lowered.optimizer.as_ref().map_or(0, |optimizer| optimizer.moments.tensors.len()),
             dropped: dropped.into_iter().cloned().collect(),
             dry_run: options.dry_run,
-            warnings: route.warnings.clone(),
+            warnings: route
+                .warnings
+                .iter()
+                .cloned()
+                .chain(lowered.optimizer.as_ref().and_then(Optimizer::warning))
+                .collect(),
             ..Self::default()
         }
     }

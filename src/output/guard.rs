@@ -6,7 +6,7 @@ use super::{Job, PARTIAL, Replace};
 use crate::error::Result;
 use crate::format::Part;
 use crate::io::{Inputs, Listed, Location, local};
-use crate::store::{HUGGING_FACE, OutputFile, POINTERS, is_part_of_checkpoint, is_step, save};
+use crate::store::{HUGGING_FACE, OutputFile, POINTERS, is_hugging_face_weights, is_part_of_checkpoint, is_step, save};
 use crate::text;
 
 pub fn check(destination: &Location, input: &Location, inputs: &Inputs, replace: Replace) -> Result<()> {
@@ -100,12 +100,6 @@ pub fn unpublish(destination: &Location, job: Job) -> Result<()> {
         names.insert(&last.name);
     }
     names.into_iter().try_for_each(|name| destination.join(name).remove())
-}
-
-/// Whether it is a file of weights, or their index, under the name that transformers gives it.
-fn is_hugging_face_weights(name: &str) -> bool {
-    let shards = ["model-#-of-#.safetensors", "pytorch_model-#-of-#.bin"];
-    HUGGING_FACE.contains(&name) || shards.iter().any(|pattern| text::numbers_in::<2>(name, pattern).is_some())
 }
 
 /// What `entries` of `folder` have beyond one checkpoint such as mapc writes.

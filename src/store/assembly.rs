@@ -151,6 +151,7 @@ impl Tensors {
         };
         let fault = err!(Checkpoint, "is empty: it has the shape [0], and its values are not in the file")
             .note("it was saved from under ZeRO-3, where parameters are placeholders until they are gathered")
+            .note("if it is meant to be empty, --keep or --drop it")
             .help(help);
         self.faults.extend(slots.into_iter().map(|slot| (slot, fault.clone())));
     }

@@ -10,7 +10,14 @@ use crate::text;
 /// In the order in which transformers prefers them.
 pub const HUGGING_FACE: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+/// In a config, it names the file that transformers loads before any of those.
+pub const WEIGHTS_FIELD: &str = "transformers_weights";
 pub const POINTERS: [&str; 3] = ["latest", "latest_checkpointed_iteration.txt", "latest_universal"];
+
+/// Whether it is a file of weights, or their index, under the name that transformers gives it.
+pub fn is_hugging_face_weights(name: &str) -> bool {
+    HUGGING_FACE.contains(&folder::shard_of(name).map_or(name.into(), |(whole, _)| whole).as_str())
+}
 
 /// The checkpoint, and the folder that its files are in.
 pub fn open(location: &Location, request: Request) -> Result<(Checkpoint, Location)> {
@@ -59,7 +66,9 @@ fn open_file(location: &Location, request: Request) -> Result<(Checkpoint, Locat
                 && name.contains(|c: char| c.is_ascii_digit())
         })
     };
-    let shards = fellow_shards(&name, &names);
+    let set = folder::shard_of(&name);
+    let shards: Vec<&str> =
+        names.iter().copied().filter(|other| set.is_some() && folder::shard_of(other) == set).collect();
     let checkpoint =
         match (names.iter().find(indexes), Series::find(&names).iter().find(|series| series.contains(&name))) {
             _ if name.ends_with(".index.json") => folder::open_index(&folder, &name, request)?,
@@ -69,15 +78,6 @@ fn open_file(location: &Location, request: Request) -> Result<(Checkpoint, Locat
             (None, None) => folder::open_files(std::slice::from_ref(location), request)?,
         };
     Ok((checkpoint, folder))
-}
-
-/// For a name such as `model-00001-of-00003.bin`, those in `names` that differ only in the first number.
-fn fellow_shards<'a>(name: &str, names: &[&'a str]) -> Vec<&'a str> {
-    fn pattern(name: &str) -> Option<(&str, &str)> {
-        let (start, end) = name.split_once("-of-0")?;
-        Some((start.trim_end_matches(|c: char| c.is_ascii_digit()), end))
-    }
-    names.iter().copied().filter(|other| pattern(name).is_some() && pattern(other) == pattern(name)).collect()
 }
 
 /// The stores whose files have unmistakable names.
@@ -106,6 +106,12 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
     let has = |name: &str| entries.iter().any(|entry| entry.name == name);
     if let Some(checkpoint) = save::open_if_present(folder, &entries, request)? {
         return Ok((checkpoint, folder.clone()));
+    }
+    let config = folder.join("config.json");
+    if let Some(Ok(fields)) = has("config.json").then(|| config::read(&config))
+        && let Some(name) = fields[WEIGHTS_FIELD].as_str()
+    {
+        return open_file(&folder.join_untrusted(name, &config)?, request);
     }
     let pointer = POINTERS.into_iter().find(|name| has(name) && depth < 3);
     // Beside DeepSpeed's partitions, the Hugging Face Trainer saves the weights but not the moments.
@@ -155,7 +161,7 @@ fn follow(pointer: &Location) -> Result<Location> {
 /// Numbered shards without their index. They are whole only if their names say how many there are.
 fn unindexed(folder: &Location, names: &[&str], request: Request) -> Result<Checkpoint> {
     let checkpoint = folder::open_files(&names.iter().map(|name| folder.join(name)).collect::<Vec<_>>(), request)?;
-    if names.iter().all(|name| name.contains(&format!("-of-{:05}.", names.len()))) {
+    if names.iter().all(|name| folder::shard_of(name).is_some_and(|(_, count)| count == names.len())) {
         return Ok(checkpoint);
     }
     Err(err!(Checkpoint, "{folder} has {} but no index, so other shards may be missing", text::list(names, 3))

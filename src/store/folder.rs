@@ -16,6 +16,13 @@ pub fn has_weights_extension(name: &str) -> bool {
     [".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar"].iter().any(|extension| name.ends_with(extension))
 }
 
+/// From `model-00001-of-00003.bin`: the whole's name, `model.bin`, and the number of shards.
+pub fn shard_of(name: &str) -> Option<(String, usize)> {
+    let (start, end) = name.rsplit_once("-of-")?;
+    let ((stem, number), (count, extension)) = (start.rsplit_once('-')?, end.split_once('.')?);
+    Some((format!("{stem}.{extension}"), count.parse().ok().filter(|_| text::is_number(number))?))
+}
+
 pub struct Index {
     pub location: Location,
     pub files: Vec<Location>,

@@ -1,4 +1,4 @@
-//! Megatron's checkpoints: a folder for each rank, or a distributed checkpoint with `common.pt`.
+//! Megatron's checkpoints: a folder for each rank, or a distributed checkpoint with its common state.
 
 use serde_json::{Value, json};
 
@@ -33,9 +33,9 @@ fn rank_folder(rank: Rank, mesh: Mesh) -> String {
 }
 
 /// `args`, after refusing files from before the present order of q, k and v.
-fn read_args(file: &TorchFile) -> Result<Value> {
-    let version = file.root().get("checkpoint_version").plain().and_then(|version| version.as_f64());
-    if version.is_some_and(|version| version < 2.0) || !file.root().get("model").get("language_model").is_none() {
+fn read_args(file: &TorchFile, state: Ref) -> Result<Value> {
+    let version = state.get("checkpoint_version").plain().and_then(|version| version.as_f64());
+    if version.is_some_and(|version| version < 2.0) || !state.get("model").get("language_model").is_none() {
         return Err(err!(
             Checkpoint,
             "{} has a checkpoint_version below 2, or Megatron's legacy `language_model`",
@@ -43,9 +43,7 @@ fn read_args(file: &TorchFile) -> Result<Value> {
         )
         .help("convert it to Megatron-Core with Megatron's own tools first"));
     }
-    Ok(Some(file.root().get("args").plain_fields())
-        .filter(|fields| !fields.is_empty())
-        .map_or(Value::Null, Value::Object))
+    Ok(Some(state.get("args").plain_fields()).filter(|fields| !fields.is_empty()).map_or(Value::Null, Value::Object))
 }
 
 fn recorded_degrees(args: &Value) -> [Option<u32>; 3] {
@@ -61,7 +59,7 @@ pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Re
         .map(|entry| entry.name.as_str())
         .collect();
     let first = open(names[0])?;
-    let args = read_args(&first)?;
+    let args = read_args(&first, first.root())?;
 
     // A second number is the stage or the expert rank, and only `args` tells which.
     let seen = |position: usize| {
@@ -115,10 +113,12 @@ pub fn open_distributed(folder: &Location, request: Request) -> Result<Checkpoin
     let weights = dcp.load(&dcp.keys().filter(is_weight).map(|key| (key, key.to_owned())).collect::<Vec<_>>())?;
     let mut checkpoint = Checkpoint::new("torch_dist", "Megatron's distributed format", Mesh::WHOLE, weights);
     let common = folder.join("common.pt");
-    let common =
-        common.is_file()?.then(|| TorchFile::open(request.inputs.open(&common)?, request.inputs)).transpose()?;
-    if let Some(common) = &common {
-        (checkpoint.args, checkpoint.step) = (read_args(common)?, common.root().get("iteration").count());
+    let file = common.is_file()?.then(|| TorchFile::open(request.inputs.open(&common)?, request.inputs)).transpose()?;
+    // From 0.19 on, it is an object among the chunks, in a list of one.
+    let file = file.map_or_else(|| dcp.object("common_state/shard_0_1"), |file| Ok(Some(file)))?;
+    let common = file.as_ref().map(|file| file.root().items().next().unwrap_or(file.root()));
+    if let Some((file, common)) = file.as_ref().zip(common) {
+        (checkpoint.args, checkpoint.step) = (read_args(file, common)?, common.get("iteration").count());
         let [tp, pp, ep] = recorded_degrees(&checkpoint.args).map(|degree| degree.unwrap_or(1));
         checkpoint.degrees = Mesh { tp, pp, ep, vp: 1 }.checked()?;
     }
@@ -132,9 +132,8 @@ pub fn open_distributed(folder: &Location, request: Request) -> Result<Checkpoin
             return Err(unusable("it is in dp_reshardable buckets, which name no parameters")
                 .note("Megatron's fully_reshardable form can be carried"));
         }
-        let groups = common
-            .iter()
-            .flat_map(|common| common.root().get("optimizer").get("optimizer").get("param_groups").items());
+        let groups =
+            common.iter().flat_map(|common| common.get("optimizer").get("optimizer").get("param_groups").items());
         let step = groups.map(|group: Ref| group.get("step")).find_map(Ref::count).or(checkpoint.step);
         checkpoint.optimizer = (!keys.is_empty()).then_some(Optimizer {
             kind: "megatron",

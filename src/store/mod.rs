@@ -18,7 +18,7 @@ use serde_json::Value;
 
 pub use assembly::Tensors;
 pub use companions::{is_part_of_checkpoint, is_step};
-pub use detect::{HUGGING_FACE, POINTERS};
+pub use detect::{HUGGING_FACE, POINTERS, is_hugging_face_weights};
 pub use optimizer::{Group, MOMENTS, Optimizer};
 pub use write::{Content, Kind, OutputFile};
 
@@ -50,6 +50,8 @@ pub struct Checkpoint {
     /// The files do not tell tensor-parallel ranks from data-parallel ones, so `mesh.tp` counts both.
     pub tp_is_open: bool,
     pub weights: Tensors,
+    /// Whether they are in the order of the model's state dict. safetensors sorts them.
+    pub keeps_order: bool,
     pub optimizer: Option<Optimizer>,
     pub step: Option<u64>,
     pub config: Value,
@@ -90,6 +92,7 @@ impl Checkpoint {
         (config, checkpoint.companions) = companions::find(&folder)?;
         if let Some(config) = config.filter(|_| !own_config && checkpoint.plan.is_none()) {
             checkpoint.config = format::config::read(&config)?;
+            checkpoint.config.as_object_mut().map(|fields| fields.shift_remove(detect::WEIGHTS_FIELD));
         }
         Ok(checkpoint)
     }

@@ -1,11 +1,13 @@
 //! Adam's state: its moments, its step and its groups' settings.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::state::StateFile;
 use super::{Checkpoint, Request, Tensors, folder, one_step, ranks};
-use crate::error::{Error, Result};
+use crate::error::{Diagnostic, Error, Result};
 use crate::format::pickle::Ref;
 use crate::format::torch::TorchFile;
 use crate::format::{Stored, safetensors};
@@ -21,13 +23,18 @@ pub struct Group {
     pub settings: Map<String, Value>,
     /// Names, or positions as text.
     pub members: Vec<String>,
+    /// The name of each position, where torch was given named parameters.
+    #[serde(skip)]
+    pub names: Vec<String>,
 }
 
 impl Group {
     pub fn read(group: Ref) -> Self {
         let mut settings = group.plain_fields();
         settings.retain(|key, _| !["params", "param_names"].contains(&key.as_str()));
-        Self { settings, members: group.get("params").items().filter_map(Ref::key).collect() }
+        let [members, names] =
+            ["params", "param_names"].map(|key| group.get(key).items().filter_map(Ref::key).collect());
+        Self { settings, members, names }
     }
 }
 
@@ -50,6 +57,16 @@ pub fn moment_name(path: &str) -> Option<String> {
 
 pub fn unusable(why: impl std::fmt::Display) -> Error {
     err!(Checkpoint, "cannot carry the optimizer's state: {why}").help("convert the weights alone, without --optimizer")
+}
+
+/// Adam counts steps for each weight, and mapc carries one count.
+pub fn common_step<'a>(steps: impl IntoIterator<Item = (&'a str, Option<u64>)>) -> Result<Option<u64>> {
+    let mut steps = steps.into_iter().filter_map(|(weight, step)| Some((weight, step?)));
+    let Some((first, step)) = steps.next() else { return Ok(None) };
+    match steps.find(|(_, other)| *other != step) {
+        Some((weight, other)) => Err(unusable(format!("{first} has taken {step} steps, and {weight} {other}"))),
+        None => Ok(Some(step)),
+    }
 }
 
 impl Optimizer {
@@ -78,34 +95,67 @@ impl Optimizer {
     }
 
     pub(super) fn rename(&mut self, rename: &dyn Fn(&str) -> String) -> Result<()> {
-        self.groups.iter_mut().flat_map(|group| &mut group.members).for_each(|name| *name = rename(name));
+        self.groups
+            .iter_mut()
+            .flat_map(|group| group.members.iter_mut().chain(&mut group.names))
+            .for_each(|name| *name = rename(name));
         self.moments.rename(rename)
     }
 
-    /// Gives every moment its weight's name, and checks that it fits. `order` is the model's parameters.
-    pub fn resolve(mut self, weights: &Tensors, order: &[&str]) -> Result<Self> {
-        if self.weights().all(text::is_number) {
-            let count = self.weights().count();
-            match &self.groups[..] {
-                [group] if (group.members.len(), count) == (order.len(), order.len()) => {}
-                [_] => {
-                    return Err(unusable(format!(
-                        "it has {count} unnamed entries, and the model {} parameters",
-                        order.len()
-                    )));
-                }
-                groups => {
-                    return Err(unusable(format!(
-                        "it is stored by position in {} groups, whose members are not named",
-                        groups.len()
-                    )));
-                }
+    /// The weight at each position. `order` is the model's parameters, or empty if their order is lost.
+    fn names_by_position(&self, order: &[&str]) -> Result<HashMap<String, String>> {
+        let count = self.weights().count();
+        let names: Vec<&str> = match &self.groups[..] {
+            groups @ [_, ..] if groups.iter().all(|group| group.names.len() == group.members.len()) => {
+                groups.iter().flat_map(|group| &group.names).map(String::as_str).collect()
             }
-            let names: std::collections::HashMap<String, &str> =
-                self.groups[0].members.iter().cloned().zip(order.iter().copied()).collect();
+            [group] if (group.members.len(), count) == (order.len(), order.len()) => order.to_vec(),
+            [_] if order.is_empty() => {
+                return Err(unusable(
+                    "it is stored by position, and neither a layout nor the weights' files keep their order",
+                ));
+            }
+            [_] => {
+                return Err(unusable(format!(
+                    "it has {count} unnamed entries, and the model {} parameters",
+                    order.len()
+                )));
+            }
+            groups => {
+                return Err(unusable(format!(
+                    "it is stored by position in {} groups, whose members are not named",
+                    groups.len()
+                )));
+            }
+        };
+        Ok(self
+            .groups
+            .iter()
+            .flat_map(|group| group.members.clone())
+            .zip(names.into_iter().map(String::from))
+            .collect())
+    }
+
+    /// Names the settings that a resumed run has to bring itself.
+    pub fn warning(&self) -> Option<Diagnostic> {
+        let is_lost =
+            |key: &&str| self.groups.is_empty() || self.groups.iter().any(|group| !group.settings.contains_key(*key));
+        let lost = text::list(["lr", "betas", "eps", "weight_decay"].into_iter().filter(is_lost), 4);
+        let warning = err!(Checkpoint, "Adam's moments are carried without these settings: {lost}")
+            .help("give them to the optimizer yourself; dcp.load then needs allow_partial_load");
+        (!lost.is_empty()).then(|| warning.into_warning())
+    }
+
+    /// Gives every moment its weight's name, and checks that it fits.
+    pub fn resolve(mut self, weights: &Tensors, order: &[&str]) -> Result<Self> {
+        if self.groups.iter().any(|group| group.settings.get("amsgrad") == Some(&true.into())) {
+            return Err(unusable("AMSGrad has a third moment"));
+        }
+        if self.weights().all(text::is_number) {
+            let names = self.names_by_position(order)?;
             self.rename(&|name| {
                 let (position, rest) = name.split_at(name.find('.').unwrap_or(name.len()));
-                format!("{}{rest}", names.get(position).unwrap_or(&position))
+                format!("{}{rest}", names.get(position).map_or(position, String::as_str))
             })?;
         }
         if let Some((slot, fault)) = self.moments.faults.first() {

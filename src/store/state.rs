@@ -2,7 +2,7 @@
 
 use indexmap::IndexSet;
 
-use super::optimizer::{Group, moment_name};
+use super::optimizer::{Group, common_step, moment_name};
 use super::{Checkpoint, Optimizer, Request, Tensors, one_step};
 use crate::error::{Diagnostic, Result};
 use crate::format::pickle::Ref;
@@ -17,11 +17,9 @@ const USUAL_KEYS: [&str; 9] =
 
 /// Whether a key holds a trainer's state, and so no weights.
 fn is_training_state(key: &str) -> bool {
-    let key = key.to_lowercase();
-    !key.contains('.')
-        && ["optim", "rng", "scheduler", "scaler", "dataloader", "callbacks", "loops"]
-            .iter()
-            .any(|word| key.contains(word))
+    const STARTS: [&str; 7] = ["optim", "rng", "scheduler", "scaler", "dataloader", "callbacks", "loops"];
+    let is_telling = |word: &str| STARTS.iter().any(|start| word.starts_with(start));
+    !key.contains('.') && key.to_lowercase().split(|c: char| !c.is_alphabetic()).any(is_telling)
 }
 
 pub struct Selection {
@@ -65,7 +63,9 @@ pub fn select(paths: &[&[String]], wanted: Option<&str>) -> Result<Selection> {
                 ));
             }
         };
-        let others: Vec<&str> = nested.iter().copied().filter(|other| *other != key).collect();
+        let beside = kept.iter().map(|&at| paths[at][depth].as_str());
+        let others: IndexSet<&str> =
+            beside.filter(|other| *other != key && *other != "step" && !is_training_state(other)).collect();
         if !others.is_empty() {
             let message = err!(Usage, "the weights are taken from `{key}`, and not from {}", text::list(others, 6));
             warning = Some(message.help("--select takes another key").into_warning());
@@ -85,6 +85,7 @@ pub fn entries(file: &TorchFile, value: Ref) -> Result<Vec<(String, Entry)>> {
 pub struct StateFile {
     pub name: String,
     pub weights: Vec<(String, Entry)>,
+    keeps_order: bool,
     /// Under the names that [`moment_name`] gives.
     pub moments: Vec<(String, Entry)>,
     pub groups: Vec<Group>,
@@ -103,6 +104,15 @@ impl StateFile {
         let mut state = Self { name: location.to_string(), ..Self::default() };
         if safetensors::has_magic(&blob.read_range(0, blob.size().min(16))?) {
             let contents = safetensors::read(&blob)?;
+            if contents.metadata.contains_key("DCP_SHARDING_INFO") && location.name().starts_with("shard-") {
+                return Err(err!(
+                    Checkpoint,
+                    "{location} has one rank's pieces of tensors, and not their whole shapes"
+                )
+                .help(
+                    "join the files with torch's consolidate_safetensors_files, or save with enable_consolidation=True",
+                ));
+            }
             let paths: Vec<&[String]> = contents.tensors.iter().map(|(name, _)| std::slice::from_ref(name)).collect();
             let selected = select(&paths, request.select)?.weights.into_iter();
             state.weights = selected.map(|(at, name)| (name, Entry::Whole(contents.tensors[at].1.clone()))).collect();
@@ -111,6 +121,7 @@ impl StateFile {
         let file = TorchFile::open(blob, request.inputs)?;
         let (root, found) = (file.root(), file.find_tensors(file.root())?);
         state.step = ["global_step", "global_steps", "step", "iteration"].iter().find_map(|key| root.get(key).count());
+        state.keeps_order = true;
         if with_weights {
             let paths: Vec<&[String]> = found.iter().map(|(path, _)| path.as_slice()).collect();
             let is_module = !root.state().get("_modules").is_none();
@@ -123,11 +134,12 @@ impl StateFile {
                 .collect::<Result<_>>()?;
             state.warning = selection.warning;
         }
+        let (follow, mut steps) =
+            (|keys: &[String]| keys.iter().fold(root, |value, key| child(value, key)), Vec::new());
         for (path, tensor) in found.iter().filter(|_| request.optimizer) {
             let Some(name) = moment_name(&path.join(".")) else { continue };
+            steps.push(file.counter(follow(&path[..path.len() - 1]).get("step"))?);
             if state.moments.is_empty() {
-                let follow = |keys: &[String]| keys.iter().fold(root, |value, key| child(value, key));
-                state.optimizer_step = file.counter(follow(&path[..path.len() - 1]).get("step"))?;
                 state.groups = follow(&path[..path.len().saturating_sub(3)])
                     .get("param_groups")
                     .items()
@@ -136,12 +148,17 @@ impl StateFile {
             }
             state.moments.push((name, file.entry(*tensor)?));
         }
+        let weights = state.moments.iter().map(|(name, _)| name.rsplit_once('.').map_or("", |(weight, _)| weight));
+        state.optimizer_step = common_step(weights.zip(steps))?;
         Ok(state)
     }
 }
 
 pub fn child<'a>(value: Ref<'a>, key: &str) -> Ref<'a> {
-    let found = value.pairs().find(|(name, _)| name.key().as_deref() == Some(key));
+    let number = key.parse().ok();
+    let found = value
+        .pairs()
+        .find(|(name, _)| name.text().map_or(number.is_some() && name.count() == number, |text| text == key));
     found.map_or_else(|| value.at(key.parse().unwrap_or(usize::MAX)), |(_, child)| child)
 }
 
@@ -155,6 +172,7 @@ pub fn combine(
 ) -> Result<Checkpoint> {
     let mut checkpoint = Checkpoint::new(store, description, mesh.checked()?, Tensors::default());
     checkpoint.step = one_step(files.iter().map(|file| (file.name.as_str(), file.step)), "the step")?;
+    checkpoint.keeps_order = files.iter().all(|file| file.keeps_order);
     checkpoint.warnings.extend(files.iter_mut().find_map(|file| file.warning.take()));
     if files.iter().any(|file| !file.moments.is_empty()) {
         checkpoint.optimizer = Some(Optimizer::from_files("torch", &mut files, mesh)?);

@@ -109,7 +109,7 @@ impl Kind {
             Self::Ranks(Container::Safetensors) => "safetensors for each rank",
             Self::Ranks(Container::Torch) => "a torch file for each rank",
             Self::Dcp => "a distributed checkpoint",
-            Self::DeepSpeed => "DeepSpeed's files",
+            Self::DeepSpeed => "DeepSpeed's files, for load_module_only=True",
             Self::Megatron => "Megatron's rank files",
             Self::TorchDist => "Megatron's distributed format",
             Self::Meta => "Meta's files",

@@ -31,7 +31,6 @@ def build():
     )
     config = TransformerConfig(
         **fields | dict(transformer_impl="local"),
-        layernorm_epsilon=args.norm_epsilon,
         gated_linear_unit=args.swiglu,
         activation_func=torch.nn.functional.silu,
         num_moe_experts=getattr(args, "num_experts", None),

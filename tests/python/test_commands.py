@@ -26,6 +26,7 @@ from support import (
     tiny_model,
     weights,
 )
+from torch.distributed.checkpoint import FileSystemReader
 
 TP2, MAP = "collie-llama-tp2", ROOT / "mappings/llama/collie.map"
 
@@ -187,25 +188,48 @@ def test_what_cannot_be_done_is_refused_by_name(out, case, options, mentions):
     refused("convert", source(case), *options.split(), "-o", out, mentions=mentions)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [dict(rotary_percent=0.5), dict(attention_output_gate=True), dict(normalization="LayerNorm"), dict(rotary_base=5)],
-)
-def test_megatron_options_that_change_the_meaning_are_refused(tmp_path, out, change):
-    cli("convert", answer(TP2), "--to", "megatron", "-o", tmp_path / "in")
-    path = next((tmp_path / "in").rglob("*.pt"))
+def megatron_with(folder, case, **changes):
+    cli("convert", answer(case), "--to", "megatron", "-o", folder)
+    path = next(folder.rglob("*.pt"))
     saved = torch.load(path, weights_only=False)
-    vars(saved["args"]).update(change)
+    vars(saved["args"]).update(changes)
     torch.save(saved, path)
-    refused(
-        "convert",
-        tmp_path / "in",
-        "--to",
-        "hf",
-        "-o",
-        out,
-        mentions=next(iter(change)).replace("rotary_base", "rope_theta"),
-    )
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("change", "mentions"),
+    [
+        (dict(rotary_percent=0.5), "rotary_percent"),
+        (dict(attention_output_gate=True), "attention_output_gate"),
+        (dict(normalization="LayerNorm"), "normalization"),
+        (dict(rotary_base=5), "rope_theta"),
+        (dict(moe_router_load_balancing_type="sinkhorn"), "sinkhorn"),
+        (dict(moe_router_load_balancing_type=["aux_loss", "sinkhorn"]), "sinkhorn"),
+    ],
+)
+def test_megatron_options_that_change_the_meaning_are_refused(tmp_path, out, change, mentions):
+    checkpoint = megatron_with(tmp_path / "in", "megatron-mixtral-ep2", **change)
+    refused("convert", checkpoint, "--to", "hf", "-o", out, mentions=mentions)
+
+
+def test_megatrons_args_that_may_mislead_draw_warnings(tmp_path, out):
+    changes = dict(tokenizer_type="NullTokenizer", use_rope_scaling=True, rope_scaling_factor=32.0)
+    (megatron_with(tmp_path / "in", TP2, **changes) / "config.json").unlink()
+    warnings = cli("convert", tmp_path / "in", "--to", "hf", "-o", out).stderr
+    assert "NullTokenizer has one token beyond" in warnings and "scales rope by 8" in warnings
+
+
+def test_a_resharded_release_skips_no_data(tmp_path, out):
+    cli("convert", megatron_with(tmp_path / "in", TP2, consumed_train_samples=99), "--to", "megatron", "-o", out)
+    assert torch.load(next(out.rglob("*.pt")), weights_only=False)["args"].consumed_train_samples == 0
+
+
+def test_transformer_engines_norms_get_their_extra_state(out):
+    cli("convert", answer("megatron-qwen3moe-ep2"), "--to", "megatron", "--format", "dcp", "-o", out)
+    keys = FileSystemReader(out / "release").read_metadata().state_dict_metadata
+    norms = {key.partition("._extra_state/")[0].rpartition(".")[2] for key in keys if "norm._extra_state/" in key}
+    assert norms == {"final_layernorm", "q_layernorm", "k_layernorm", "pre_mlp_layernorm"}
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,26 @@ import pickle
 import zipfile
 from collections import OrderedDict
 
+import numpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
-from support import ROOT, answer, assert_same, cli, cli_json, copy, logits, refused, run, source, torchrun, weights
+from support import (
+    ROOT,
+    answer,
+    assert_same,
+    cli,
+    cli_json,
+    copy,
+    edit_config,
+    logits,
+    refused,
+    run,
+    source,
+    torchrun,
+    weights,
+)
 
 DTYPES = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz "
 DTYPES += "float8_e8m0fnu float4_e2m1fn_x2 int64 int32 int16 int8 uint64 uint32 uint16 uint8 complex64"
@@ -139,20 +154,64 @@ def test_a_chunk_missing_from_the_metadata_is_noticed(tmp_path, out):
     refused("convert", folder, "--to", "hf", "-o", out, mentions=["lm_head.weight", "gap"])
 
 
-def test_moments_by_position_are_refused_with_several_groups(tmp_path, out):
-    module = torch.nn.Linear(3, 3)
-    for groups, status in [([{"params": [module.bias]}, {"params": [module.weight]}], 2), (module.parameters(), 0)]:
-        optimizer = torch.optim.AdamW(groups)
-        module(torch.ones(3)).sum().backward()
-        optimizer.step()
-        torch.save({"model": module.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "in.pt")
-        assert (
-            "2 groups"
-            in cli("convert", tmp_path / "in.pt", "--to", "hf", "--optimizer", "-o", out, status=status).stderr
-        ) == bool(status)
-    assert torch.equal(
-        load_file(out / "optimizer.safetensors")["weight.exp_avg_sq"], optimizer.state[module.weight]["exp_avg_sq"]
+def test_no_tensor_is_left_out_without_a_word(tmp_path, out):
+    state, convert = {"a.w": torch.ones(2)}, ["convert", tmp_path / "in.pt", "--to", "hf", "-o", out]
+    torch.save({"unet": state, "upscaler": state}, tmp_path / "in.pt")
+    refused(*convert, mentions="unet, upscaler")
+    torch.save(state | {"b.w": numpy.ones(2)}, tmp_path / "in.pt")
+    refused(*convert, mentions=["b.w", "numpy"])
+    torch.save({"model": state, "logit_scale": torch.ones(1), "rng_state": torch.ones(1)}, tmp_path / "in.pt")
+    assert "and not from logit_scale\n" in cli(*convert).stderr
+
+
+def test_the_file_that_the_config_names_is_the_one_that_transformers_loads(tmp_path, out):
+    folder = edit_config(copy(answer("hf-tied"), tmp_path / "in"), transformers_weights="other.safetensors")
+    save_file({name: -tensor for name, tensor in weights(folder).items()}, folder / "other.safetensors")
+    cli("convert", folder, "--to", "hf", "-o", out)
+    assert torch.equal(logits(out), logits(folder))
+
+
+def test_forms_of_dcp_that_are_not_read_are_refused_by_name(tmp_path, out):
+    torchrun(4, ROOT / "tests/interop/save_unusual_shards.py", tmp_path)
+    for name, mentions in {
+        "pieces": "consolidate",
+        "uncoordinated": "use_collectives",
+        "safetensors": "serialization_format",
+        "reordered": "cannot put together",
+    }.items():
+        refused("convert", tmp_path / name, "--to", "hf", "-o", out, mentions=mentions)
+
+
+def test_a_tied_models_dcp_has_every_name_that_torch_asks_for(out):
+    import transformers
+
+    cli("convert", source("hf-tied"), "--to", "hf", "--format", "dcp", "-o", out)
+    wanted = transformers.AutoModelForCausalLM.from_pretrained(source("hf-tied")).state_dict()
+    state = {"model": {name: torch.empty_like(tensor) for name, tensor in wanted.items()}}
+    dcp.load(state, checkpoint_id=out, no_dist=True)
+    assert_same(state["model"], dict(wanted))
+
+
+def test_megatrons_args_are_found_among_the_chunks(tmp_path, out):
+    """Imitates Megatron 0.19, which writes no common.pt."""
+    step = copy(source("megatron-llama-dist"), tmp_path / "in") / "iter_0000001"
+    common = torch.load(step / "common.pt", weights_only=False)
+    common["args"].rotary_percent = 0.5
+    torch.save([common], chunk := step / "__9_0.distcp")
+    (step / "common.pt").unlink()
+    metadata, key = pickle.loads((step / ".metadata").read_bytes()), "common_state/shard_0_1"
+    metadata.state_dict_metadata[key] = dcp.BytesStorageMetadata()
+    metadata.storage_data[dcp.metadata.MetadataIndex(key)] = dcp.filesystem._StorageInfo(
+        chunk.name, 0, chunk.stat().st_size
     )
+    (step / ".metadata").write_bytes(pickle.dumps(metadata))
+    refused("convert", step, "--to", "hf", "-o", out, mentions="rotary_percent")
+
+
+def test_zero_1_with_float32_gradients_gives_its_master_weights(tmp_path, out):
+    torchrun(2, ROOT / "tests/interop/save_in_bf16_zero1.py", tmp_path / "in", tmp_path / "masters.pt")
+    cli("convert", tmp_path / "in", "--to", "hf", "-o", out)
+    assert_same(out, torch.load(tmp_path / "masters.pt"))
 
 
 def test_moments_are_not_read_unless_asked(tmp_path, out):

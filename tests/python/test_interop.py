@@ -52,7 +52,7 @@ def full(*values):
             "megatron",
             "qwen3",
             dict(head_dim=16, tie_word_embeddings=True),
-            f"--pp 2 {LOCAL} --set decoder_first_pipeline_num_layers=1",
+            f"--pp 2 {LOCAL} --set decoder_first_pipeline_num_layers=1 --set rotary_interleaved=true",
             (1, 2, 1),
         ),
         full("megatron", "llama", {}, DIST, (2, 2, 1)),

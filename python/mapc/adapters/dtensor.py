@@ -46,6 +46,9 @@ def _local(held: Held) -> Held:
     cuts = [(axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     if any(not hasattr(placement, "dim") for _, placement in cuts):
         raise UsageError(f"{held.name} has the placements {tensor.placements}; redistribute it to Shard or Replicate")
+    orders = [list(entry.mesh_dims) for entry in getattr(tensor._spec, "shard_order", None) or ()]
+    if any(axes != sorted(axes) for axes in orders) and not any(hasattr(cut, "split_factor") for _, cut in cuts):
+        raise UsageError(f"{held.name} has a shard_order other than that of its mesh; redistribute it")
     # FSDP's strided shard cuts what tensor parallelism has cut already.
     done: list[tuple[int, int]] = []
     for axis, placement in sorted(cuts, key=lambda cut: getattr(cut[1], "split_factor", 1) > 1):

@@ -32,7 +32,15 @@ impl TorchFile<'_> {
             .filter(|sizes| limits::elements(sizes).is_ok())
             .ok_or_else(|| self.damaged("a DTensor's mesh is unreadable"))?;
         let placements: Vec<Ref> = spec.get("placements").items().collect();
+        // Without a strided shard to say otherwise, the mesh's axes have to cut in their own order.
+        let is_in_order = placements.iter().any(|one| one.class_name() == "_StridedShard")
+            || spec
+                .get("shard_order")
+                .items()
+                .filter_map(|entry| entry.arguments().at(1).counts())
+                .all(|axes| axes.is_sorted());
         match own_box(&shape, &placements, &sizes, &coordinate)
+            .filter(|_| is_in_order)
             .filter(|(_, size)| size == local.shape() || local.bytes() == 0 && size.contains(&0))
         {
             Some((start, _)) => {

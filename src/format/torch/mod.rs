@@ -113,7 +113,8 @@ impl<'a> Search<'a> {
             || self.open.len() > limits::NESTING
             || is_too_long()
         {
-            bail!(Checkpoint, "it holds too many objects, nests them too deeply, or has too long a name");
+            return Err(err!(Checkpoint, "it holds too many objects, nests them too deeply, or has too long a name")
+                .help("save the state dict alone"));
         }
         if rebuild::is_tensor(value) {
             self.found.push((self.path.clone(), value));
@@ -122,7 +123,7 @@ impl<'a> Search<'a> {
         if self.open.contains(&value.identity()) {
             return Ok(());
         }
-        // An object's tensors count too, so that none is lost without a word. For a module this gives its state dict.
+        // An object's tensors count too, so that none is lost without a word. For a module, the names are those of its state dict.
         let is_new_object = value.is_object() && value.pairs().len() == 0 && self.entered.insert(value.identity());
         let insides =
             [value.state(), value.arguments()].into_iter().filter(|_| is_new_object).map(|inside| (None, inside));

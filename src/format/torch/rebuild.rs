@@ -10,8 +10,12 @@ use crate::runtime::{self, Source};
 use crate::tensor::{Step, Tensor};
 
 pub fn is_tensor(value: Ref) -> bool {
-    value.class().starts_with("torch.")
-        && (value.class_name().starts_with("_rebuild_") || value.class_name() == "Parameter")
+    match (value.class().split('.').next(), value.class_name()) {
+        (Some("torch"), maker) => maker.starts_with("_rebuild_") || maker == "Parameter",
+        // Arrays are not read, but must not be lost without a word.
+        (Some("numpy"), maker) => maker == "_reconstruct" || maker == "_frombuffer",
+        _ => false,
+    }
 }
 
 pub fn dtype(global: Ref) -> Option<DType> {

@@ -9,12 +9,12 @@ use indexmap::IndexMap;
 
 pub use write::{write, write_model};
 
-use super::optimizer::{Group, moment_name, unusable};
+use super::optimizer::{Group, common_step, moment_name, unusable};
 use super::{Checkpoint, Optimizer, Request, Tensors, state};
 use crate::error::Result;
 use crate::format::pickle::{Pickle, Ref};
 use crate::format::torch::{self, TorchFile};
-use crate::format::{Shard, Stored};
+use crate::format::{Shard, Stored, safetensors};
 use crate::io::{Blob, Inputs, Location, Slice};
 use crate::mesh::{Mesh, Slot};
 use crate::{limits, runtime, text, threads};
@@ -52,6 +52,10 @@ impl<'i> Dcp<'i> {
     pub fn read(folder: &Location, inputs: &'i Inputs) -> Result<Self> {
         let location = folder.join(".metadata");
         if !location.is_file()? {
+            if folder.join("__0.metadata").is_file()? {
+                return Err(err!(Checkpoint, "{folder} has metadata for each rank, which mapc does not read")
+                    .help("save without use_collectives=False"));
+            }
             return Err(err!(Checkpoint, "{folder} has .distcp files but no .metadata, which says what is in them")
                 .help("it is a hidden file, which `cp *` leaves behind, and the last that a save writes; copy it too, or use another save"));
         }
@@ -131,7 +135,17 @@ impl<'i> Dcp<'i> {
 
     fn open_range(&self, key: &str, range: &Range) -> Result<TorchFile<'i>> {
         let name = format!("{} at {} ({key})", range.file.name(), range.offset);
-        TorchFile::open(Arc::new(Slice::new(name, range.file.clone(), range.offset, range.length)?), self.inputs)
+        let chunk: Arc<dyn Blob> = Arc::new(Slice::new(name, range.file.clone(), range.offset, range.length)?);
+        TorchFile::open(chunk, self.inputs).map_err(|error| {
+            let is_safetensors = range.file.read_range(0, 16).is_ok_and(|start| safetensors::has_magic(&start));
+            let other = || err!(Checkpoint, "{} has its chunks in safetensors", range.file.name());
+            if is_safetensors { other().help("save with the default serialization_format") } else { error }
+        })
+    }
+
+    /// What is under `key`, if that is an object and no tensor.
+    pub fn object(&self, key: &str) -> Result<Option<TorchFile<'i>>> {
+        self.ranges.get(&(key.into(), None)).map(|range| self.open_range(key, range)).transpose()
     }
 
     /// The tensors under `keys`, each with the name that it is paired with.
@@ -167,12 +181,16 @@ impl<'i> Dcp<'i> {
                 .first()
                 .map(|&count| count as u64));
         }
-        self.ranges.get(&(key.into(), None)).map_or(Ok(None), |range| Ok(self.open_range(key, range)?.root().count()))
+        Ok(self.object(key)?.and_then(|file| file.root().count()))
     }
 
     fn optimizer(&self) -> Result<Option<Optimizer>> {
         let keys: Vec<(&str, String)> = self.keys().filter_map(|key| Some((key, moment_name(key)?))).collect();
-        let Some((weight, _)) = keys.first().and_then(|(key, _)| key.rsplit_once('.')) else { return Ok(None) };
+        if keys.is_empty() {
+            return Ok(None);
+        }
+        let weights: Vec<&str> = keys.iter().filter_map(|(key, _)| key.strip_suffix(".exp_avg")).collect();
+        let steps = threads::map(&weights, |weight| Ok((*weight, self.counter(&format!("{weight}.step"))?)))?;
         let mut groups = std::collections::BTreeMap::<u32, Group>::new();
         for ((key, _), range) in self.ranges.iter().filter(|((_, start), _)| start.is_none()) {
             let Some((index, field)) = key.split_once("param_groups.").and_then(|(_, rest)| rest.split_once('.'))
@@ -186,7 +204,7 @@ impl<'i> Dcp<'i> {
                 _ => group.settings.extend(file.root().plain().map(|value| (field.into(), value))),
             }
         }
-        let (moments, step) = (self.load(&keys)?, self.counter(&format!("{weight}.step"))?);
+        let (moments, step) = (self.load(&keys)?, common_step(steps)?);
         if !moments.replicas.is_empty() {
             return Err(unusable("the checkpoint has several optimizers for the same weights"));
         }

@@ -46,13 +46,13 @@ fn optimizer_items(optimizer: &Optimizer, weights: &[&str]) -> Vec<Item> {
     };
     let groups = if optimizer.groups.is_empty() { std::slice::from_ref(&all) } else { &optimizer.groups };
     for (index, group) in groups.iter().enumerate() {
-        // The loader wants every setting that torch's AdamW has, which other optimizers' groups lack.
+        // The loader wants every switch that torch's Adam has, which other optimizers' groups lack. AdamW sets the last.
         let mut settings = json!({
-            "lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0, "amsgrad": false, "maximize": false,
-            "foreach": null, "capturable": false, "differentiable": false, "fused": null, "decoupled_weight_decay": true,
+            "amsgrad": false, "maximize": false, "foreach": null, "capturable": false, "differentiable": false,
+            "fused": null, "decoupled_weight_decay": false,
         });
+        group.settings.get("lr").into_iter().for_each(|rate| settings["initial_lr"] = rate.clone());
         group.settings.iter().for_each(|(key, value)| settings[key] = value.clone());
-        settings["initial_lr"] = group.settings.get("initial_lr").unwrap_or(&settings["lr"]).clone();
         settings["params"] = json!(if group.members.is_empty() { &all.members } else { &group.members });
         for (key, value) in settings.as_object().into_iter().flatten() {
             let value = match value {

@@ -135,14 +135,7 @@ fn modules(step: &Step, models: &[TorchFile], replicas: u32) -> Result<Checkpoin
     if let Some(partitions) = &partitions {
         checkpoint.description = partitions.describe();
         checkpoint.optimizer = step.request.optimizer.then(|| partitions.empty_optimizer());
-    } else if models[0]
-        .root()
-        .get("ds_config")
-        .get("zero_optimization")
-        .get("stage")
-        .count()
-        .is_some_and(|stage| stage > 0)
-    {
+    } else if zero::configured_stage(&models[0]) > 0 {
         checkpoint.warnings.push(Diagnostic::warning(
             "ZeRO's optimizer files are missing, so these are not the float32 master weights",
         ));

@@ -1,14 +1,16 @@
 //! Universal checkpoints: `zero/<parameter>/` holds the whole master weight and moments, each in a file.
 
+use std::collections::HashSet;
+
 use indexmap::IndexMap;
 
-use super::zero::parameter_shapes;
+use super::zero::{named_groups, parameter_shapes};
 use crate::error::Result;
 use crate::format::Entry;
 use crate::format::torch::TorchFile;
 use crate::io::Location;
 use crate::mesh::Mesh;
-use crate::store::{Checkpoint, Group, MOMENTS, Optimizer, Request, Tensors, missing_files, state};
+use crate::store::{Checkpoint, MOMENTS, Optimizer, Request, Tensors, missing_files, state};
 use crate::threads;
 
 pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Checkpoint> {
@@ -18,8 +20,10 @@ pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Ch
     let buffers = parameter_shapes(model).unwrap_or_default();
     let absent = buffers.iter().flatten().filter(|(name, _)| names.binary_search(name).is_err());
     missing_files(&zero, absent.map(|(name, _)| name.clone()))?;
-    let read_all = |what: &str| {
-        threads::map(&names, |name| {
+    // Ties, buffers and frozen parameters may have folders too, with float32 copies and no moments.
+    let trained: HashSet<&String> = buffers.iter().flatten().map(|(name, _)| name).collect();
+    let read_all = |names: &[&String], what: &str| {
+        threads::map(names, |&name| {
             let file = open(&format!("{name}/{what}.pt"))?;
             let wrapped = file.root().get("param");
             Ok((name.clone(), file.tensor(if wrapped.is_none() { file.root() } else { wrapped }, name)?))
@@ -35,9 +39,12 @@ pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Ch
         Some(shape) if tensor.shape() == [shape.iter().product::<u64>()] => Ok((name, tensor.reshape(shape)?)),
         _ => Ok::<_, crate::Error>((name, tensor)),
     };
-    for master in read_all("fp32")? {
+    for master in read_all(&names.iter().collect::<Vec<_>>(), "fp32")? {
         let (name, tensor) = unflatten(master)?;
-        entries.insert(name, Entry::Whole(tensor));
+        let is_in_model = matches!(entries.get(&name), Some(Entry::Whole(own)) if own.shape() == tensor.shape());
+        if trained.is_empty() || trained.contains(&name) || !is_in_model {
+            entries.insert(name, Entry::Whole(tensor));
+        }
     }
     for (alias, owner) in
         model.root().get("shared_params").pairs().filter_map(|(alias, owner)| alias.text().zip(owner.text()))
@@ -50,22 +57,20 @@ pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Ch
         .try_for_each(|(name, entry)| checkpoint.weights.add(name.as_str().into(), entry, model.name()))?;
     checkpoint.step = model.root().get("global_steps").count();
 
-    if let Some(first) = names.first().filter(|_| request.optimizer) {
+    let has_moments =
+        |name: &&String| trained.contains(name) || zero.join(name).join("exp_avg.pt").is_file().unwrap_or(true);
+    let names: Vec<&String> = names.iter().filter(|_| request.optimizer).filter(has_moments).collect();
+    if let Some(first) = names.first() {
         let step = open(&format!("{first}/step.pt")).and_then(|file| file.counter(file.root())).unwrap_or_default();
         let mut optimizer = Optimizer { kind: "deepspeed", step: step.or(checkpoint.step), ..Optimizer::default() };
         for moment in MOMENTS {
-            for pair in read_all(moment)? {
+            for pair in read_all(&names, moment)? {
                 let (name, tensor) = unflatten(pair)?;
                 optimizer.moments.tensors.insert(format!("{name}.{moment}").as_str().into(), tensor);
             }
         }
         let settings = open("optimizer_state.pt")?;
-        let groups = settings.root().get("param_groups").items().zip(&buffers);
-        let groups = groups.map(|(group, shapes)| Group {
-            members: shapes.iter().map(|(name, _)| name.clone()).collect(),
-            ..Group::read(group)
-        });
-        optimizer.groups = groups.collect();
+        optimizer.groups = named_groups(settings.root().get("param_groups"), &buffers);
         checkpoint.optimizer = Some(optimizer);
     }
     Ok(checkpoint)

@@ -1,4 +1,4 @@
-//! Writes the model files, and a pipeline's layer files, that `engine.load_checkpoint` reads without an optimizer.
+//! Writes the model files, and a pipeline's layer files, for `engine.load_checkpoint(load_module_only=True)`.
 
 use std::collections::BTreeMap;
 

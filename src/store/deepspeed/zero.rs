@@ -32,6 +32,10 @@ fn saved<'f>(file: &'f TorchFile) -> Ref<'f> {
     file.root().get("optimizer_state_dict")
 }
 
+pub fn configured_stage(model: &TorchFile) -> u64 {
+    model.root().get("ds_config").get("zero_optimization").get("stage").count().unwrap_or(0)
+}
+
 /// The wrapped optimizer's own state dict.
 fn inner<'f>(file: &'f TorchFile) -> Ref<'f> {
     let base = saved(file).get("base_optimizer_state");
@@ -98,7 +102,8 @@ impl<'a> Partitions<'a> {
             return if is_stage3 { Err(missing.help("copy the whole folder of the step")) } else { Ok(None) };
         };
         let first = step.open(first_name, None)?;
-        let stage = saved(&first).get("zero_stage").count().unwrap_or(0);
+        // The bfloat16 optimizer records no stage, and also serves stage 1 if gradients accumulate in float32.
+        let stage = saved(&first).get("zero_stage").count().unwrap_or(u64::from(configured_stage(model) == 1));
         if stage == 0 && !step.request.optimizer {
             return Ok(None);
         }
@@ -295,16 +300,21 @@ impl<'a> Partitions<'a> {
                 optimizer.moments.tensors.extend(named);
             }
         }
-        let with_names = |group: Ref| {
-            let names = group.get("params").items().filter_map(|index| buffers.get(index.count()? as usize)).flatten();
-            Group { members: names.map(|(name, _)| name.clone()).collect(), ..Group::read(group) }
-        };
-        optimizer.groups = inner(&files[0]).get("param_groups").items().map(with_names).collect();
+        optimizer.groups = named_groups(inner(&files[0]).get("param_groups"), buffers);
         Ok(())
     }
 }
 
 type Shapes = Vec<(String, Vec<u64>)>;
+
+/// Each group lists its flat buffers, of which stage 3 may have several.
+pub fn named_groups(groups: Ref, buffers: &[Shapes]) -> Vec<Group> {
+    let with_names = |group: Ref| {
+        let names = group.get("params").items().filter_map(|index| buffers.get(index.count()? as usize)).flatten();
+        Group { members: names.map(|(name, _)| name.clone()).collect(), ..Group::read(group) }
+    };
+    groups.items().map(with_names).collect()
+}
 
 fn shapes_in(file: &TorchFile, dict: Ref) -> Result<Shapes> {
     let shape = |(name, shape): (Ref, Ref)| {
