@@ -119,27 +119,18 @@ impl<'a> Route<'a> {
             format: options.format.as_deref(),
             ..Facts::default()
         };
-        let (mut written, kind) = write(writer, facts)?;
+        let (written, kind) = write(writer, facts)?;
 
         let Reading { program, checkpoint, compiled: read, .. } = reading;
-        let circuit = read.circuit.then(std::mem::take(&mut written.circuit))?;
-        let warnings = [read.warnings, written.warnings].concat();
-        let (source, target) = (program.name().into(), writer.name().into());
-        let (config, args, parameters, choices) = (written.config, written.args, read.parameters, read.choices);
-        Self {
-            checkpoint,
-            circuit,
-            source,
-            target,
-            kind,
-            config,
-            args,
-            parameters,
-            choices,
-            left_out: read.leftovers,
-            warnings,
-        }
-        .completed(options)
+        let (circuit, warnings) = (read.circuit.then(written.circuit)?, [read.warnings, written.warnings].concat());
+        let both = Compiled { circuit, warnings, config: written.config, args: written.args, ..read };
+        Self::new(checkpoint, [program.name(), writer.name()], kind, both).completed(options)
+    }
+
+    fn new(checkpoint: Cow<'a, Checkpoint>, sides: [&str; 2], kind: Kind, compiled: Compiled) -> Self {
+        let Compiled { circuit, config, args, parameters, choices, leftovers: left_out, warnings, .. } = compiled;
+        let [source, target] = sides.map(String::from);
+        Self { checkpoint, circuit, source, target, kind, config, args, parameters, choices, left_out, warnings }
     }
 
     fn without_layout(checkpoint: &'a Checkpoint, program: &Program, from: Hand, options: &Options) -> Result<Self> {
@@ -152,37 +143,20 @@ impl<'a> Route<'a> {
         let degrees = if from == Hand::Left && options.mesh == Mesh::WHOLE { checkpoint.degrees } else { options.mesh };
         let facts = reading::facts(checkpoint, &listing, &config, &settings);
         let facts = Facts { degrees, reading: from == Hand::Left, format: options.format.as_deref(), ..facts };
-        let compiled =
+        let mut compiled =
             compile::unchecked(program, facts, &listing, from, options.mesh, &options.leftovers()?)?.checked()?;
 
         let store = compiled.store.as_ref().filter(|_| from == Hand::Right).map(|(name, _)| name.as_str());
         let kind = Kind::choose(store, options.format.as_deref(), options.mesh)?;
-        let mut sides =
-            program.map().map_or([compile::IDENTITY; 2], |map| [&map.left.text, &map.right.text]).map(String::from);
+        let mut sides = program.map().map_or([compile::IDENTITY; 2], |map| [&map.left.text, &map.right.text]);
         sides.rotate_left(usize::from(from == Hand::Right));
-        let ([source, target], Compiled { circuit, config, args, choices, leftovers, mut warnings, .. }) =
-            (sides, compiled);
-        let why = if source == compile::IDENTITY && target == source {
+        let why = if sides == [compile::IDENTITY; 2] {
             "no layout is known for this model, so names stay as they are"
         } else {
             "the map has no layout"
         };
-        warnings.push(Diagnostic::warning(format!("shapes were not checked: {why}")));
-        let checkpoint = Cow::Borrowed(checkpoint);
-        Self {
-            checkpoint,
-            circuit,
-            source,
-            target,
-            kind,
-            config,
-            args,
-            parameters: vec![],
-            choices,
-            left_out: leftovers,
-            warnings,
-        }
-        .completed(options)
+        compiled.warnings.push(Diagnostic::warning(format!("shapes were not checked: {why}")));
+        Self::new(Cow::Borrowed(checkpoint), sides, kind, compiled).completed(options)
     }
 
     /// Adds the tensors to keep, and proves the circuit whole and its inputs sound.

@@ -15,7 +15,9 @@ thread_local! {
 }
 
 #[cfg(fuzzing)]
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = TARGET.with(|target| target.accepts(input)));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    TARGET.with(|target| target.accepts(input));
+});
 
 // Half of the changes are libFuzzer's own.
 #[cfg(fuzzing)]

@@ -105,7 +105,7 @@ fn records(file: &[u8]) -> Vec<Part> {
     let Some(directory) = positions(file, b"PK\x01\x02").next() else {
         return file.starts_with(b"\x80\x02").then_some((0..200, spliced as _)).into_iter().collect();
     };
-    let (storage, end) = (positions(&file[..directory], b"data/").next().unwrap_or(64) - 48, file.len());
+    let (storage, end) = (positions(&file[..directory], b"data/").next().unwrap_or(0).saturating_sub(48), file.len());
     let ranges = [0..96, storage..storage + 160, directory..end.min(directory + 600), end - 200..end];
     ranges.map(|range| (range, spliced as _)).into()
 }
