@@ -253,11 +253,15 @@ macro_rules! bail {
     ($($arguments:tt)*) => { return Err(err!($($arguments)*)) };
 }
 
-/// Escapes what could drive a terminal or reorder its text. Names come from strangers' files.
+/// Whether it could drive a terminal or reorder its text. Names come from strangers' files.
+pub(crate) fn is_unprintable(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 pub(crate) fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        if is_unprintable(c) {
             safe.extend(c.escape_default());
         } else {
             safe.push(c);

@@ -8,6 +8,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
+use crate::error::is_unprintable;
 use crate::{Diagnostic, Error, Progress};
 
 #[derive(Clone, Copy)]
@@ -19,7 +20,13 @@ pub struct Terminal {
 impl Terminal {
     /// A reader that has gone away is no failure.
     pub fn print(self, text: impl Display) {
-        drop(writeln!(std::io::stdout(), "{text}"));
+        // JSON leaves some control characters as they are, and means the same with them escaped.
+        let escape = |c: char| match c {
+            '\n' | '\t' => c.to_string(),
+            _ if is_unprintable(c) => format!("\\u{:04x}", u32::from(c)),
+            _ => c.to_string(),
+        };
+        drop(writeln!(std::io::stdout(), "{}", text.to_string().chars().map(escape).collect::<String>()));
     }
 
     pub fn remark(self, text: impl Display) {

@@ -343,11 +343,12 @@ def test_check_reports_every_fault_in_one_run(tmp_path):
 
 def test_errors_are_json_on_request_and_names_cannot_drive_the_terminal(tmp_path, out):
     folder = copy(answer(TP2), tmp_path / "in")
-    save_file(weights(folder) | {"evil\x1b[2Jname": torch.ones(1)}, folder / "model.safetensors")
+    save_file(weights(folder) | {"evil\x1b[2J\x9bname": torch.ones(1)}, folder / "model.safetensors")
     failed = cli("convert", folder, "--to", "hf", "--json", "-o", out, status=2)
     assert json.loads(failed.stdout)["error"] == "map"
-    for done in (failed, cli("inspect", folder), cli("diff", folder, answer(TP2), status=1)):
-        assert "evil" in done.stdout + done.stderr and "\x1b" not in done.stdout + done.stderr
+    tools = [("inspect", folder), ("diff", folder, answer(TP2)), ("infer", folder, folder), ("check", folder)]
+    for done in (failed, *(cli(*command, status=None) for command in tools)):
+        assert "evil" in done.stdout + done.stderr and not {"\x1b", "\x9b"} & set(done.stdout + done.stderr)
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path, out):
