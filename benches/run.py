@@ -1,6 +1,6 @@
 """Measures mapc beside `cp` and today's converters, checks its outputs, and prints Markdown tables.
 
-Start it with `scripts/bench`. It needs Linux, 16 GB of memory, and 20 GB of disk, or 60 GB for `large`.
+Start it with `scripts/bench`. It needs Linux, 16 GB of memory, and 45 GB of disk.
 """
 
 import argparse
@@ -53,13 +53,16 @@ class Bench:
         larger: Path,
         peers: dict[str, Command] | None = None,
         flush: bool = False,
+        runs: int | None = None,
     ) -> None:
         copy: Command = (
             ["sh", "-c", f"cp -r '{larger}' '{self.out}' && sync"] if flush else ["cp", "-r", larger, self.out]
         )
         inputs = list({source, larger})
         slow = paired(peers or {}, self.out, [source], min(self.runs, 3))
-        fast = paired({"cp": copy, title: command if flush else [*command, "--no-sync"]}, self.out, inputs, self.runs)
+        fast = paired(
+            {"cp": copy, title: command if flush else [*command, "--no-sync"]}, self.out, inputs, runs or self.runs
+        )
         for name, result in [(title, fast[title]), *((f"... {name}", result) for name, result in slow.items())]:
             versus = "" if name == title else f" ({result.seconds / fast[title].seconds:.0f} times mapc)"
             figures = f"{result.seconds:.2f} | {result.seconds / fast['cp'].seconds:.2f} | {result.rss_mib:.0f}"
@@ -142,11 +145,14 @@ class Bench:
         print(f"| {title} | {result.seconds:.2f} | {result.rss_mib:.0f} |", flush=True)
 
     def large(self) -> None:
-        print("| Job | Seconds | Peak RSS, MiB |\n|---|--:|--:|")
+        print(JOB_HEADER)
         source = self.collie(224)
-        prepare(self.out, [])
-        self.row(
-            "CoLLiE tp 4 to Hugging Face, 20 GB, partly uncached", once(self.convert(source, "--to", "hf", "--no-sync"))
+        self.job(
+            "CoLLiE tp 4 to Hugging Face, 20 GB, partly uncached",
+            self.convert(source, "--to", "hf"),
+            source,
+            source,
+            runs=1,
         )
         once([self.mapc, "diff", source, self.out, "--from", "collie"])
         shutil.rmtree(source)
@@ -201,7 +207,8 @@ class Bench:
 
 
 def main() -> None:
-    groups = ["merge", "others", "planning", "limits", "tools", "trainer", "large"]
+    # The largest comes first, while the disk is empty.
+    groups = ["large", "merge", "others", "planning", "limits", "tools", "trainer"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")
     parser.add_argument("--mapc", type=Path, default=HERE.parent / "target/release/mapc")
