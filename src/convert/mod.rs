@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::io::{Inputs, Location};
 use crate::output::{self, Job, Replace};
 use crate::plan::file::digest;
-use crate::store::{Checkpoint, Content, OutputFile};
+use crate::store::{Checkpoint, Content, OutputFile, WEIGHTS_FIELD};
 
 /// Converts a checkpoint to the framework `to`, by the built-in maps.
 pub fn convert(input: impl AsRef<Path>, to: &str, options: &Options) -> Result<Report> {
@@ -128,6 +128,7 @@ impl Input {
 
     fn lay_out(&self, route: &Route, lowered: &mut Lowered, options: &Options) -> Result<Vec<OutputFile>> {
         let (side, mut config) = (&route.circuit.outputs, route.config.clone());
+        config.as_object_mut().map(|fields| fields.shift_remove(WEIGHTS_FIELD));
         let largest = lowered
             .outputs
             .iter()

@@ -27,7 +27,14 @@ impl Plan {
         let own = own_folder(&location).filter(|own| own.starts_with(&prefix));
         let is_meant = |name: &str| own.as_ref().map_or(name.starts_with(&prefix), |own| own == name);
         let (mut pause, mut save, mut claimant) = (Duration::from_millis(5), None::<Save>, Claimant::default());
+        let mut has_waited = false;
         loop {
+            // Whoever this process was waiting for is done, though it may still be removing the parts.
+            if has_waited
+                && finished(&location).is_some_and(|name| save.as_ref().is_some_and(|save| save.folder.name() == name))
+            {
+                return Ok(None);
+            }
             let outcome = look(&location, &mut save, &is_meant, own.is_some()).and_then(|()| match &save {
                 Some(save) if save.missing(self.mesh).is_empty() => {
                     claimant.attempt(&save.folder, || self.finish_whole(path.as_ref(), save, options)).map(Some)
@@ -40,9 +47,12 @@ impl Plan {
             let is_going =
                 |name: &str| save.as_ref().is_none_or(|save| save.folder.name() == name) && !is_gone(&parts.join(name));
             let has_parts = || parts.list_if_present().is_ok_and(|all| all.iter().any(|folder| is_meant(&folder.name)));
+            has_waited |= matches!(outcome, Ok(Some(None)));
             match outcome {
-                Ok(Some(Some(report))) => return Ok(Some(report)),
-                Err(_) if began.elapsed() < options.timeout && mark.as_deref().is_some_and(is_going) => {
+                Ok(Some(Some((report, removal)))) => return removal.map(|()| Some(report)),
+                Err(_)
+                    if (has_waited || began.elapsed() < options.timeout) && mark.as_deref().is_some_and(is_going) =>
+                {
                     options.resources.progress.check()?
                 }
                 Err(error) if save.is_none() && has_parts() => return Err(error),
@@ -63,16 +73,18 @@ impl Plan {
         }
     }
 
-    fn finish_whole(&self, path: &Path, save: &Save, options: &Options) -> Result<Report> {
+    /// With the report comes the outcome of removing the parts.
+    fn finish_whole(&self, path: &Path, save: &Save, options: &Options) -> Result<(Report, Result<()>)> {
         let (location, name) = (Location::parse(path)?, save.folder.name());
         let report = self.make_model(path, save, options)?;
         location.join(FINISHED).write(name.as_bytes(), options.sync)?;
-        let saves = Save::all(&location).unwrap_or_default();
-        let Some(own) = saves.iter().position(|other| other.folder.name() == name) else { return Ok(report) };
-        let done_with = saves[..=own].iter().map(|save| &save.folder);
-        abandoned(&location, &save.folder).iter().chain(done_with).try_for_each(|folder| discard(&location, folder))?;
+        let mut older: Vec<Location> =
+            Save::all(&location).unwrap_or_default().into_iter().map(|save| save.folder).collect();
+        older.truncate(older.iter().position(|folder| folder.name() == name).unwrap_or(0));
+        let done_with = [older, abandoned(&location, &save.folder), vec![save.folder.clone()]].concat();
+        let removal = done_with.iter().try_for_each(|folder| discard(&location, folder));
         location.join(FOLDER).as_path().map(std::fs::remove_dir);
-        Ok(report)
+        Ok((report, removal))
     }
 
     fn make_model(&self, path: &Path, save: &Save, options: &Options) -> Result<Report> {

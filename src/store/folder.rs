@@ -19,8 +19,9 @@ pub fn has_weights_extension(name: &str) -> bool {
 /// From `model-00001-of-00003.bin`: the whole's name, `model.bin`, and the number of shards.
 pub fn shard_of(name: &str) -> Option<(String, usize)> {
     let (start, end) = name.rsplit_once("-of-")?;
-    let ((stem, number), (count, extension)) = (start.rsplit_once('-')?, end.split_once('.')?);
-    Some((format!("{stem}.{extension}"), count.parse().ok().filter(|_| text::is_number(number))?))
+    let (stem, (count, extension)) = (start.trim_end_matches(|c: char| c.is_ascii_digit()), end.split_once('.')?);
+    let whole = format!("{}.{extension}", stem.strip_suffix('-').unwrap_or(stem));
+    Some((whole, count.parse().ok().filter(|_| stem != start)?))
 }
 
 pub struct Index {

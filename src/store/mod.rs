@@ -18,7 +18,7 @@ use serde_json::Value;
 
 pub use assembly::Tensors;
 pub use companions::{is_part_of_checkpoint, is_step};
-pub use detect::{HUGGING_FACE, POINTERS, is_hugging_face_weights};
+pub use detect::{HUGGING_FACE, POINTERS, WEIGHTS_FIELD, is_hugging_face_weights};
 pub use optimizer::{Group, MOMENTS, Optimizer};
 pub use write::{Content, Kind, OutputFile};
 
@@ -92,7 +92,6 @@ impl Checkpoint {
         (config, checkpoint.companions) = companions::find(&folder)?;
         if let Some(config) = config.filter(|_| !own_config && checkpoint.plan.is_none()) {
             checkpoint.config = format::config::read(&config)?;
-            checkpoint.config.as_object_mut().map(|fields| fields.shift_remove(detect::WEIGHTS_FIELD));
         }
         Ok(checkpoint)
     }
@@ -136,10 +135,8 @@ impl Checkpoint {
     }
 
     fn remove_wrappers(&mut self) -> Result<()> {
-        const ANYWHERE: [&str; 4] =
-            ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"];
-        if self.weights.names().any(|name| ANYWHERE.iter().any(|mark| name.contains(mark))) {
-            self.rename(&|name| name.split('.').filter(|part| !ANYWHERE.contains(part)).collect::<Vec<_>>().join("."))?;
+        if self.weights.names().any(|name| WRAPPERS.iter().any(|mark| name.contains(mark))) {
+            self.rename(&unwrapped)?;
         }
         while self.plan.is_none() && self.weights.names().all(|name| name.starts_with("module.")) {
             self.rename(&|name| name.strip_prefix("module.").unwrap_or(name).into())?;
@@ -171,6 +168,13 @@ impl Checkpoint {
         });
         worded.collect()
     }
+}
+
+/// What wrappers add anywhere in a name.
+const WRAPPERS: [&str; 4] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"];
+
+fn unwrapped(name: &str) -> String {
+    name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
 }
 
 /// Refuses files that were saved at different steps.

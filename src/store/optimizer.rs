@@ -1,6 +1,6 @@
 //! Adam's state: its moments, its step and its groups' settings.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -103,7 +103,7 @@ impl Optimizer {
     }
 
     /// The weight at each position. `order` is the model's parameters, or empty if their order is lost.
-    fn names_by_position(&self, order: &[&str]) -> Result<HashMap<String, String>> {
+    fn names_by_position(&self, weights: &Tensors, order: &[&str]) -> Result<HashMap<String, String>> {
         let count = self.weights().count();
         let names: Vec<&str> = match &self.groups[..] {
             groups @ [_, ..] if groups.iter().all(|group| group.names.len() == group.members.len()) => {
@@ -128,12 +128,13 @@ impl Optimizer {
                 )));
             }
         };
-        Ok(self
-            .groups
-            .iter()
-            .flat_map(|group| group.members.clone())
-            .zip(names.into_iter().map(String::from))
-            .collect())
+        // An optimizer is often given a wrapper's parameters, and the weights saved from inside it.
+        let known: HashSet<&str> = weights.names().collect();
+        let bare = |name: &str| match super::unwrapped(name) {
+            name if known.contains(name.as_str()) => name,
+            name => name.trim_start_matches("module.").into(),
+        };
+        Ok(self.groups.iter().flat_map(|group| group.members.clone()).zip(names.into_iter().map(bare)).collect())
     }
 
     /// Names the settings that a resumed run has to bring itself.
@@ -152,7 +153,7 @@ impl Optimizer {
             return Err(unusable("AMSGrad has a third moment"));
         }
         if self.weights().all(text::is_number) {
-            let names = self.names_by_position(order)?;
+            let names = self.names_by_position(weights, order)?;
             self.rename(&|name| {
                 let (position, rest) = name.split_at(name.find('.').unwrap_or(name.len()));
                 format!("{}{rest}", names.get(position).map_or(position, String::as_str))

@@ -6,7 +6,7 @@ use super::optimizer::{Group, common_step, moment_name};
 use super::{Checkpoint, Optimizer, Request, Tensors, one_step};
 use crate::error::{Diagnostic, Result};
 use crate::format::pickle::Ref;
-use crate::format::torch::TorchFile;
+use crate::format::torch::{self, TorchFile};
 use crate::format::{Entry, safetensors};
 use crate::io::Location;
 use crate::mesh::{Mesh, Rank};
@@ -28,8 +28,8 @@ pub struct Selection {
     pub warning: Option<Diagnostic>,
 }
 
-/// Picks the weights from the `paths` of keys that lead to each tensor.
-pub fn select(paths: &[&[String]], wanted: Option<&str>) -> Result<Selection> {
+/// Picks the weights from the `paths` of keys that lead to each tensor. Only those that `has_a_say` tell where they are.
+pub fn select(paths: &[&[String]], wanted: Option<&str>, has_a_say: impl Fn(usize) -> bool) -> Result<Selection> {
     let mut kept: Vec<usize> = (0..paths.len()).collect();
     if let Some(wanted) = wanted {
         let prefix = if wanted == "." { String::new() } else { format!("{wanted}.") };
@@ -48,15 +48,16 @@ pub fn select(paths: &[&[String]], wanted: Option<&str>) -> Result<Selection> {
         kept.retain(|&at| {
             paths[at].len() > depth && (paths[at].len() == depth + 1 || !is_training_state(&paths[at][depth]))
         });
+        let telling = || kept.iter().filter(|&&at| has_a_say(at)).map(|&at| paths[at]);
         let nested: IndexSet<&str> =
-            kept.iter().filter(|&&at| paths[at].len() > depth + 1).map(|&at| paths[at][depth].as_str()).collect();
+            telling().filter(|path| path.len() > depth + 1).map(|path| path[depth].as_str()).collect();
         let usual: Vec<&str> = nested.iter().copied().filter(|key| USUAL_KEYS.contains(key)).collect();
-        let mut here = kept.iter().filter(|&&at| paths[at].len() == depth + 1).map(|&at| paths[at][depth].as_str());
+        let mut here = telling().filter(|path| path.len() == depth + 1).map(|path| path[depth].as_str());
         let is_state_dict = here.any(|name| name.contains('.') || ["weight", "bias"].contains(&name));
         let key = match usual[..] {
             _ if is_state_dict || nested.is_empty() => break,
             [key] => key,
-            [] if nested.len() == 1 && kept.iter().all(|&at| paths[at].len() > depth + 1) => nested[0],
+            [] if nested.len() == 1 && telling().all(|path| path.len() > depth + 1) => nested[0],
             _ => {
                 return Err(err!(Usage, "there are several sets of tensors, under {}", text::list(&nested, 8)).help(
                     format!("say which holds the weights, as in --select {}; `--select .` takes all", nested[0]),
@@ -114,7 +115,7 @@ impl StateFile {
                 ));
             }
             let paths: Vec<&[String]> = contents.tensors.iter().map(|(name, _)| std::slice::from_ref(name)).collect();
-            let selected = select(&paths, request.select)?.weights.into_iter();
+            let selected = select(&paths, request.select, |_| true)?.weights.into_iter();
             state.weights = selected.map(|(at, name)| (name, Entry::Whole(contents.tensors[at].1.clone()))).collect();
             return Ok(state);
         }
@@ -126,7 +127,8 @@ impl StateFile {
             let paths: Vec<&[String]> = found.iter().map(|(path, _)| path.as_slice()).collect();
             let is_module = !root.state().get("_modules").is_none();
             let selection =
-                select(&paths, request.select.or(is_module.then_some("."))).map_err(|error| error.context(location))?;
+                select(&paths, request.select.or(is_module.then_some(".")), |at| !torch::is_array(found[at].1))
+                    .map_err(|error| error.context(location))?;
             state.weights = selection
                 .weights
                 .into_iter()

@@ -16,7 +16,8 @@ def run():
     config.tp_size, config.pp_size, config.use_flash, config.checkpointing = tp, pp, False, False
     model = collie.LlamaForCausalLM.from_config(config)
     engine = collie.Trainer(model=model, config=config, optimizer=torch.optim.AdamW(model.parameters())).engine
-    assert engine.load_checkpoint(folder, load_module_only=True)[0]
+    # With no master weights to refresh, this DeepSpeed fails under `load_module_only`.
+    assert engine.load_checkpoint(folder, load_optimizer_states=False, load_lr_scheduler_states=False)[0]
     model.eval()
     torch.set_grad_enabled(False)
     if pp == 1:

@@ -429,10 +429,13 @@ def test_select_is_refused_where_it_would_do_nothing(out):
     )
 
 
-def test_one_shard_stands_for_all_without_an_index(tmp_path, out):
+@pytest.mark.parametrize("start", ["model-", "model_"])
+def test_one_shard_stands_for_all_without_an_index(tmp_path, out, start):
     folder = copy(source("hf-safetensors-sharded"), tmp_path / "in")
     next(folder.glob("*.index.json")).unlink()
-    first, *_, last = sorted(folder.glob("model-*"))
+    first, *_, last = (
+        path.rename(folder / path.name.replace("model-", start)) for path in sorted(folder.glob("model-*"))
+    )
     cli("convert", first, "--to", "hf", "-o", out)
     assert_same(out, answer("hf-safetensors-sharded"))
     last.unlink()

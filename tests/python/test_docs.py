@@ -36,5 +36,6 @@ def test_links_lead_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             assert not anchor or anchor in [
-                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+                for title in re.findall(r"^#+ (.*)", target.read_text(), re.M)
             ], anchor

@@ -162,12 +162,14 @@ def test_no_tensor_is_left_out_without_a_word(tmp_path, out):
     refused(*convert, mentions=["b.w", "numpy"])
     torch.save({"model": state, "logit_scale": torch.ones(1), "rng_state": torch.ones(1)}, tmp_path / "in.pt")
     assert "and not from logit_scale\n" in cli(*convert).stderr
+    torch.save({"network": state, "random": numpy.random.get_state(), "val.loss": numpy.ones(3)}, tmp_path / "in.pt")
+    assert "and not from random, val.loss\n" in cli(*convert, "--force").stderr
 
 
 def test_the_file_that_the_config_names_is_the_one_that_transformers_loads(tmp_path, out):
     folder = edit_config(copy(answer("hf-tied"), tmp_path / "in"), transformers_weights="other.safetensors")
     save_file({name: -tensor for name, tensor in weights(folder).items()}, folder / "other.safetensors")
-    cli("convert", folder, "--to", "hf", "-o", out)
+    cli("convert", folder, "--to", "hf", "--config", folder, "-o", out)
     assert torch.equal(logits(out), logits(folder))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 
 import numpy
 import pytest
@@ -59,9 +60,10 @@ def test_positions_count_in_one_group_alone(tmp_path, out):
     assert_moments(out, model, optimizer)
 
 
-def test_recorded_names_come_before_positions(tmp_path, out):
+@pytest.mark.parametrize("wrapper", ["", "_orig_mod.module"])
+def test_recorded_names_come_before_positions(tmp_path, out, wrapper):
     model = three_layers()
-    named = sorted(model.named_parameters())
+    named = sorted(model.named_parameters(wrapper))
     optimizer = trained(model, torch.optim.AdamW([{"params": named[:1]}, {"params": named[1:]}]))
     cli("convert", save_together(model, optimizer, tmp_path / "in.pt"), *CARRY, "-o", out)
     assert_moments(out, model, optimizer)
@@ -75,7 +77,7 @@ def test_positions_mean_nothing_beside_safetensors_without_a_layout(tmp_path, ou
     refused("convert", folder, *CARRY, "-o", out, mentions="keep their order")
 
 
-@pytest.mark.parametrize("save", [save_together, save_distributed])
+@pytest.mark.parametrize("save", [save_together, partial(save_distributed, flatten_optimizer_state_dict=True)])
 def test_a_third_moment_and_unequal_steps_are_refused(tmp_path, out, save):
     model = three_layers()
     path = save(model, trained(model, torch.optim.AdamW(model.parameters(), amsgrad=True)), tmp_path / "ams.pt")

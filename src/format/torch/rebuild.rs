@@ -9,13 +9,14 @@ use crate::limits;
 use crate::runtime::{self, Source};
 use crate::tensor::{Step, Tensor};
 
+/// NumPy's arrays are not read, but count, so that none is lost without a word.
 pub fn is_tensor(value: Ref) -> bool {
-    match (value.class().split('.').next(), value.class_name()) {
-        (Some("torch"), maker) => maker.starts_with("_rebuild_") || maker == "Parameter",
-        // Arrays are not read, but must not be lost without a word.
-        (Some("numpy"), maker) => maker == "_reconstruct" || maker == "_frombuffer",
-        _ => false,
-    }
+    let maker = value.class_name();
+    value.class().starts_with("torch.") && (maker.starts_with("_rebuild_") || maker == "Parameter") || is_array(value)
+}
+
+pub fn is_array(value: Ref) -> bool {
+    value.class().starts_with("numpy.") && ["_reconstruct", "_frombuffer"].contains(&value.class_name())
 }
 
 pub fn dtype(global: Ref) -> Option<DType> {

@@ -189,6 +189,9 @@ impl<'i> Dcp<'i> {
         if keys.is_empty() {
             return Ok(None);
         }
+        if self.keys().any(|key| key.ends_with(".max_exp_avg_sq")) {
+            return Err(unusable("AMSGrad has a third moment"));
+        }
         let weights: Vec<&str> = keys.iter().filter_map(|(key, _)| key.strip_suffix(".exp_avg")).collect();
         let steps = threads::map(&weights, |weight| Ok((*weight, self.counter(&format!("{weight}.step"))?)))?;
         let mut groups = std::collections::BTreeMap::<u32, Group>::new();
@@ -229,7 +232,7 @@ pub fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
     let keys: Vec<&str> = dcp.keys().collect();
     let paths: Vec<Vec<String>> =
         keys.iter().map(|key| dcp.paths.get(*key).cloned().unwrap_or_else(|| guess(key))).collect();
-    let selection = state::select(&paths.iter().map(Vec::as_slice).collect::<Vec<_>>(), request.select)
+    let selection = state::select(&paths.iter().map(Vec::as_slice).collect::<Vec<_>>(), request.select, |_| true)
         .map_err(|error| error.context(folder))?;
     let weights = dcp.load(&selection.weights.into_iter().map(|(at, name)| (keys[at], name)).collect::<Vec<_>>())?;
 

@@ -16,7 +16,7 @@ use serde::Serialize;
 
 use super::compare::{Tolerance, distance};
 use crate::convert::{Input, Lowered, Map, Options, Route};
-use crate::error::{Result, printable};
+use crate::error::{Result, is_unprintable, printable};
 use crate::io::Inputs;
 use crate::mesh::Mesh;
 use crate::store::Checkpoint;
@@ -53,6 +53,11 @@ pub fn infer(paths: [&Path; 2], options: &Options) -> Result<Inference> {
             .help("one has to be whole; infer a map from each to a whole one"));
     }
     let (source, target) = (&a.checkpoint, &b.checkpoint);
+    if let Some(name) = source.weights.names().chain(target.weights.names()).find(|name| name.contains(is_unprintable))
+    {
+        return Err(err!(Usage, "the name `{name}` has a control character, which a map cannot hold")
+            .help("rename that tensor where the checkpoint is made"));
+    }
     let rules = search::rules(source, target, &links::find(source, target, &options.resources)?)?;
     // Norms of ones, and biases of zeros, are equal in unrelated models too.
     if !rules.iter().any(|rule| rule.is_telling) {
