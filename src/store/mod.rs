@@ -177,19 +177,27 @@ fn unwrapped(name: &str) -> String {
     name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
 }
 
-/// Refuses files that were saved at different steps.
-fn one_step<'a>(steps: impl IntoIterator<Item = (&'a str, Option<u64>)>, field: &str) -> Result<Option<u64>> {
-    let mut steps = steps.into_iter().filter_map(|(file, step)| Some((file, step?)));
+/// The step that all agree on, among those that have one. `differ` is given the first two that do not.
+fn agreed_step<'a>(
+    steps: impl IntoIterator<Item = (&'a str, Option<u64>)>,
+    differ: impl FnOnce((&str, u64), (&str, u64)) -> crate::Error,
+) -> Result<Option<u64>> {
+    let mut steps = steps.into_iter().filter_map(|(name, step)| Some((name, step?)));
     let Some((first, step)) = steps.next() else { return Ok(None) };
     match steps.find(|(_, other)| *other != step) {
         None => Ok(Some(step)),
-        Some((file, other)) => {
-            Err(err!(Checkpoint, "the files are from different steps: {field} is {step} in one and {other} in another")
-                .note(format!("step {step}: {first}"))
-                .note(format!("step {other}: {file}"))
-                .help("a save was interrupted or overwritten; use a checkpoint whose files are all from one step"))
-        }
+        Some(other) => Err(differ((first, step), other)),
     }
+}
+
+/// Refuses files that were saved at different steps.
+fn one_step<'a>(steps: impl IntoIterator<Item = (&'a str, Option<u64>)>, field: &str) -> Result<Option<u64>> {
+    agreed_step(steps, |(first, step), (file, other)| {
+        err!(Checkpoint, "the files are from different steps: {field} is {step} in one and {other} in another")
+            .note(format!("step {step}: {first}"))
+            .note(format!("step {other}: {file}"))
+            .help("a save was interrupted or overwritten; use a checkpoint whose files are all from one step")
+    })
 }
 
 fn missing_files(folder: &Location, names: impl IntoIterator<Item = String>) -> Result<()> {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::state::StateFile;
-use super::{Checkpoint, Request, Tensors, folder, one_step, ranks};
+use super::{Checkpoint, Request, Tensors, agreed_step, folder, one_step, ranks};
 use crate::error::{Diagnostic, Error, Result};
 use crate::format::pickle::Ref;
 use crate::format::torch::TorchFile;
@@ -59,14 +59,15 @@ pub fn unusable(why: impl std::fmt::Display) -> Error {
     err!(Checkpoint, "cannot carry the optimizer's state: {why}").help("convert the weights alone, without --optimizer")
 }
 
+pub fn amsgrad_refusal() -> Error {
+    unusable("AMSGrad has a third moment")
+}
+
 /// Adam counts steps for each weight, and mapc carries one count.
 pub fn common_step<'a>(steps: impl IntoIterator<Item = (&'a str, Option<u64>)>) -> Result<Option<u64>> {
-    let mut steps = steps.into_iter().filter_map(|(weight, step)| Some((weight, step?)));
-    let Some((first, step)) = steps.next() else { return Ok(None) };
-    match steps.find(|(_, other)| *other != step) {
-        Some((weight, other)) => Err(unusable(format!("{first} has taken {step} steps, and {weight} {other}"))),
-        None => Ok(Some(step)),
-    }
+    agreed_step(steps, |(first, step), (weight, other)| {
+        unusable(format!("{first} has taken {step} steps, and {weight} {other}"))
+    })
 }
 
 impl Optimizer {
@@ -150,7 +151,7 @@ impl Optimizer {
     /// Gives every moment its weight's name, and checks that it fits.
     pub fn resolve(mut self, weights: &Tensors, order: &[&str]) -> Result<Self> {
         if self.groups.iter().any(|group| group.settings.get("amsgrad") == Some(&true.into())) {
-            return Err(unusable("AMSGrad has a third moment"));
+            return Err(amsgrad_refusal());
         }
         if self.weights().all(text::is_number) {
             let names = self.names_by_position(weights, order)?;

@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 
 pub use write::{write, write_model};
 
-use super::optimizer::{Group, common_step, moment_name, unusable};
+use super::optimizer::{Group, amsgrad_refusal, common_step, moment_name, unusable};
 use super::{Checkpoint, Optimizer, Request, Tensors, state};
 use crate::error::Result;
 use crate::format::pickle::{Pickle, Ref};
@@ -190,7 +190,7 @@ impl<'i> Dcp<'i> {
             return Ok(None);
         }
         if self.keys().any(|key| key.ends_with(".max_exp_avg_sq")) {
-            return Err(unusable("AMSGrad has a third moment"));
+            return Err(amsgrad_refusal());
         }
         let weights: Vec<&str> = keys.iter().filter_map(|(key, _)| key.strip_suffix(".exp_avg")).collect();
         let steps = threads::map(&weights, |weight| Ok((*weight, self.counter(&format!("{weight}.step"))?)))?;
