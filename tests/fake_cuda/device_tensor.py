@@ -5,7 +5,7 @@ from ctypes import byref, c_size_t, c_void_p
 
 import torch
 
-driver = ctypes.CDLL("libcuda.so")
+driver = ctypes.CDLL("libcuda.so.1")
 capsule_pointer = ctypes.PYFUNCTYPE(c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )

@@ -4,7 +4,7 @@ import ctypes.util
 import sys
 
 import pytest
-from support import MAPC, ROOT, refused, run, source
+from support import MAPC, ROOT, answer, assert_same, refused, run, source
 
 FAKE = ROOT / "scripts/with-fake-cuda"
 KERNEL = ROOT / "src/runtime/cuda/kernel.cu"
@@ -37,6 +37,13 @@ def test_without_a_driver_there_is_no_falling_back(out):
     refused(
         "convert", source("collie-llama-tp2"), "--to", "hf", "--device", "cuda", "-o", out, mentions="no NVIDIA driver"
     )
+
+
+def test_the_toolkits_stub_does_not_hide_the_driver(tmp_path, out):
+    (tmp_path / "stub.c").write_text("int cuDriverGetVersion(int* version) { return 34; }")
+    run("gcc", "-shared", tmp_path / "stub.c", "-o", tmp_path / "libcuda.so")
+    convert(out, "--device", "cuda", env={"LD_LIBRARY_PATH": tmp_path})
+    assert_same(out, answer("collie-llama-tp2"))
 
 
 def test_device_buffers_stay_within_the_budget(out):

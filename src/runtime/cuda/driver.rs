@@ -4,8 +4,10 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 
 use cudarc::driver::sys;
+use libloading::Library;
 
 use super::table::THREADS;
 use crate::error::Result;
@@ -13,6 +15,11 @@ use crate::error::Result;
 /// The first driver that understands the committed PTX.
 const OLDEST_DRIVER: i32 = 11080;
 const PTX: &str = concat!(include_str!("kernel.ptx"), "\0");
+
+/// Every driver installs this name, and torch opens it too. cudarc would try `libcuda.so` first, which is often the
+/// toolkit's stub.
+// SAFETY: the driver's initialisers ask nothing of the process.
+static DRIVER: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(|| unsafe { Library::new("libcuda.so.1") });
 
 /// A call as cudarc declares it, and as it is made here. Drivers return statuses that cudarc's enum lacks.
 trait Declared {
@@ -30,10 +37,10 @@ macro_rules! declared {
 declared!((A) (A B) (A B C) (A B C D) (A B C D E F G H I J K));
 
 /// # Safety
-/// The driver must be present, and `name` be the symbol that `F` declares.
+/// `name` must be the symbol that `F` declares.
 unsafe fn symbol<F: Declared>(_: F, name: &str) -> Option<F::Raw> {
     // SAFETY: the types differ only in the status, which C returns as an int.
-    unsafe { sys::culib().get::<F::Raw>(name).ok().map(|symbol| *symbol) }
+    unsafe { DRIVER.as_ref().ok()?.get::<F::Raw>(name).ok().map(|symbol| *symbol) }
 }
 
 /// `driver!(cuInit(0))` gives that call's status.
@@ -57,7 +64,7 @@ fn check(action: &str, status: u32) -> Result<()> {
         }
         _ if status == CUDA_ERROR_NO_DEVICE as u32 => ("it finds no device".into(), "check CUDA_VISIBLE_DEVICES"),
         _ if status == CUDA_ERROR_STUB_LIBRARY as u32 => {
-            ("libcuda.so is the toolkit's stub".into(), "take its `stubs` folder out of LD_LIBRARY_PATH")
+            ("libcuda.so.1 is the toolkit's stub".into(), "take its `stubs` folder out of LD_LIBRARY_PATH")
         }
         _ => (format!("{} ({status})", name_of(status)), "check the GPU with nvidia-smi"),
     };
@@ -68,7 +75,9 @@ fn name_of(status: u32) -> String {
     let mut name = std::ptr::null();
     // SAFETY: a status comes from a loaded driver, whose call takes any int and gives a static C string or null.
     unsafe {
-        if let Ok(ask) = sys::culib().get::<unsafe extern "C" fn(u32, *mut *const c_char) -> u32>("cuGetErrorName") {
+        if let Ok(driver) = &*DRIVER
+            && let Ok(ask) = driver.get::<unsafe extern "C" fn(u32, *mut *const c_char) -> u32>("cuGetErrorName")
+        {
             ask(status, &mut name);
         }
         if name.is_null() { "an unknown error".into() } else { CStr::from_ptr(name).to_string_lossy().into() }
@@ -84,12 +93,12 @@ pub struct Context {
 
 impl Context {
     pub fn open(ordinal: u32) -> Result<Self> {
-        // SAFETY: the library is known to be there before any other call, and each pointer is to a local or a C string.
+        if DRIVER.is_err() {
+            return Err(err!(Device, "cannot use cuda:{ordinal}: no NVIDIA driver (libcuda.so.1) can be loaded")
+                .help("install one, or use --device cpu"));
+        }
+        // SAFETY: each pointer is to a local or a C string.
         unsafe {
-            if !sys::is_culib_present() {
-                return Err(err!(Device, "cannot use cuda:{ordinal}: no NVIDIA driver (libcuda) is installed")
-                    .help("install one, or use --device cpu"));
-            }
             let (mut version, mut count, mut device, mut context) = (0, 0, 0, null_mut());
             check("ask the driver its version", driver!(cuDriverGetVersion(&mut version)))?;
             if version < OLDEST_DRIVER {
