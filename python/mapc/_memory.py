@@ -144,6 +144,12 @@ def current_stream(gpu: int) -> int:
     return int(torch.cuda.current_stream(gpu).cuda_stream) if torch and torch.cuda.is_initialized() else 0
 
 
+def release_cache() -> None:
+    """The native module calls this when the GPU is full. torch frees its cache only if its own allocation fails."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
 def empty_like(example: Any, shape: list[int], dtype: str) -> Any:
     """A torch tensor on the example's device, or else a NumPy array."""
     if is_torch(example):

@@ -16,6 +16,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+#[cfg(feature = "python")]
+pub use cuda::when_out_of_memory;
 pub use task::{Region, Sink, Source, Target, Task};
 
 use crate::error::{Error, Result};
@@ -138,8 +140,9 @@ impl Resources {
 
 /// One thread's buffers, and the processor that moves bytes between them.
 trait Lane {
-    /// Where reads land, and where tiles are put together, with at least those sizes.
-    fn buffers(&mut self, input: usize, output: usize) -> (&mut [u8], &mut [u8]);
+    /// Where reads land, and where tiles are put together, with at least those sizes. A buffer that has to grow may
+    /// lose its contents.
+    fn buffers(&mut self, input: usize, output: usize) -> Result<(&mut [u8], &mut [u8])>;
 
     /// Does `moves`, which draw on the first `input` bytes of the input buffer. That buffer is free afterwards.
     ///
@@ -202,7 +205,7 @@ fn run_tiles<L: Lane>(
 
 fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
     for stage in &batch.stages {
-        let (input, output) = lane.buffers(stage.input, batch.output);
+        let (input, output) = lane.buffers(stage.input, batch.output)?;
         for read in &stage.reads {
             read.perform(match read.to {
                 Place::Input(at) => &mut input[at..][..read.bytes()],

@@ -30,6 +30,8 @@ std::map<void*, std::vector<std::function<void()>>> streams = {{nullptr, {}}};
 // Far above any host address.
 Address next_address = 0x0123ull << 48;
 size_t allocated = 0;
+int allocation_calls = 0;
+bool is_full = false;
 thread_local int contexts = 0;
 
 long long setting(const char* name, long long otherwise) { return getenv(name) ? atoll(getenv(name)) : otherwise; }
@@ -136,6 +138,10 @@ int enqueue(void* stream, std::function<void()> work) {
 
 extern "C" {
 
+// For tests: how often memory or a stream was asked for, and a card on which a framework's cache holds all the rest.
+int fake_cuda_allocations() { return allocation_calls; }
+void fake_cuda_set_full(int full) { is_full = full; }
+
 int cuInit(unsigned) { return setting("FAKE_CUDA_DEVICES", 1) ? setting("FAKE_CUDA_STATUS", SUCCESS) : NO_DEVICE; }
 int cuGetErrorName(int status, const char** name) { return (*name = status == 46 ? "CUDA_ERROR_DEVICE_UNAVAILABLE" : nullptr) ? SUCCESS : INVALID_VALUE; }
 int cuDriverGetVersion(int* version) { return *version = setting("FAKE_CUDA_VERSION", 12040), SUCCESS; }
@@ -147,6 +153,7 @@ int cuCtxPopCurrent_v2(void**) { return contexts-- > 0 ? SUCCESS : (fault("no co
 
 int cuModuleLoadData(void** module, const char* ptx) {
   IN_CONTEXT;
+  if (is_full) return OUT_OF_MEMORY;
   return *module = &allocations, strstr(ptx, ".entry run_table(") ? SUCCESS : INVALID_PTX;
 }
 
@@ -157,7 +164,8 @@ int cuModuleGetFunction(void** function, void*, const char* name) {
 int cuMemAlloc_v2(Address* address, size_t size) {
   IN_CONTEXT;
   if (size == 0) return INVALID_VALUE;
-  if (allocated + size > (size_t)setting("FAKE_CUDA_MEMORY", 1 << 30)) return OUT_OF_MEMORY;
+  allocation_calls++;
+  if (is_full || allocated + size > (size_t)setting("FAKE_CUDA_MEMORY", 1 << 30)) return OUT_OF_MEMORY;
   allocations[*address = next_address].assign(size, (char)0xa5);
   next_address += (size / 256 + 64) * 256, allocated += size;
   return SUCCESS;
@@ -172,6 +180,7 @@ int cuMemFree_v2(Address address) {
 
 int cuMemHostAlloc(void** host, size_t size, unsigned) {
   IN_CONTEXT;
+  allocation_calls++;
   pinned[(char*)(*host = memset(malloc(size), 0x5a, size))] = size;
   return SUCCESS;
 }
@@ -184,13 +193,8 @@ int cuMemFreeHost(void* host) {
 
 int cuStreamCreate(void** stream, unsigned) {
   IN_CONTEXT;
+  allocation_calls++;
   return streams[*stream = new char], SUCCESS;
-}
-
-int cuStreamDestroy_v2(void* stream) {
-  IN_CONTEXT;
-  if (!stream || !streams.count(stream) || !streams[stream].empty()) fault("destruction of a stream that is foreign or busy", (Address)stream);
-  return streams.erase(stream), delete (char*)stream, SUCCESS;
 }
 
 int cuStreamSynchronize(void* stream) {

@@ -39,10 +39,10 @@ fn grow(buffer: &mut Vec<u8>, size: usize) {
 }
 
 impl Lane for CpuLane {
-    fn buffers(&mut self, input: usize, output: usize) -> (&mut [u8], &mut [u8]) {
+    fn buffers(&mut self, input: usize, output: usize) -> Result<(&mut [u8], &mut [u8])> {
         grow(&mut self.input, input);
         grow(&mut self.output, output);
-        (&mut self.input, &mut self.output)
+        Ok((&mut self.input, &mut self.output))
     }
 
     unsafe fn execute(&mut self, moves: &[Move], _: usize) -> Result<()> {

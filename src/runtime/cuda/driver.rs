@@ -4,12 +4,12 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use cudarc::driver::sys;
 use libloading::Library;
 
-use super::table::THREADS;
+use super::table::{THREADS, Table};
 use crate::error::Result;
 
 /// The first driver that understands the committed PTX.
@@ -60,7 +60,7 @@ fn check(action: &str, status: u32) -> Result<()> {
     let (cause, help) = match status {
         0 => return Ok(()),
         _ if status == CUDA_ERROR_OUT_OF_MEMORY as u32 => {
-            ("the GPU is out of memory".into(), "lower --memory, free the GPU")
+            ("out of memory".into(), "free some of the GPU's memory, lower mapc's memory limit")
         }
         _ if status == CUDA_ERROR_NO_DEVICE as u32 => ("it finds no device".into(), "check CUDA_VISIBLE_DEVICES"),
         _ if status == CUDA_ERROR_STUB_LIBRARY as u32 => {
@@ -68,7 +68,27 @@ fn check(action: &str, status: u32) -> Result<()> {
         }
         _ => (format!("{} ({status})", name_of(status)), "check the GPU with nvidia-smi"),
     };
-    Err(err!(Device, "cannot {action}: {cause}").help(format!("{help}, or use --device cpu")))
+    Err(err!(Device, "cannot {action}: {cause}").help(format!("{help}, or work on the CPU")))
+}
+
+static RECLAIM: OnceLock<fn()> = OnceLock::new();
+
+/// Names a function that hands cached memory back to the driver. It is called with the GPU's context current.
+#[cfg(feature = "python")]
+pub fn when_out_of_memory(reclaim: fn()) {
+    RECLAIM.get_or_init(|| reclaim);
+}
+
+/// Makes a call that takes memory. A framework's cache may hold all that there is, and yield it only when asked.
+fn allocate(action: &str, mut call: impl FnMut() -> u32) -> Result<()> {
+    let mut status = call();
+    if status == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32
+        && let Some(reclaim) = RECLAIM.get()
+    {
+        reclaim();
+        status = call();
+    }
+    check(action, status)
 }
 
 fn name_of(status: u32) -> String {
@@ -95,7 +115,7 @@ impl Context {
     pub fn open(ordinal: u32) -> Result<Self> {
         if DRIVER.is_err() {
             return Err(err!(Device, "cannot use cuda:{ordinal}: no NVIDIA driver (libcuda.so.1) can be loaded")
-                .help("install one, or use --device cpu"));
+                .help("install one, or work on the CPU"));
         }
         // SAFETY: each pointer is to a local or a C string.
         unsafe {
@@ -108,7 +128,7 @@ impl Context {
                     version / 1000,
                     version % 1000 / 10
                 )
-                .help("install driver 520 or later, or use --device cpu"));
+                .help("install driver 520 or later, or work on the CPU"));
             }
             check("start the CUDA driver", driver!(cuInit(0)))?;
             check("count the GPUs", driver!(cuDeviceGetCount(&mut count)))?;
@@ -120,11 +140,10 @@ impl Context {
             check("open the GPU", driver!(cuDevicePrimaryCtxRetain(&mut context, device)))?;
             let _current = Self { context: context as usize, kernel: 0 }.enter()?;
             let (mut module, mut kernel, name): (_, _, &CStr) = (null_mut(), null_mut(), c"run_table");
-            check(
-                "load the kernel, which needs a V100 or later",
-                driver!(cuModuleLoadData(&mut module, PTX.as_ptr().cast())),
-            )?;
-            check("find the kernel", driver!(cuModuleGetFunction(&mut kernel, module, name.as_ptr())))?;
+            allocate("load the kernel, which needs a V100 or later", || {
+                driver!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))
+            })?;
+            allocate("find the kernel", || driver!(cuModuleGetFunction(&mut kernel, module, name.as_ptr())))?;
             Ok(Self { context: context as usize, kernel: kernel as usize })
         }
     }
@@ -146,25 +165,23 @@ impl Drop for Current {
     }
 }
 
-/// Equally long buffers in pinned host memory and on the device.
+/// Equally long buffers in pinned host memory and on the device. It must be dropped within its context.
+#[derive(Default)]
 pub struct Mirror {
-    host: *mut c_void,
+    host: usize,
     pub device: usize,
     size: usize,
 }
 
 impl Mirror {
     pub fn new(size: usize) -> Result<Self> {
-        let (mut mirror, mut device) = (Self { host: null_mut(), device: 0, size }, 0);
-        // Allocating and freeing may each wait for the whole device.
-        if size == 0 {
-            return Ok(mirror);
-        }
+        let (mut mirror, mut device, mut host) = (Self { host: 0, device: 0, size }, 0, null_mut());
         // SAFETY: both calls only write the pointers given. Without flags, pinned memory is cached and quick to read.
         unsafe {
-            check("allocate a buffer", driver!(cuMemAlloc_v2(&mut device, size)))?;
+            allocate("allocate a buffer on the GPU", || driver!(cuMemAlloc_v2(&mut device, size)))?;
             mirror.device = device as usize;
-            check("pin host memory", driver!(cuMemHostAlloc(&mut mirror.host, size, 0)))?;
+            allocate("pin host memory", || driver!(cuMemHostAlloc(&mut host, size, 0)))?;
+            mirror.host = host as usize;
         }
         Ok(mirror)
     }
@@ -179,7 +196,7 @@ impl Mirror {
             return &mut [];
         }
         // SAFETY: the driver allocated and mapped `size` bytes, which only this value hands out.
-        unsafe { std::slice::from_raw_parts_mut(self.host.cast(), self.size) }
+        unsafe { std::slice::from_raw_parts_mut(self.host as *mut u8, self.size) }
     }
 }
 
@@ -190,30 +207,33 @@ impl Drop for Mirror {
             if self.device != 0 {
                 driver!(cuMemFree_v2(self.device as sys::CUdeviceptr));
             }
-            if !self.host.is_null() {
-                driver!(cuMemFreeHost(self.host));
+            if self.host != 0 {
+                driver!(cuMemFreeHost(self.host as *mut c_void));
             }
         }
     }
 }
 
-pub struct Stream {
-    handle: sys::CUstream,
-    is_ours: bool,
-}
+/// The caller's stream, or one that lasts as long as the process.
+#[derive(Clone, Copy)]
+pub struct Stream(usize);
 
 impl Stream {
     pub fn new() -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: it only writes `handle`.
-        check("create a stream", unsafe {
+        allocate("create a stream", || unsafe {
             driver!(cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))
         })?;
-        Ok(Self { handle, is_ours: true })
+        Ok(Self(handle as usize))
     }
 
     pub fn borrowed(handle: usize) -> Self {
-        Self { handle: handle as sys::CUstream, is_ours: false }
+        Self(handle)
+    }
+
+    fn handle(self) -> sys::CUstream {
+        self.0 as sys::CUstream
     }
 
     pub fn upload(&self, mirror: &mut Mirror, length: usize) -> Result<()> {
@@ -222,7 +242,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: both halves have `length` bytes, and outlive the stream's work.
-        let status = unsafe { driver!(cuMemcpyHtoDAsync_v2(device, host.as_ptr().cast(), length, self.handle)) };
+        let status = unsafe { driver!(cuMemcpyHtoDAsync_v2(device, host.as_ptr().cast(), length, self.handle())) };
         check("copy to the GPU", status)
     }
 
@@ -230,42 +250,25 @@ impl Stream {
         let (device, host) = ((mirror.device + start) as sys::CUdeviceptr, &mut mirror.host()[start..][..length]);
         // SAFETY: both halves have the range, and outlive the stream's work.
         check("copy from the GPU", unsafe {
-            driver!(cuMemcpyDtoHAsync_v2(host.as_mut_ptr().cast(), device, length, self.handle))
+            driver!(cuMemcpyDtoHAsync_v2(host.as_mut_ptr().cast(), device, length, self.handle()))
         })
     }
 
     /// # Safety
-    /// `table` must hold `entries` entries that need `blocks` blocks, and all that they address must be valid.
-    pub unsafe fn launch(
-        &self,
-        context: Context,
-        blocks: u32,
-        mut table: usize,
-        mut entries: u32,
-        mut flags: usize,
-    ) -> Result<()> {
+    /// `table`'s entries must be at `address` on the device, and all that they address must be valid.
+    pub unsafe fn launch(&self, context: Context, table: &Table, mut address: usize, mut flags: usize) -> Result<()> {
+        let mut entries = table.entries.len() as u32;
         let mut parameters: [*mut c_void; 3] =
-            [(&raw mut table).cast(), (&raw mut entries).cast(), (&raw mut flags).cast()];
+            [(&raw mut address).cast(), (&raw mut entries).cast(), (&raw mut flags).cast()];
         let (kernel, parameters) = (context.kernel as sys::CUfunction, parameters.as_mut_ptr());
         // SAFETY: the parameters match `run_table`, and the caller vouches for the table.
-        check("launch the kernel", unsafe {
-            driver!(cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, self.handle, parameters, null_mut()))
+        allocate("launch the kernel", || unsafe {
+            driver!(cuLaunchKernel(kernel, table.blocks, 1, 1, THREADS, 1, 1, 0, self.handle(), parameters, null_mut()))
         })
     }
 
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is ours, or the caller's and in use by it.
-        check("finish the work on the GPU", unsafe { driver!(cuStreamSynchronize(self.handle)) })
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        // After an error, work may still be queued on buffers that are about to be freed.
-        drop(self.wait());
-        if self.is_ours {
-            // SAFETY: `new` created it.
-            unsafe { driver!(cuStreamDestroy_v2(self.handle)) };
-        }
+        check("finish the work on the GPU", unsafe { driver!(cuStreamSynchronize(self.handle())) })
     }
 }

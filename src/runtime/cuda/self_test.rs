@@ -9,7 +9,7 @@ use crate::runtime::batch::Limits;
 use crate::runtime::{self, Device, Progress, Source, Target, Task};
 use crate::tensor::{Data, Step, Tensor};
 
-pub fn run(gpu: Gpu) -> Result<()> {
+pub fn run(gpu: &Gpu) -> Result<()> {
     let mut random = fastrand::Rng::with_seed(0);
     let source = Source::constant((0..72 * 40 * 4).map(|_| random.u8(..)).collect());
     let matrix = |dtype, offset, strides: [u64; 2]| Tensor::strided(source.clone(), dtype, offset, &[72, 32], &strides);

@@ -1,0 +1,163 @@
+//! One thread's stream and buffers on a GPU.
+//!
+//! Pinning memory is slow, and freeing it waits for the whole device. So buffers grow to what tiles need, and are kept
+//! for the next job.
+
+use std::sync::Mutex;
+
+use super::driver::{Context, Current, Mirror, Stream};
+use super::table::Table;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::runtime::Lane;
+use crate::runtime::batch::{Axis, Limits, Move, Place};
+use crate::threads::lock;
+
+/// The most that is kept between jobs, on the device and again on the host.
+const KEPT_BYTES: usize = 144 << 20;
+const SMALLEST_BUFFER: usize = 16 << 10;
+
+#[derive(Default)]
+struct Buffers {
+    input: Mirror,
+    output: Mirror,
+    /// The comparisons' flags, and then the entries.
+    table: Mirror,
+}
+
+impl Buffers {
+    fn size(&self) -> usize {
+        self.input.size() + self.output.size() + self.table.size()
+    }
+}
+
+/// What lanes have left for later ones.
+#[derive(Default)]
+pub struct Spares {
+    streams: Vec<Stream>,
+    buffers: Vec<Buffers>,
+}
+
+pub struct GpuLane<'a> {
+    stream: Stream,
+    owns_stream: bool,
+    buffers: Buffers,
+    limits: Limits,
+    spares: &'a Mutex<Spares>,
+    context: Context,
+    /// Last, so that the buffers are freed within the context.
+    _current: Current,
+}
+
+impl<'a> GpuLane<'a> {
+    /// Without the caller's `stream`, it has one of its own.
+    pub fn new(context: Context, spares: &'a Mutex<Spares>, stream: Option<Stream>, limits: Limits) -> Result<Self> {
+        let current = context.enter()?;
+        let owns_stream = stream.is_none();
+        let stream = match stream.or_else(|| lock(spares).streams.pop()) {
+            Some(stream) => stream,
+            None => Stream::new()?,
+        };
+        let buffers = lock(spares).buffers.pop().unwrap_or_default();
+        Ok(Self { stream, owns_stream, buffers, limits, spares, context, _current: current })
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.stream.wait()
+    }
+
+    /// Whether any of the moves with each flag found a difference.
+    ///
+    /// # Safety
+    /// Every address that the moves reach must be valid.
+    pub unsafe fn compare(&mut self, comparisons: &[(Move, u32)], flags: usize) -> Result<Vec<bool>> {
+        let mut table = Table::default();
+        for (movement, flag) in comparisons {
+            table.add(movement, self.addresses(), Some(*flag))?;
+        }
+        // SAFETY: the caller vouches for the moves.
+        unsafe { self.launch(&table, flags) }
+    }
+
+    fn addresses(&self) -> (usize, usize) {
+        (self.buffers.input.device, self.buffers.output.device)
+    }
+
+    /// Launches `table` and waits, so that the host may reuse every buffer. It returns which flags were set.
+    unsafe fn launch(&mut self, table: &Table, flags: usize) -> Result<Vec<bool>> {
+        if table.entries.is_empty() {
+            return Ok(vec![false; flags]);
+        }
+        let (mirror, flag_bytes) = (&mut self.buffers.table, (4 * flags).next_multiple_of(16));
+        let entries: &[u8] = bytemuck::cast_slice(&table.entries);
+        grow(mirror, flag_bytes + entries.len(), usize::MAX)?;
+        mirror.host()[..flag_bytes].fill(0);
+        mirror.host()[flag_bytes..][..entries.len()].copy_from_slice(entries);
+        self.stream.upload(mirror, flag_bytes + entries.len())?;
+        // SAFETY: the table was just uploaded, and the caller vouches for what it addresses.
+        unsafe { self.stream.launch(self.context, table, mirror.device + flag_bytes, mirror.device)? };
+        if flags > 0 {
+            self.stream.download(mirror, 0, flag_bytes)?;
+        }
+        self.stream.wait()?;
+        Ok(mirror.host()[..4 * flags].chunks(4).map(|flag| flag != [0; 4]).collect())
+    }
+}
+
+/// Makes room for `size` bytes, and within `limit` for more, so that it is seldom needed. The contents may be lost.
+fn grow(mirror: &mut Mirror, size: usize, limit: usize) -> Result<()> {
+    if mirror.size() < size {
+        // The old one goes first, so that both never count against the budget.
+        *mirror = Mirror::default();
+        *mirror = Mirror::new(size.max(SMALLEST_BUFFER).next_power_of_two().min(limit).max(size))?;
+    }
+    Ok(())
+}
+
+impl Drop for GpuLane<'_> {
+    fn drop(&mut self) {
+        // After an error, work may still be queued on the buffers.
+        if self.stream.wait().is_err() {
+            return;
+        }
+        let mut spares = lock(self.spares);
+        if self.owns_stream {
+            spares.streams.push(self.stream);
+        }
+        let kept: usize = spares.buffers.iter().map(Buffers::size).sum();
+        if kept + self.buffers.size() <= KEPT_BYTES {
+            spares.buffers.push(std::mem::take(&mut self.buffers));
+        }
+    }
+}
+
+impl Lane for GpuLane<'_> {
+    fn buffers(&mut self, input: usize, output: usize) -> Result<(&mut [u8], &mut [u8])> {
+        grow(&mut self.buffers.input, input, self.limits.input)?;
+        grow(&mut self.buffers.output, output, self.limits.output)?;
+        Ok((self.buffers.input.host(), self.buffers.output.host()))
+    }
+
+    unsafe fn execute(&mut self, moves: &[Move], input: usize) -> Result<()> {
+        let mut table = Table::default();
+        for movement in moves {
+            table.add(movement, self.addresses(), None)?;
+        }
+        self.stream.upload(&mut self.buffers.input, input)?;
+        // SAFETY: the caller vouches for the moves.
+        unsafe { self.launch(&table, 0).map(drop) }
+    }
+
+    fn differ(&mut self, [a, b]: [usize; 2], length: usize) -> Result<bool> {
+        let axes = [Axis { extent: length, from: 1, to: 1 }].into_iter().collect();
+        let movement = Move { from: Place::Output(a), to: Place::Output(b), axes, dtype: DType::U8, steps: &[] };
+        // SAFETY: both ranges are tiles in the output buffer.
+        Ok(unsafe { self.compare(&[(movement, 0)], 1)? }[0])
+    }
+
+    fn fetch(&mut self, start: usize, length: usize) -> Result<&[u8]> {
+        self.stream.download(&mut self.buffers.output, start, length)?;
+        self.stream.wait()?;
+        Ok(&self.buffers.output.host()[start..][..length])
+    }
+}
