@@ -96,6 +96,18 @@ class _DLTensor(ctypes.Structure):
     ]
 
 
+class _DLManagedTensorVersioned(ctypes.Structure):
+    _fields_ = [
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("dl_tensor", _DLTensor),
+    ]
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -110,19 +122,33 @@ _DLPACK_TYPES = {
     12: "float8_e5m2",
 }
 _CPU, _CUDA, _PINNED = 1, 2, 3
+_READ_ONLY, _IS_COPIED = 1, 2
+
+
+def _export(value: Any) -> Any:
+    # The producer orders its work before the stream that it is given, where 1 means the default one.
+    device_type, device_id = value.__dlpack_device__()
+    arguments = {"stream": current_stream(device_id) or 1} if device_type == _CUDA else {}
+    try:
+        return value.__dlpack__(max_version=(1, 0), **arguments)
+    except TypeError:
+        # Producers from before DLPack 1.0 do not know that argument, and have no flags.
+        return value.__dlpack__(**arguments)
 
 
 def _of_dlpack(name: str, value: Any) -> Memory:
-    # The producer orders its work before the stream that it is given, where 1 means the default one.
-    device_type, device_id = value.__dlpack_device__()
     try:
-        capsule = (
-            value.__dlpack__(stream=current_stream(device_id) or 1) if device_type == _CUDA else value.__dlpack__()
-        )
+        capsule = _export(value)
     except BufferError as error:
         raise UsageError(f"{name} cannot be shared through DLPack: {error}") from error
     # The capsule is never marked as consumed, so it frees the tensor when it goes.
-    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    if _capsule_name(capsule) == b"dltensor_versioned":
+        managed = _DLManagedTensorVersioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+        if managed.major != 1:
+            raise UsageError(f"{name} is shared through DLPack {managed.major}, and mapc knows only version 1")
+        tensor, flags = managed.dl_tensor, managed.flags
+    else:
+        tensor, flags = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")), 0
     if tensor.device_type not in (_CPU, _CUDA, _PINNED) or tensor.code not in _DLPACK_TYPES or tensor.lanes != 1:
         raise UsageError(f"{name} has a DLPack device or dtype that mapc does not know")
     shape = [tensor.shape[axis] for axis in range(tensor.ndim)]
@@ -134,7 +160,8 @@ def _of_dlpack(name: str, value: Any) -> Memory:
         shape,
         strides,
         gpu,
-        True,
+        # What is written into a copy would never reach the caller's tensor.
+        not flags & (_READ_ONLY | _IS_COPIED),
         (value, capsule),
     )
 

@@ -32,6 +32,11 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
 
 
+class OldDLPack:
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = lambda stream=None: tensor.__dlpack__(), tensor.__dlpack_device__
+
+
 def test_apply_gathers_and_its_inverse_splits(plan, shards):
     assert_same(plan.apply(shards), answer(CASE))
     for ours, theirs in zip(
@@ -42,12 +47,21 @@ def test_apply_gathers_and_its_inverse_splits(plan, shards):
     assert all(numpy.array_equal(arrays[name], tensor.float()) for name, tensor in weights(answer(CASE)).items())
 
 
-@pytest.mark.parametrize("wrap", [lambda tensor: tensor, OnlyDLPack])
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, OnlyDLPack, OldDLPack])
 @pytest.mark.parametrize("checkpoint", [answer(CASE), source(CASE)])
 def test_load_fills_strided_tensors_in_place(plan, shards, wrap, checkpoint):
     live = {name: torch.zeros(tensor.shape[::-1], dtype=tensor.dtype).t() for name, tensor in shards[3].items()}
     plan.load({name: wrap(tensor) for name, tensor in live.items()}, checkpoint, rank=RANKS[3])
     assert_same(live, shards[3])
+
+
+def test_a_read_only_dlpack_tensor_is_read_and_never_filled():
+    plan, frozen, ones = mapc.compile("hf"), numpy.arange(6.0), numpy.ones(6)
+    frozen.flags.writeable = False
+    with pytest.raises(mapc.UsageError, match="w is read-only"):
+        plan.apply({"w": ones}, out={"w": OnlyDLPack(frozen)})
+    plan.apply({"w": OnlyDLPack(frozen)}, out={"w": OnlyDLPack(ones)})
+    assert frozen.tolist() == ones.tolist() == [0, 1, 2, 3, 4, 5]
 
 
 def test_load_reads_only_this_ranks_share(tmp_path):
