@@ -4,7 +4,8 @@ import json
 import sys
 import time
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +15,8 @@ from .errors import RankTimeoutError, UsageError
 from .plan import Plan, Rank, Size, options
 
 _created: Counter[str] = Counter()
+# Each peer has up to two messages, and NCCL is known to hang on batches of more than 256.
+_PEERS_IN_A_BATCH = 128
 
 
 class Reshard:
@@ -54,6 +57,8 @@ class Reshard:
             source_plan._native, target_plan._native, holdings, self._me, options(memory=memory)
         )
         self._rounds = self._native.rounds()
+        # A group that was started without naming a backend shows NCCL only in its config.
+        self._is_nccl = "nccl" in self._dist.get_backend_config(group) and sys.modules["torch"].cuda.is_available()
 
     @property
     def bytes_received(self) -> int:
@@ -95,10 +100,21 @@ class Reshard:
         self._meet(self._steps)
         if self._steps:
             _launch.store().delete_key(f"{self._prefix}/{self._steps - 1}/{self._members[self._me]}")
+        elif self._is_nccl:
+            # NCCL connects a group in its first call, which all must make. Not all have messages in the first round.
+            token = sys.modules["torch"].zeros(1, device=self._device(sources, targets))
+            self._dist.all_reduce(token, group=self._group)
         self._steps += 1
         self._native.copy_own(sources.native, targets.native, options(stream=stream_of(sources, targets)))
         for index, (sent, received) in enumerate(self._rounds):
             self._exchange(index, sent, received, sources, targets)
+
+    def _device(self, sources: Bound, targets: Bound) -> str:
+        """Where the messages' buffers have to be."""
+        if not self._is_nccl:
+            return "cpu"
+        gpu = sources.gpu if sources.gpu is not None else targets.gpu
+        return "cuda" if gpu is None else f"cuda:{gpu}"
 
     def _exchange(
         self,
@@ -108,11 +124,7 @@ class Reshard:
         sources: Bound,
         targets: Bound,
     ) -> None:
-        torch, dist = sys.modules["torch"], self._dist
-        gpu = sources.gpu if sources.gpu is not None else targets.gpu
-        # A group that was started without naming a backend shows NCCL only in its config.
-        is_nccl = "nccl" in dist.get_backend_config(self._group) and torch.cuda.is_available()
-        device = torch.device("cuda", gpu if gpu is not None else torch.cuda.current_device()) if is_nccl else "cpu"
+        torch, dist, device = sys.modules["torch"], self._dist, self._device(sources, targets)
         buffers = [torch.empty(size, dtype=torch.uint8, device=device) for _, size in sent + received]
         outgoing, incoming = (
             Bound(Held("buffer", buffer) for buffer in part) for part in (buffers[: len(sent)], buffers[len(sent) :])
@@ -120,17 +132,25 @@ class Reshard:
         given = options(stream=stream_of(sources, targets, outgoing, incoming))
         self._native.pack(index, sources.native, outgoing.native, given)
 
-        # Both ends of a pair take their two messages in the same order, and all take their peers in order.
-        messages = [(peer, self._me > peer, dist.isend) for peer, _ in sent] + [
-            (peer, self._me < peer, dist.irecv) for peer, _ in received
-        ]
-        ordered = sorted(zip(messages, buffers, strict=True), key=lambda item: item[0][:2])
-        pending = [(peer, start(buffer, self._members[peer], self._group)) for (peer, _, start), buffer in ordered]
-        for peer, work in pending:
+        messages = [(peer, dist.isend) for peer, _ in sent] + [(peer, dist.irecv) for peer, _ in received]
+        batches = defaultdict(list)
+        for (peer, start), buffer in zip(messages, buffers, strict=True):
+            # Both ends give a message the same batch, so nobody waits for one that its peer has put off.
+            batch = (self._me + peer) % len(self._members) // _PEERS_IN_A_BATCH
+            batches[batch].append(dist.P2POp(start, buffer, self._members[peer], self._group))
+        with torch.cuda.device(device) if self._is_nccl else nullcontext():
+            for batch in sorted(batches):
+                self._transfer(batches[batch])
+        self._native.unpack(index, incoming.native, targets.native, given)
+
+    def _transfer(self, operations: list[Any]) -> None:
+        """In one batch, since for single messages NCCL sets up a communicator for each pair of ranks."""
+        pending = self._dist.batch_isend_irecv(operations)
+        for index, work in enumerate(pending):
             try:
                 work.wait(timedelta(seconds=self._timeout))
             except RuntimeError as error:
-                raise RankTimeoutError(
-                    f"rank {self._members[peer]} stopped answering during the reshard: {error}"
-                ) from error
-        self._native.unpack(index, incoming.native, targets.native, given)
+                # gloo has a handle for each message, and NCCL one for all.
+                suspects = [operations[index]] if len(pending) == len(operations) else operations
+                ranks = " or ".join(f"rank {peer}" for peer in sorted({operation.peer for operation in suspects}))
+                raise RankTimeoutError(f"{ranks} stopped answering during the reshard: {error}") from error

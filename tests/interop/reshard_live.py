@@ -1,7 +1,13 @@
-"""Under torchrun on 4 ranks: reshard_live.py CORPUS. The right answers are the frameworks' own files of one model."""
+"""Under torchrun on 4 ranks: reshard_live.py CORPUS [cuda].
 
+The right answers are the frameworks' own files of one model.
+"""
+
+import os
+import pickle
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import mapc
 import pytest
@@ -10,17 +16,30 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed.tensor import Shard, distribute_tensor
 
-dist.init_process_group("gloo")
+
+class WithoutMegatron(pickle.Unpickler):
+    """Megatron's arguments hold its enums, and a GPU's machine need not have the package."""
+
+    def find_class(self, module, name):
+        return str if module.startswith("megatron") else super().find_class(module, name)
+
+
+device = sys.argv[2] if len(sys.argv) > 2 else "cpu"
+if device == "cuda":
+    # NCCL refuses two ranks of one host on one GPU. As hosts of their own, they talk through sockets on loopback.
+    os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+dist.init_process_group("nccl" if device == "cuda" else "gloo")
 corpus, me = Path(sys.argv[1]), dist.get_rank()
 model = corpus / "collie-llama-tp2/expected"
 collie_files = sorted(corpus.glob("collie-llama-tp2/input/*/mp_rank_*"))
-wanted = torch.load(collie_files[me % 2], weights_only=False)["module"]
+wanted = torch.load(collie_files[me % 2], device, weights_only=False)["module"]
 collie, step = mapc.compile("collie.llama", model, tp=2), {"tp": me % 2}
 
 # From Megatron's four ranks to CoLLiE's two, on the last two processes alone.
-source = torch.load(
-    corpus / f"megatron-llama-tp4-kv2/input/iter_0000001/mp_rank_0{me}/model_optim_rng.pt", weights_only=False
-)["model"]
+megatron_file = corpus / f"megatron-llama-tp4-kv2/input/iter_0000001/mp_rank_0{me}/model_optim_rng.pt"
+unpickling = SimpleNamespace(__name__="pickle", Unpickler=WithoutMegatron)
+source = torch.load(megatron_file, device, unpickling, weights_only=False)["model"]
 megatron = mapc.compile("megatron.llama", model, tp=4, set={"transformer_impl": "local"})
 target = (
     {name: torch.zeros_like(tensor) for name, tensor in wanted.items() if "inv_freq" not in name} if me >= 2 else None
@@ -37,8 +56,9 @@ own_bytes = sum(2 * tensor.numel() for tensor in (target or {}).values())
 assert own_bytes / 3 <= reshard.bytes_received <= own_bytes
 assert all(sum(size for _, size in sent + received) <= 8192 for sent, received in reshard._rounds)
 
-# From FSDP's shards to CoLLiE, with a cast.
-mesh = dist.init_device_mesh("cpu", (4,))
+# From FSDP's shards to CoLLiE, with a cast, and in several batches as a large group would need.
+mapc.reshard._PEERS_IN_A_BATCH = 1
+mesh = dist.init_device_mesh(device, (4,))
 sharded = {
     name: distribute_tensor(tensor.float(), mesh, [Shard(0)])
     for name, tensor in load_file(model / "model.safetensors").items()
