@@ -21,7 +21,7 @@
 namespace {
 
 using Address = unsigned long long;
-enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_CONTEXT = 201, INVALID_PTX = 218, NOT_FOUND = 500 };
+enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
 
 std::mutex driver;
 std::map<Address, std::vector<char>> allocations;
@@ -109,12 +109,19 @@ void start_fiber() {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-void run_grid(unsigned blocks, Address table, unsigned entries, Address flags) {
+using Kernel = void (*)(const Entry*, u32, u64);
+const std::map<std::string, Kernel> kernels = {
+    {"copy", copy}, {"compare", compare}, {"convert", convert}, {"convert_wide", convert_wide},
+    {"convert_double", convert_double}, {"transpose", transpose}, {"transpose_wide", transpose_wide},
+};
+std::string loaded_ptx;
+
+void run_grid(Kernel kernel, unsigned blocks, Address table, unsigned entries, Address flags) {
   static bool are_started = false;
   for (threadIdx.x = 0; !are_started && threadIdx.x < THREADS; threadIdx.x++) start_fiber();
   are_started = true;
   const Entry* host_table = (const Entry*)resolve(table, entries * sizeof(Entry), alignof(Entry));
-  kernel_call = [=] { run_table(host_table, entries, flags); };
+  kernel_call = [=] { kernel(host_table, entries, flags); };
   // Backwards, since nothing may depend on the order.
   for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
     for (unsigned done = 0; done < THREADS;) {
@@ -154,11 +161,14 @@ int cuCtxPopCurrent_v2(void**) { return contexts-- > 0 ? SUCCESS : (fault("no co
 int cuModuleLoadData(void** module, const char* ptx) {
   IN_CONTEXT;
   if (is_full) return OUT_OF_MEMORY;
-  return *module = &allocations, strstr(ptx, ".entry run_table(") ? SUCCESS : INVALID_PTX;
+  loaded_ptx = ptx;
+  return *module = &allocations, SUCCESS;
 }
 
 int cuModuleGetFunction(void** function, void*, const char* name) {
-  return *function = (void*)run_table, strcmp(name, "run_table") ? NOT_FOUND : SUCCESS;
+  IN_CONTEXT;
+  if (!kernels.count(name) || loaded_ptx.find(std::string(".entry ") + name + "(") == std::string::npos) return NOT_FOUND;
+  return *function = (void*)kernels.at(name), SUCCESS;
 }
 
 int cuMemAlloc_v2(Address* address, size_t size) {
@@ -218,10 +228,10 @@ int cuMemcpyDtoHAsync_v2(void* to, Address from, size_t size, void* stream) {
 
 int cuLaunchKernel(void* function, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned, unsigned, unsigned, void* stream, void** parameters, void**) {
   IN_CONTEXT;
-  if (function != (void*)run_table || blocks == 0 || y * z != 1 || threads != THREADS) return INVALID_VALUE;
+  if (!function || blocks == 0 || y * z != 1 || threads != THREADS) return INVALID_VALUE;
   Address table = *(Address*)parameters[0], flags = *(Address*)parameters[2];
   unsigned entries = *(unsigned*)parameters[1];
-  return enqueue(stream, [=] { run_grid(blocks, table, entries, flags); });
+  return enqueue(stream, [=] { run_grid((Kernel)function, blocks, table, entries, flags); });
 }
 
 }  // extern "C"

@@ -9,7 +9,8 @@ use std::sync::{LazyLock, OnceLock};
 use cudarc::driver::sys;
 use libloading::Library;
 
-use super::table::{THREADS, Table};
+use super::entry::{Kernel, THREADS};
+use super::table::Table;
 use crate::error::Result;
 
 /// The first driver that understands the committed PTX.
@@ -104,11 +105,11 @@ fn name_of(status: u32) -> String {
     }
 }
 
-/// A device's primary context, which PyTorch uses too, with the kernel loaded. It lasts as long as the process.
+/// A device's primary context, which PyTorch uses too, with the kernels loaded. It lasts as long as the process.
 #[derive(Clone, Copy)]
 pub struct Context {
     context: usize,
-    kernel: usize,
+    kernels: [usize; Kernel::NAMES.len()],
 }
 
 impl Context {
@@ -138,13 +139,17 @@ impl Context {
             }
             check("find the GPU", driver!(cuDeviceGet(&mut device, ordinal as i32)))?;
             check("open the GPU", driver!(cuDevicePrimaryCtxRetain(&mut context, device)))?;
-            let _current = Self { context: context as usize, kernel: 0 }.enter()?;
-            let (mut module, mut kernel, name): (_, _, &CStr) = (null_mut(), null_mut(), c"run_table");
-            allocate("load the kernel, which needs a V100 or later", || {
+            let mut opened = Self { context: context as usize, kernels: Default::default() };
+            let _current = opened.enter()?;
+            let (mut module, mut function) = (null_mut(), null_mut());
+            allocate("load the kernels, which need a V100 or later", || {
                 driver!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))
             })?;
-            allocate("find the kernel", || driver!(cuModuleGetFunction(&mut kernel, module, name.as_ptr())))?;
-            Ok(Self { context: context as usize, kernel: kernel as usize })
+            for (kernel, name) in opened.kernels.iter_mut().zip(Kernel::NAMES) {
+                allocate("find a kernel", || driver!(cuModuleGetFunction(&mut function, module, name.as_ptr())))?;
+                *kernel = function as usize;
+            }
+            Ok(opened)
         }
     }
 
@@ -256,13 +261,20 @@ impl Stream {
 
     /// # Safety
     /// `table`'s entries must be at `address` on the device, and all that they address must be valid.
-    pub unsafe fn launch(&self, context: Context, table: &Table, mut address: usize, mut flags: usize) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        context: Context,
+        kernel: Kernel,
+        table: &Table,
+        mut address: usize,
+        mut flags: usize,
+    ) -> Result<()> {
         let mut entries = table.entries.len() as u32;
         let mut parameters: [*mut c_void; 3] =
             [(&raw mut address).cast(), (&raw mut entries).cast(), (&raw mut flags).cast()];
-        let (kernel, parameters) = (context.kernel as sys::CUfunction, parameters.as_mut_ptr());
-        // SAFETY: the parameters match `run_table`, and the caller vouches for the table.
-        allocate("launch the kernel", || unsafe {
+        let (kernel, parameters) = (context.kernels[kernel as usize] as sys::CUfunction, parameters.as_mut_ptr());
+        // SAFETY: the parameters are those of every kernel, and the caller vouches for the table.
+        allocate("launch a kernel", || unsafe {
             driver!(cuLaunchKernel(kernel, table.blocks, 1, 1, THREADS, 1, 1, 0, self.handle(), parameters, null_mut()))
         })
     }

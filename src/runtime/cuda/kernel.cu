@@ -1,13 +1,15 @@
-// Carries out a table of strided moves in one launch. `table.rs` builds the table, and
+// Each kernel carries out a table of strided moves in one launch. `table.rs` builds the tables, and
 // `scripts/build-ptx` turns this file into `kernel.ptx`. It includes nothing, so NVRTC alone compiles it.
+//
+// Memory is the limit, so every kernel issues a round of loads before its first store, and finds its addresses by
+// division once and by addition afterwards.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-enum { THREADS = 256, UNROLL = 4, ROUNDS = 4, TILE = 64, TILES_PER_BLOCK = 8, AXES = 5, STEPS = 6, LANES = 8 };
-enum Kind { COPY, COMPARE, CAST, CONVERT, TRANSPOSE };
+enum { THREADS = 256, TILE = 64, PATCHES = 16, AXES = 5, STEPS = 6 };
 enum Type { RAW, F64, F32, F16, BF16 };
 enum Operator { KEEP, ADD, MULTIPLY, DIVIDE };
 
@@ -21,20 +23,24 @@ struct Step {
   u32 op, result;
 };
 
+// A unit is the work of one thread, or in a transpose one tile. There the first two axes count tiles.
 struct Entry {
   u64 from, to;
-  u32 first_block, units, kind;
-  u32 size, result_size;  // Bytes that one access reads and writes.
-  u32 type, result, axes, steps;
-  u32 flag;            // COMPARE sets this one.
-  u32 rows, columns;   // TRANSPOSE: units are tiles, and the first two axes count them.
-  u32 wide, unused;    // TRANSPOSE: whole 16-byte accesses fit.
-  Axis axis[AXES];     // Innermost first.
+  u64 from_step, to_step;  // Bytes between a thread's successive accesses.
+  u32 first_block, units;
+  u32 size, result_size;   // Bytes of an element. `copy` and `compare` take an aligned run of up to 16 as one.
+  u32 type, axes, steps;
+  u32 flag;                // `compare` sets this one.
+  u32 repeats;             // Accesses for each thread, or tiles for each block.
+  u32 folded, longer;      // The first `longer` indices of axis `folded` have one more repeat.
+  u32 rows, columns;       // Of a transpose's result: elements, or patches if it is wide.
+  u32 unused;
+  Axis axis[AXES];         // Innermost first.
   Step step[STEPS];
 };
 
-struct alignas(16) Wide {
-  u32 word[4];
+template <u32 BYTES> struct alignas(BYTES) Words {
+  u32 word[BYTES / 4];
 };
 
 // The tests' stand-in for the driver defines these itself, with bounds checks.
@@ -55,171 +61,325 @@ __device__ inline u16 nearest_half(float value) {
 }
 #endif
 
+// Arrays stay in registers only if every index is a constant.
+#define UNROLLED(k, count) _Pragma("unroll") for (int k = 0; k < (int)(count); k++)
+
+// `blocks` must fit on a multiprocessor together, which limits the registers.
+#define KERNEL(name, blocks) \
+  extern "C" __global__ void __launch_bounds__(THREADS, blocks) name(const Entry* __restrict__ table, u32 entries, u64 flags)
+
+// ---- Values ----
+
+__device__ inline bool is_nan(u32 bits) { return __uint_as_float(bits) != __uint_as_float(bits); }
+
 // Casts go by way of float32's bits. NaNs come out as they do on the CPU.
 __device__ inline u32 widen(u32 bits, u32 type) {
   if (type != F16) return type == BF16 ? bits << 16 : bits;
-  if ((bits & 0x7fff) > 0x7c00) return (bits & 0x8000) << 16 | 0x7fc00000 | (bits & 0x3ff) << 13;
-  return __float_as_uint(half_value(bits));
+  u32 wide = __float_as_uint(half_value(bits)), nan = (bits & 0x8000) << 16 | 0x7fc00000 | (bits & 0x3ff) << 13;
+  return is_nan(wide) ? nan : wide;
 }
 
 __device__ inline u32 narrow(u32 bits, u32 type) {
-  bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
-  if (type == BF16) return is_nan ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  if (type == F16) return is_nan ? (bits >> 16 & 0x8000) | 0x7e00 | (bits >> 13 & 0x3ff) : nearest_half(__uint_as_float(bits));
-  return bits;
+  if (type == BF16) return is_nan(bits) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  if (type != F16) return bits;
+  u32 half = nearest_half(__uint_as_float(bits)), nan = (bits >> 16 & 0x8000) | 0x7e00 | (bits >> 13 & 0x3ff);
+  return is_nan(bits) ? nan : half;
 }
 
-__device__ inline u32 load_bits(u64 address, u32 size) {
-  return size == 4 ? load<u32>(address) : size == 2 ? load<u16>(address) : load<u8>(address);
+// Puts N values of at most 32 bits through the entry's steps. Each choice is made once for all of them.
+template <u32 N> __device__ inline void apply_steps(const Entry& entry, u32 (&bits)[N]) {
+  u32 type = entry.type;
+  for (u32 index = 0; index < entry.steps; index++) {
+    if (type == BF16) UNROLLED(k, N) bits[k] = widen(bits[k], BF16);
+    if (type == F16) UNROLLED(k, N) bits[k] = widen(bits[k], F16);
+
+    const Step& step = entry.step[index];
+    float operand = step.operand;
+    if (step.op == ADD) UNROLLED(k, N) bits[k] = __float_as_uint(__uint_as_float(bits[k]) + operand);
+    if (step.op == MULTIPLY) UNROLLED(k, N) bits[k] = __float_as_uint(__uint_as_float(bits[k]) * operand);
+    if (step.op == DIVIDE) UNROLLED(k, N) bits[k] = __float_as_uint(__uint_as_float(bits[k]) / operand);
+    // Only a lone cast keeps a NaN's sign and payload.
+    if (step.op != KEEP || entry.steps > 1) UNROLLED(k, N) bits[k] = is_nan(bits[k]) ? 0x7fc00000 : bits[k];
+
+    type = step.result;
+    if (type == BF16) UNROLLED(k, N) bits[k] = narrow(bits[k], BF16);
+    if (type == F16) UNROLLED(k, N) bits[k] = narrow(bits[k], F16);
+  }
 }
 
-__device__ inline void store_bits(u64 address, u32 size, u32 bits) {
-  if (size == 4) store<u32>(address, bits);
-  else if (size == 2) store<u16>(address, bits);
-  else store<u8>(address, bits);
-}
+// ---- Addresses ----
+
+struct Cursor {
+  u64 from, to;
+  int repeats;
+};
 
 // Division by multiplication, exact below 2^31.
 __device__ inline u32 quotient(u32 n, const Axis& axis) { return (__umulhi(n, axis.magic) + n) >> axis.shift; }
 
-__device__ inline void locate(const Entry& entry, u32 unit, u64& from, u64& to) {
-  from = entry.from, to = entry.to;
+__device__ inline Cursor locate(const Entry& entry, u32 unit) {
+  Cursor at = {entry.from, entry.to, (int)entry.repeats};
+#pragma unroll 1
   for (u32 k = 0; k < entry.axes; k++) {
     u32 outer = quotient(unit, entry.axis[k]), index = unit - outer * entry.axis[k].extent;
-    from += index * entry.axis[k].from;
-    to += index * entry.axis[k].to;
+    at.from += index * entry.axis[k].from;
+    at.to += index * entry.axis[k].to;
+    if (k == entry.folded && index < entry.longer) at.repeats++;
     unit = outer;
   }
+  return at;
 }
 
-template <class T> __device__ inline bool differ(T a, T b) { return a != b; }
-
-__device__ inline bool differ(Wide a, Wide b) {
-  return (a.word[0] ^ b.word[0]) | (a.word[1] ^ b.word[1]) | (a.word[2] ^ b.word[2]) | (a.word[3] ^ b.word[3]);
-}
-
-// All of a round's loads are issued before its first store, to keep the memory system busy.
-template <class T> __device__ inline void copy_or_compare(const Entry& entry, u32 unit, u64 flags) {
-  for (u32 round = 0; round < ROUNDS && unit < entry.units; round++, unit += UNROLL * THREADS) {
-    T values[UNROLL];
-    u64 from, to[UNROLL];
-#pragma unroll
-    for (u32 k = 0; k < UNROLL; k++) {
-      if (unit + k * THREADS >= entry.units) continue;
-      locate(entry, unit + k * THREADS, from, to[k]);
-      values[k] = load<T>(from);
-    }
-#pragma unroll
-    for (u32 k = 0; k < UNROLL; k++) {
-      if (unit + k * THREADS >= entry.units) continue;
-      if (entry.kind == COPY) store<T>(to[k], values[k]);
-      else if (differ(values[k], load<T>(to[k]))) store<u32>(flags + 4ull * entry.flag, 1);
-    }
-  }
-}
-
-// Eight neighbouring elements of two or four bytes each.
-__device__ inline void cast_lanes(const Entry& entry, u64 from, u64 to) {
-  Wide low = load<Wide>(from), high = entry.type == F32 ? load<Wide>(from + 16) : low;
-  u32 bits[LANES];
-#pragma unroll
-  for (u32 k = 0; k < LANES; k++) {
-    u32 stored = entry.type == F32 ? (k < 4 ? low : high).word[k % 4] : low.word[k / 2] >> 16 * (k % 2) & 0xffff;
-    bits[k] = narrow(widen(stored, entry.type), entry.result);
-  }
-#pragma unroll
-  for (u32 k = 0; k < 4; k++) {
-    low.word[k] = entry.result == F32 ? bits[k] : bits[2 * k] | bits[2 * k + 1] << 16;
-    high.word[k] = bits[k + 4];
-  }
-  store<Wide>(to, low);
-  if (entry.result == F32) store<Wide>(to + 16, high);
-}
-
-// Any steps on one element. Below float64, computing in float64 and rounding equals computing in float32.
-__device__ inline void convert(const Entry& entry, u64 from, u64 to) {
-  u32 type = entry.type;
-  double value = type == F64 ? load<double>(from) : __uint_as_float(widen(load_bits(from, entry.size), type));
-  for (u32 k = 0; k < entry.steps; k++) {
-    const Step& step = entry.step[k];
-    double operand = type == F64 ? step.operand : (float)step.operand;
-    if (step.op != KEEP) value = step.op == ADD ? value + operand : step.op == MULTIPLY ? value * operand : value / operand;
-    type = step.result;
-    if (type != F64) value = __uint_as_float(widen(narrow(__float_as_uint((float)value), type), type));
-  }
-  if (type != F64) store_bits(to, entry.result_size, narrow(value != value ? 0x7fc00000 : __float_as_uint((float)value), type));
-  else if (value != value) store<u64>(to, 0x7ff8ull << 48);
-  else store<double>(to, value);
-}
-
-// Reads a tile along the source's rows and writes it along the destination's, so that both are coalesced.
-template <u32 COUNT>
-__device__ inline void transpose(const Entry& entry, u32 unit, u32 (*tile)[TILE + 1]) {
-  u64 from, to;
-  locate(entry, unit, from, to);
-  u32 down = quotient(unit, entry.axis[0]), across = unit - down * entry.axis[0].extent;
-  down -= quotient(down, entry.axis[1]) * entry.axis[1].extent;
-  u32 width = entry.columns - across * TILE, height = entry.rows - down * TILE;
-  u64 from_pitch = entry.axis[0].from / TILE, to_pitch = entry.axis[1].to / TILE;
-#pragma unroll 4
-  for (u32 at = threadIdx.x * COUNT; at < TILE * TILE; at += THREADS * COUNT) {
-    u32 column = at / TILE, row = at % TILE;
-    if (column >= width || row >= height) continue;
-    u64 address = from + column * from_pitch + row * entry.size;
-    if (COUNT == 1) {
-      tile[column][row] = narrow(widen(load_bits(address, entry.size), entry.type), entry.result);
-      continue;
-    }
-    Wide wide = load<Wide>(address);
-#pragma unroll
-    for (u32 k = 0; k < COUNT; k++) tile[column][row + k] = COUNT == 4 ? wide.word[k % 4] : wide.word[k / 2] >> 16 * (k % 2) & 0xffff;
-  }
-  __syncthreads();
-  for (u32 at = threadIdx.x * COUNT; at < TILE * TILE; at += THREADS * COUNT) {
-    u32 row = at / TILE, column = at % TILE;
-    if (column >= width || row >= height) continue;
-    u64 address = to + row * to_pitch + column * entry.result_size;
-    if (COUNT == 1) {
-      store_bits(address, entry.result_size, tile[column][row]);
-      continue;
-    }
-    Wide wide;
-#pragma unroll
-    for (u32 k = 0; k < 4; k++) wide.word[k] = COUNT == 4 ? tile[column + k][row] : tile[column + 2 * k][row] | tile[column + 2 * k + 1][row] << 16;
-    store<Wide>(address, wide);
-  }
-  __syncthreads();
-}
-
-// Every block has the same amount of work, and finds its entry by bisection.
-extern "C" __global__ void __launch_bounds__(THREADS, 4) run_table(const Entry* __restrict__ table, u32 entries, u64 flags) {
-  __shared__ u32 tile[TILE][TILE + 1];
+// Blocks have about the same amount of work, and each finds its entry by bisection.
+__device__ inline const Entry& own_entry(const Entry* table, u32 entries) {
   u32 low = 0;
   for (u32 high = entries; high - low > 1;) {
     u32 middle = (low + high) / 2;
     if (table[middle].first_block <= blockIdx.x) low = middle;
     else high = middle;
   }
-  const Entry& entry = table[low];
-  u32 block = blockIdx.x - entry.first_block, unit = block * (THREADS * UNROLL * ROUNDS) + threadIdx.x;
+  return table[low];
+}
 
-  if (entry.kind == TRANSPOSE) {
-    for (unit = block * TILES_PER_BLOCK; unit < (block + 1) * TILES_PER_BLOCK && unit < entry.units; unit++) {
-      if (!entry.wide) transpose<1>(entry, unit, tile);
-      else if (entry.size == 2) transpose<8>(entry, unit, tile);
-      else transpose<4>(entry, unit, tile);
+__device__ inline Cursor own_cursor(const Entry& entry) {
+  u32 unit = (blockIdx.x - entry.first_block) * THREADS + threadIdx.x;
+  return unit < entry.units ? locate(entry, unit) : Cursor{};
+}
+
+// Loads the first `count` of N values that lie `step` apart, and leaves `address` after all N.
+template <class T, class Value, u32 N> __device__ inline void load_round(u64& address, u64 step, int count, Value (&values)[N]) {
+  UNROLLED(k, N) {
+    values[k] = {};
+    if (k < count) values[k] = load<T>(address);
+    address += step;
+  }
+}
+
+template <class T, class Value, u32 N> __device__ inline void store_round(u64& address, u64 step, int count, const Value (&values)[N]) {
+  UNROLLED(k, N) {
+    if (k < count) store<T>(address, values[k]);
+    address += step;
+  }
+}
+
+template <u32 N> __device__ inline void load_elements(u64& address, u64 step, int count, u32 size, u32 (&bits)[N]) {
+  if (size == 4) load_round<u32>(address, step, count, bits);
+  else if (size == 2) load_round<u16>(address, step, count, bits);
+  else load_round<u8>(address, step, count, bits);
+}
+
+template <u32 N> __device__ inline void store_elements(u64& address, u64 step, int count, u32 size, const u32 (&bits)[N]) {
+  if (size == 4) store_round<u32>(address, step, count, bits);
+  else if (size == 2) store_round<u16>(address, step, count, bits);
+  else store_round<u8>(address, step, count, bits);
+}
+
+template <u32 SIZE, u32 BYTES> __device__ inline u32 element(const Words<BYTES>& words, u32 index) {
+  return words.word[index * SIZE / 4] >> index * SIZE % 4 * 8 & ~0u >> (32 - 8 * SIZE);
+}
+
+// BYTES' worth of the elements that are STRIDE apart in `bits`.
+template <u32 SIZE, u32 BYTES, u32 STRIDE> __device__ inline Words<BYTES> pack(const u32* bits) {
+  Words<BYTES> words = {};
+  UNROLLED(k, BYTES / SIZE) words.word[k * SIZE / 4] |= bits[k * STRIDE] << k * SIZE % 4 * 8;
+  return words;
+}
+
+// A quad is four neighbouring elements, which one access moves. A round has eight.
+template <u32 SIZE> __device__ inline void load_quads(u64& address, u64 step, int count, u32 (&bits)[32]) {
+  Words<4 * SIZE> quads[8];
+  load_round<Words<4 * SIZE>>(address, step, count, quads);
+  UNROLLED(k, 32) bits[k] = element<SIZE>(quads[k / 4], k % 4);
+}
+
+template <u32 SIZE> __device__ inline void store_quads(u64& address, u64 step, int count, const u32 (&bits)[32]) {
+  Words<4 * SIZE> quads[8];
+  UNROLLED(k, 8) quads[k] = pack<SIZE, 4 * SIZE, 1>(bits + 4 * k);
+  store_round<Words<4 * SIZE>>(address, step, count, quads);
+}
+
+// ---- Moves in which neighbouring threads are neighbours on both sides ----
+
+template <class T, u32 N> __device__ inline void copy_as(const Entry& entry, Cursor at) {
+  for (; at.repeats > 0; at.repeats -= N) {
+    T values[N];
+    load_round<T>(at.from, entry.from_step, at.repeats, values);
+    store_round<T>(at.to, entry.to_step, at.repeats, values);
+  }
+}
+
+KERNEL(copy, 4) {
+  const Entry& entry = own_entry(table, entries);
+  Cursor at = own_cursor(entry);
+  if (entry.size == 16) copy_as<Words<16>, 8>(entry, at);
+  else if (entry.size == 8) copy_as<u64, 8>(entry, at);
+  else if (entry.size == 4) copy_as<u32, 16>(entry, at);
+  else if (entry.size == 2) copy_as<u16, 16>(entry, at);
+  else copy_as<u8, 16>(entry, at);
+}
+
+template <class T> __device__ inline bool differ(T a, T b) { return a != b; }
+
+__device__ inline bool differ(Words<16> a, Words<16> b) {
+  return (a.word[0] ^ b.word[0]) | (a.word[1] ^ b.word[1]) | (a.word[2] ^ b.word[2]) | (a.word[3] ^ b.word[3]);
+}
+
+template <class T> __device__ inline void compare_as(const Entry& entry, Cursor at, u64 flags) {
+  bool differs = false;
+  for (; at.repeats > 0; at.repeats -= 4) {
+    T first[4], second[4];
+    load_round<T>(at.from, entry.from_step, at.repeats, first);
+    load_round<T>(at.to, entry.to_step, at.repeats, second);
+    UNROLLED(k, 4) differs |= differ(first[k], second[k]);
+  }
+  if (differs) store<u32>(flags + 4ull * entry.flag, 1);
+}
+
+KERNEL(compare, 4) {
+  const Entry& entry = own_entry(table, entries);
+  Cursor at = own_cursor(entry);
+  if (entry.size == 16) compare_as<Words<16>>(entry, at, flags);
+  else if (entry.size == 8) compare_as<u64>(entry, at, flags);
+  else if (entry.size == 4) compare_as<u32>(entry, at, flags);
+  else if (entry.size == 2) compare_as<u16>(entry, at, flags);
+  else compare_as<u8>(entry, at, flags);
+}
+
+KERNEL(convert, 4) {
+  const Entry& entry = own_entry(table, entries);
+  for (Cursor at = own_cursor(entry); at.repeats > 0; at.repeats -= 16) {
+    u32 bits[16];
+    load_elements(at.from, entry.from_step, at.repeats, entry.size, bits);
+    apply_steps(entry, bits);
+    store_elements(at.to, entry.to_step, at.repeats, entry.result_size, bits);
+  }
+}
+
+__device__ inline void convert_quads(const Entry& entry, u64& from, int count, u32 (&bits)[32]) {
+  if (entry.size == 4) load_quads<4>(from, entry.from_step, count, bits);
+  else load_quads<2>(from, entry.from_step, count, bits);
+  apply_steps(entry, bits);
+}
+
+KERNEL(convert_wide, 3) {
+  const Entry& entry = own_entry(table, entries);
+  for (Cursor at = own_cursor(entry); at.repeats > 0; at.repeats -= 8) {
+    u32 bits[32];
+    convert_quads(entry, at.from, at.repeats, bits);
+    if (entry.result_size == 4) store_quads<4>(at.to, entry.to_step, at.repeats, bits);
+    else store_quads<2>(at.to, entry.to_step, at.repeats, bits);
+  }
+}
+
+// Steps that involve float64. Below it, computing in float64 and rounding equals computing in float32.
+KERNEL(convert_double, 4) {
+  const Entry& entry = own_entry(table, entries);
+  for (Cursor at = own_cursor(entry); at.repeats > 0; at.repeats--, at.from += entry.from_step, at.to += entry.to_step) {
+    u32 type = entry.type;
+    double value;
+    if (type == F64) value = load<double>(at.from);
+    else value = __uint_as_float(type == F32 ? load<u32>(at.from) : widen(load<u16>(at.from), type));
+
+    for (u32 k = 0; k < entry.steps; k++) {
+      const Step& step = entry.step[k];
+      double operand = type == F64 ? step.operand : (float)step.operand;
+      if (step.op == ADD) value += operand;
+      if (step.op == MULTIPLY) value *= operand;
+      if (step.op == DIVIDE) value /= operand;
+      type = step.result;
+      if (type != F64) value = __uint_as_float(widen(narrow(__float_as_uint((float)value), type), type));
     }
-  } else if (entry.kind == CAST || entry.kind == CONVERT) {
-    for (u32 k = 0; k < UNROLL * ROUNDS && unit < entry.units; k++, unit += THREADS) {
-      u64 from, to;
-      locate(entry, unit, from, to);
-      if (entry.kind == CONVERT) convert(entry, from, to);
-      else if (entry.size >= 16) cast_lanes(entry, from, to);
-      else store_bits(to, entry.result_size, narrow(widen(load_bits(from, entry.size), entry.type), entry.result));
+
+    u32 single = value != value ? 0x7fc00000 : __float_as_uint((float)value);
+    if (type == F32) store<u32>(at.to, single);
+    else if (type != F64) store<u16>(at.to, narrow(single, type));
+    else if (value != value) store<u64>(at.to, 0x7ff8ull << 48);
+    else store<double>(at.to, value);
+  }
+}
+
+// ---- Transposes. The source runs along the result's columns, so a column is read and a row is written. ----
+
+struct Tile {
+  u64 from, to;
+  int height, width;  // From its corner to the matrix's edges.
+};
+
+__device__ inline Tile locate_tile(const Entry& entry, u32 unit, u32 side) {
+  Cursor corner = locate(entry, unit);
+  u32 down = quotient(unit, entry.axis[0]), across = unit - down * entry.axis[0].extent;
+  down -= quotient(down, entry.axis[1]) * entry.axis[1].extent;
+  return {corner.from, corner.to, (int)(entry.rows - down * side), (int)(entry.columns - across * side)};
+}
+
+// Single elements, of any alignment, by way of shared memory. Its padding keeps a warp's accesses in different banks.
+__device__ inline void turn_tile(const Entry& entry, u32 unit, u32 (*shared)[TILE + 1]) {
+  enum { GROUPS = THREADS / TILE, EACH = TILE / GROUPS };
+  Tile tile = locate_tile(entry, unit, TILE);
+  const Axis &columns = entry.axis[0], &rows = entry.axis[1];
+  int lane = threadIdx.x % TILE, first = threadIdx.x / TILE * EACH;
+  u32 bits[EACH];
+
+  u64 from = tile.from + lane * (rows.from / TILE) + first * entry.from_step;
+  load_elements(from, entry.from_step, lane < tile.height ? tile.width - first : 0, entry.size, bits);
+  apply_steps(entry, bits);
+  UNROLLED(k, EACH) shared[first + k][lane] = bits[k];
+  __syncthreads();
+
+  UNROLLED(k, EACH) bits[k] = shared[lane][first + k];
+  u64 to = tile.to + lane * (columns.to / TILE) + first * entry.to_step;
+  store_elements(to, entry.to_step, lane < tile.width ? tile.height - first : 0, entry.result_size, bits);
+  __syncthreads();
+}
+
+KERNEL(transpose, 4) {
+  __shared__ u32 shared[TILE][TILE + 1];
+  const Entry& entry = own_entry(table, entries);
+  u32 first = (blockIdx.x - entry.first_block) * entry.repeats;
+  for (u32 unit = first; unit < first + entry.repeats && unit < entry.units; unit++) turn_tile(entry, unit, shared);
+}
+
+// A patch is what one thread turns in its registers. Its rows are 16 bytes long.
+template <u32 SIZE, u32 ROWS> __device__ inline void turn_patch(const Entry& entry, u64 from, u64 to) {
+  enum { COLUMNS = 16 / SIZE };
+  Words<ROWS * SIZE> columns[COLUMNS];
+  load_round<Words<ROWS * SIZE>>(from, entry.from_step, COLUMNS, columns);
+  UNROLLED(row, ROWS) {
+    u32 bits[COLUMNS];
+    UNROLLED(k, COLUMNS) bits[k] = element<SIZE>(columns[k], row);
+    store(to, pack<SIZE, 16, 1>(bits));
+    to += entry.to_step;
+  }
+}
+
+// Four rows of eight elements, whatever their size.
+__device__ inline void convert_patch(const Entry& entry, u64 from, u64 to) {
+  u32 bits[32];
+  convert_quads(entry, from, 8, bits);
+  UNROLLED(row, 4) {
+    if (entry.result_size == 2) {
+      store(to, pack<2, 16, 4>(bits + row));
+    } else {
+      store(to, pack<4, 16, 4>(bits + row));
+      store(to + 16, pack<4, 16, 4>(bits + 16 + row));
     }
-  } else if (entry.size == 16) copy_or_compare<Wide>(entry, unit, flags);
-  else if (entry.size == 8) copy_or_compare<u64>(entry, unit, flags);
-  else if (entry.size == 4) copy_or_compare<u32>(entry, unit, flags);
-  else if (entry.size == 2) copy_or_compare<u16>(entry, unit, flags);
-  else copy_or_compare<u8>(entry, unit, flags);
+    to += entry.to_step;
+  }
+}
+
+// A warp takes 8 by 4 patches, so that it reads and writes whole sectors with no need of shared memory.
+KERNEL(transpose_wide, 3) {
+  const Entry& entry = own_entry(table, entries);
+  Tile tile = locate_tile(entry, blockIdx.x - entry.first_block, PATCHES);
+  const Axis &columns = entry.axis[0], &rows = entry.axis[1];
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  int row = warp % 2 * 8 + lane % 8, column = warp / 2 * 4 + lane / 8;
+  if (row >= tile.height || column >= tile.width) return;
+
+  u64 from = tile.from + row * (rows.from / PATCHES) + column * (columns.from / PATCHES);
+  u64 to = tile.to + row * (rows.to / PATCHES) + column * (columns.to / PATCHES);
+  if (entry.steps > 0) convert_patch(entry, from, to);
+  else if (entry.size == 4) turn_patch<4, 4>(entry, from, to);
+  else if (entry.size == 2) turn_patch<2, 8>(entry, from, to);
+  else turn_patch<1, 8>(entry, from, to);
 }

@@ -6,7 +6,7 @@
 use std::sync::Mutex;
 
 use super::driver::{Context, Current, Mirror, Stream};
-use super::table::Table;
+use super::table::Tables;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::runtime::Lane;
@@ -71,31 +71,41 @@ impl<'a> GpuLane<'a> {
     /// # Safety
     /// Every address that the moves reach must be valid.
     pub unsafe fn compare(&mut self, comparisons: &[(Move, u32)], flags: usize) -> Result<Vec<bool>> {
-        let mut table = Table::default();
+        let mut tables = Tables::default();
         for (movement, flag) in comparisons {
-            table.add(movement, self.addresses(), Some(*flag))?;
+            tables.add(movement, self.addresses(), Some(*flag))?;
         }
         // SAFETY: the caller vouches for the moves.
-        unsafe { self.launch(&table, flags) }
+        unsafe { self.launch(tables, flags) }
     }
 
     fn addresses(&self) -> (usize, usize) {
         (self.buffers.input.device, self.buffers.output.device)
     }
 
-    /// Launches `table` and waits, so that the host may reuse every buffer. It returns which flags were set.
-    unsafe fn launch(&mut self, table: &Table, flags: usize) -> Result<Vec<bool>> {
-        if table.entries.is_empty() {
+    /// Launches `tables` and waits, so that the host may reuse every buffer. It returns which flags were set.
+    unsafe fn launch(&mut self, tables: Tables, flags: usize) -> Result<Vec<bool>> {
+        let tables = tables.finish();
+        if tables.is_empty() {
             return Ok(vec![false; flags]);
         }
         let (mirror, flag_bytes) = (&mut self.buffers.table, (4 * flags).next_multiple_of(16));
-        let entries: &[u8] = bytemuck::cast_slice(&table.entries);
-        grow(mirror, flag_bytes + entries.len(), usize::MAX)?;
+        let entry_bytes: usize = tables.iter().map(|(_, table)| size_of_val(&table.entries[..])).sum();
+        grow(mirror, flag_bytes + entry_bytes, usize::MAX)?;
         mirror.host()[..flag_bytes].fill(0);
-        mirror.host()[flag_bytes..][..entries.len()].copy_from_slice(entries);
-        self.stream.upload(mirror, flag_bytes + entries.len())?;
-        // SAFETY: the table was just uploaded, and the caller vouches for what it addresses.
-        unsafe { self.stream.launch(self.context, table, mirror.device + flag_bytes, mirror.device)? };
+        let (mut starts, mut end) = (Vec::new(), flag_bytes);
+        for (_, table) in &tables {
+            let entries: &[u8] = bytemuck::cast_slice(&table.entries);
+            mirror.host()[end..][..entries.len()].copy_from_slice(entries);
+            starts.push(end);
+            end += entries.len();
+        }
+        self.stream.upload(mirror, end)?;
+
+        for ((kernel, table), start) in tables.iter().zip(starts) {
+            // SAFETY: the table was just uploaded, and the caller vouches for what it addresses.
+            unsafe { self.stream.launch(self.context, *kernel, table, mirror.device + start, mirror.device)? };
+        }
         if flags > 0 {
             self.stream.download(mirror, 0, flag_bytes)?;
         }
@@ -139,13 +149,13 @@ impl Lane for GpuLane<'_> {
     }
 
     unsafe fn execute(&mut self, moves: &[Move], input: usize) -> Result<()> {
-        let mut table = Table::default();
+        let mut tables = Tables::default();
         for movement in moves {
-            table.add(movement, self.addresses(), None)?;
+            tables.add(movement, self.addresses(), None)?;
         }
         self.stream.upload(&mut self.buffers.input, input)?;
         // SAFETY: the caller vouches for the moves.
-        unsafe { self.launch(&table, 0).map(drop) }
+        unsafe { self.launch(tables, 0).map(drop) }
     }
 
     fn differ(&mut self, [a, b]: [usize; 2], length: usize) -> Result<bool> {

@@ -1,6 +1,9 @@
 //! Moves on an NVIDIA GPU. Each lane has its own stream and pinned buffers, so lanes overlap I/O, transfers and kernels.
 
 mod driver;
+mod entry;
+#[cfg(test)]
+mod every_kernel;
 mod lane;
 mod self_test;
 mod table;
@@ -31,7 +34,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// On first use, it loads the kernel and tests it against the CPU.
+    /// On first use, it loads the kernels and tests them against the CPU.
     pub fn get(ordinal: u32) -> Result<Arc<Self>> {
         static OPEN: Mutex<BTreeMap<u32, Arc<Gpu>>> = Mutex::new(BTreeMap::new());
         let mut open = lock(&OPEN);
@@ -51,7 +54,7 @@ impl Gpu {
         GpuLane::new(self.context, &self.spares, None, limits)
     }
 
-    /// Does what lies wholly on this GPU in one launch on the caller's stream, waits for that stream, and
+    /// Does what lies wholly on this GPU on the caller's stream, waits for that stream, and
     /// returns the other tasks. Among those are comparisons that failed, to be looked at tile by tile.
     pub(super) fn run_resident<'a>(
         &self,

@@ -1,4 +1,4 @@
-//! A few moves on each of the kernel's paths, which must give the CPU's bytes before a GPU is trusted.
+//! A few moves for each kernel, which must give the CPU's bytes before a GPU is trusted.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -20,6 +20,9 @@ pub fn run(gpu: &Gpu) -> Result<()> {
         matrix(DType::F32, 0, [1, 73]).cast(DType::F16),
         matrix(DType::F32, 0, [40, 1]).cast(DType::BF16),
         matrix(DType::F16, 0, [40, 1]).then(Step::Add(1.0)),
+        matrix(DType::F32, 0, [1, 72]).cast(DType::BF16),
+        matrix(DType::BF16, 0, [37, 1]).cast(DType::F32),
+        matrix(DType::F32, 0, [40, 1]).cast(DType::F64),
     ];
     let mut results: Vec<Vec<u8>> = tensors.iter().map(|tensor| vec![0; tensor.bytes() as usize]).collect();
     let differences = AtomicUsize::new(0);
