@@ -7,6 +7,7 @@ import pytest
 from support import MAPC, ROOT, answer, assert_same, refused, run, source
 
 FAKE = ROOT / "scripts/with-fake-cuda"
+GPU_CHECK = ROOT / "scripts/gpu-check"
 KERNEL = ROOT / "src/runtime/cuda/kernel.cu"
 
 
@@ -54,11 +55,11 @@ def test_device_buffers_stay_within_the_budget(out):
     ("right", "wrong", "mentions"),
     [
         (
-            "to += index * entry.axis[k].to;",
-            "to += index * entry.axis[k].from;",
+            "at.to += index * entry.axis[k].to;",
+            "at.to += index * entry.axis[k].from;",
             ("self-test", "out of bounds", "misaligned"),
         ),
-        ("  __syncthreads();\n  for (u32 at", "  for (u32 at", ("self-test",)),
+        ("= bits[k];\n  __syncthreads();", "= bits[k];", ("self-test",)),
     ],
 )
 def test_a_fault_planted_in_the_kernel_is_caught(tmp_path, out, right, wrong, mentions):
@@ -75,6 +76,10 @@ def test_a_missing_wait_is_caught(out):
 
 
 def test_gpu_check_runs_to_its_end(tmp_path):
-    bundle = {"GPU_CHECK_BUNDLE": tmp_path / "bundle"}
-    run(sys.executable, ROOT / "scripts/gpu-check", "--build", "dev", env=bundle)
-    assert "gpu-check passed" in run(FAKE, sys.executable, ROOT / "scripts/gpu-check", env=bundle).stdout
+    bundle = {"GPU_CHECK_BUNDLE": tmp_path / "bundle.zip"}
+    run(sys.executable, GPU_CHECK, "--build", "dev", env=bundle)
+    printed = run(FAKE, sys.executable, GPU_CHECK, env=bundle).stdout
+    assert "gpu-check passed" in printed and printed.count("NOT RUN") == 2
+
+    done = run(FAKE, sys.executable, GPU_CHECK, "corpus", "nccl", env=bundle | {"FAKE_CUDA_DEVICES": 0}, status=1)
+    assert "corpus: FAILED" in done.stdout and "nccl: NOT RUN" in done.stdout and "properties" not in done.stdout

@@ -1,0 +1,185 @@
+"""Times the GPU runtime against torch and the bus, checks every result, and judges the targets.
+
+`scripts/gpu-check` runs it. On the stand-in driver the jobs are small, and nothing is timed.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gpu_jobs
+import mapc
+import torch
+from gpu_jobs import Job
+from machine import IS_STAND_IN, PLACE, assert_equal, blank_like, to_device
+from safetensors.torch import load_file, save_file
+
+RUNS = 5
+SHARE_OF_MEMCPY = 0.85
+SHARE_OF_BUS = 0.8
+
+Work = Callable[[], object]
+
+
+@dataclass
+class Row:
+    cells: list[str]
+    misses: list[str]
+
+
+def wall_seconds(work: Work, prepare: Work = lambda: None) -> float:
+    runs = []
+    for _ in range(1 + RUNS):
+        prepare()
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        runs.append(time.perf_counter() - began)
+    return statistics.median(runs[1:])
+
+
+def busy_seconds(work: Work) -> float:
+    """The time in which the GPU ran kernels and copies, whoever launched them."""
+    runs = []
+    for _ in range(RUNS):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            work()
+            torch.cuda.synchronize()
+        on_gpu = [event for event in profile.events() if event.device_type.name == "CUDA"]
+        runs.append(sum(event.time_range.elapsed_us() for event in on_gpu) / 1e6)
+    if min(runs) == 0:
+        sys.exit("torch's profiler sees no work on the GPU, so nothing can be timed")
+    return statistics.median(runs)
+
+
+def memcpy_seconds(traffic: int) -> float:
+    """What cudaMemcpy takes to read and write that many bytes in all."""
+    pair = torch.randint(256, (2, 1 << 31), dtype=torch.uint8, device="cuda")
+    return busy_seconds(lambda: pair[0].copy_(pair[1])) * traffic / pair.numel()
+
+
+def temporary_bytes(work: Work) -> int:
+    """The most that `work` holds of torch's memory, beyond its results."""
+    torch.cuda.reset_peak_memory_stats()
+    results = work()
+    held = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    return int(held)
+
+
+def size_of(*states: dict[str, Any]) -> int:
+    return sum(tensor.nbytes for state in states for tensor in state.values())
+
+
+def measure_job(job: Job) -> Row:
+    wanted = job.in_torch()
+    inputs, out = [to_device(state) for state in job.inputs], [blank_like(state) for state in wanted]
+    job.plan.apply(inputs, out=out)
+    for got, state in zip(out, wanted, strict=True):
+        assert_equal(got, state)
+    traffic = size_of(*job.inputs, *wanted)
+    del wanted, out, got, state
+    if IS_STAND_IN:
+        return Row([job.title, "equal"], [])
+
+    def in_mapc() -> object:
+        return job.plan.apply(inputs)
+
+    ours, theirs, memcpy = busy_seconds(in_mapc), busy_seconds(job.in_torch), memcpy_seconds(traffic)
+    our_call, their_call = wall_seconds(in_mapc), wall_seconds(job.in_torch)
+    misses = []
+    if job.must_match_memcpy and memcpy / ours < SHARE_OF_MEMCPY:
+        misses.append(f"{memcpy / ours:.0%} of cudaMemcpy's bandwidth, against {SHARE_OF_MEMCPY:.0%}")
+    if job.must_match_memcpy and ours > theirs:
+        misses.append("the GPU is busy for longer than with torch")
+    cells = [
+        job.title,
+        f"{traffic / 1e9:.1f}",
+        f"{memcpy / ours:.0%}",
+        f"{ours * 1e3:.2f} / {theirs * 1e3:.2f}",
+        f"{our_call * 1e3:.1f} / {their_call * 1e3:.1f}",
+        f"{temporary_bytes(in_mapc) / 2**20:.0f} / {temporary_bytes(job.in_torch) / 2**20:.0f}",
+    ]
+    return Row(cells, misses)
+
+
+def on_device() -> Iterator[Row]:
+    titles = ["GB moved", "Of `cudaMemcpy`", "GPU busy, ms", "Whole call, ms", "Temporary MiB"]
+    yield Row(["Job (mapc / torch)", *titles], [])
+    for make in gpu_jobs.ALL:
+        yield measure_job(make())
+
+
+def transfers() -> Iterator[Row]:
+    yield Row(["Job", "GB", "GB/s", "Of a pinned transfer", "Peer", "Times the peer's speed"], [])
+    state, plan = gpu_jobs.llama(layers=2 if IS_STAND_IN else 8), mapc.compile("hf")
+    live, size = blank_like(state), size_of(state)
+    with tempfile.TemporaryDirectory() as folder:
+        file = f"{folder}/model.safetensors"
+        save_file(state, file)
+        plan.load(live, file)
+        assert_equal(live, state)
+        plan.save(live, f"{folder}/checked", sync=False)
+        plan.finish(f"{folder}/checked", sync=False)
+        assert_equal(load_file(f"{folder}/checked/model.safetensors"), state)
+        if IS_STAND_IN:
+            yield Row(["load and save", "equal"], [])
+            return
+
+        pinned = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
+        there = pinned.to(PLACE)
+        upload = wall_seconds(lambda: there.copy_(pinned, non_blocking=True)) * size / pinned.nbytes
+        download = wall_seconds(lambda: pinned.copy_(there, non_blocking=True)) * size / pinned.nbytes
+
+        def row(title: str, ours: float, bus: float, peer: str, theirs: float) -> Row:
+            figures = [f"{size / 1e9:.1f}", f"{size / ours / 1e9:.1f}", f"{bus / ours:.0%}"]
+            return Row([title, *figures, peer, f"{theirs / ours:.1f}"], [])
+
+        ours, theirs = wall_seconds(lambda: plan.load(live, file)), wall_seconds(lambda: load_file(file, device=PLACE))
+        loading = row("`load` from a cached file", ours, upload, "safetensors' `load_file`", theirs)
+        if upload / ours < SHARE_OF_BUS:
+            loading.misses.append(f"{upload / ours:.0%} of a pinned transfer, against {SHARE_OF_BUS:.0%}")
+        yield loading
+
+        host = {name: torch.zeros_like(tensor, device="cpu") for name, tensor in state.items()}
+        ours = wall_seconds(lambda: plan.apply(live, out=host))
+        assert_equal(host, state)
+        theirs = wall_seconds(lambda: [host[name].copy_(tensor) for name, tensor in state.items()])
+        yield row("`apply` into host memory", ours, download, "torch's `copy_`", theirs)
+
+        saves = tempfile.TemporaryDirectory(dir=folder)
+
+        def clear() -> None:
+            nonlocal saves
+            saves.cleanup()
+            saves = tempfile.TemporaryDirectory(dir=folder)
+
+        ours = wall_seconds(lambda: plan.save(live, saves.name, sync=False), clear)
+        theirs = wall_seconds(lambda: save_file(state, f"{saves.name}/model.safetensors"), clear)
+        saves.cleanup()
+        yield row("`save` without flushing", ours, download, "safetensors' `save_file`", theirs)
+
+
+def main() -> None:
+    groups = {"kernels": on_device, "transfers": transfers}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("group", choices=groups)
+    # These maps have no layouts, and say so at each call.
+    warnings.simplefilter("ignore", mapc.MapcWarning)
+    misses = []
+    for row in groups[parser.parse_args().group]():
+        print(f"| {' | '.join(row.cells)} |", flush=True)
+        misses += [f"MISSED: {row.cells[0]}: {miss}" for miss in row.misses]
+    if misses:
+        sys.exit("\n".join(misses))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""The Python package on CUDA tensors. The right answers are CoLLiE's own files. `scripts/gpu-check` runs these."""
+
+import contextlib
+import ctypes
+import sys
+from pathlib import Path
+from subprocess import run
+
+import mapc
+import pytest
+import torch
+from machine import CASE, IS_STAND_IN, PLACE, assert_equal, blank_like, collie_shards, to_device
+from safetensors.torch import load_file
+
+needs_hardware = pytest.mark.skipif(IS_STAND_IN, reason="it needs a real GPU")
+
+WHOLE = load_file(CASE / "expected/model.safetensors")
+SHARDS = collie_shards()
+PLAN = mapc.compile("collie.llama", CASE / "expected", tp=2)
+
+
+def gather(shards, out, _):
+    PLAN.apply(shards, out=out)
+    return out
+
+
+def gather_to_host(shards, *_):
+    return PLAN.apply(shards, out={name: torch.zeros_like(tensor) for name, tensor in WHOLE.items()})
+
+
+def save(shards, _, folder):
+    for rank, shard in enumerate(shards):
+        PLAN.save(shard, folder, rank={"tp": rank})
+    PLAN.finish(folder, timeout=5)
+    return load_file(folder / "model.safetensors")
+
+
+def save_async(shards, _, folder):
+    for rank, shard in enumerate(shards):
+        PLAN.save_async(shard, folder, rank={"tp": rank}).result()
+    PLAN.finish(folder, timeout=5)
+    return load_file(folder / "model.safetensors")
+
+
+def load(_, out, __):
+    mapc.compile("hf.llama", CASE / "expected").load(out, CASE / "input")
+    return out
+
+
+every_call = pytest.mark.parametrize("call", [gather, gather_to_host, save, save_async, load])
+
+
+def on_device():
+    return [to_device(shard) for shard in SHARDS], blank_like(WHOLE)
+
+
+@contextlib.contextmanager
+def busy_stream(cycles):
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(cycles)
+        yield stream
+
+
+@every_call
+def test_results_equal_the_frameworks(call, tmp_path):
+    assert_equal(call(*on_device(), tmp_path), WHOLE)
+
+
+def test_host_tensors_are_gathered_onto_the_device():
+    assert_equal(PLAN.apply(SHARDS, out=blank_like(WHOLE)), WHOLE)
+
+
+def test_replicas_that_differ_are_refused():
+    name = next(name for name in SHARDS[1] if "norm" in name)
+    drifted = SHARDS[1] | {name: SHARDS[1][name].flip(0)}
+    with pytest.raises(mapc.CheckpointError, match="should be copies, but differ"):
+        PLAN.apply([to_device(SHARDS[0]), to_device(drifted)], out=blank_like(WHOLE))
+
+
+@needs_hardware
+@every_call
+def test_a_call_follows_the_work_on_the_callers_stream(call, tmp_path):
+    # A first call allocates, which may wait for the device and hide a missing wait.
+    right, out = on_device()
+    call(right, out, tmp_path / "first")
+    late = [blank_like(shard) for shard in SHARDS]
+    with busy_stream(5 * 10**8):
+        for tensor in out.values():
+            tensor.zero_()
+        for late_shard, shard in zip(late, right, strict=True):
+            for name, tensor in shard.items():
+                late_shard[name].copy_(tensor)
+        result = call(late, out, tmp_path / "second")
+    torch.cuda.synchronize()
+    assert_equal(result, WHOLE)
+
+
+@needs_hardware
+@every_call
+def test_a_later_call_does_not_wait_for_other_streams(call, tmp_path):
+    tensors = on_device()
+    for attempt in range(3):
+        call(*tensors, tmp_path / str(attempt))
+    with busy_stream(2 * 10**9) as other:
+        pass
+    call(*tensors, tmp_path / "last")
+    assert not other.query()
+
+
+@pytest.mark.skipif(not IS_STAND_IN, reason="only the stand-in counts allocations")
+def test_a_later_call_allocates_nothing(tmp_path):
+    allocations, shard = ctypes.CDLL("libcuda.so.1").fake_cuda_allocations, to_device(SHARDS[0])
+    counts = []
+    for step in range(3):
+        PLAN.load(shard, CASE / "expected", rank={"tp": 0}, threads=1)
+        PLAN.save(shard, tmp_path / str(step), rank={"tp": 0}, threads=1)
+        counts.append(allocations())
+    assert counts[0] == counts[2] > 0
+
+
+@pytest.mark.parametrize("when", ["first use", "later"])
+def test_a_card_that_torchs_cache_has_filled(when, tmp_path):
+    run([sys.executable, Path(__file__).with_name("on_a_full_card.py"), when, tmp_path], check=True)
+
+
+def test_a_reshard_within_one_process(tmp_path):
+    torch.distributed.init_process_group(
+        "gloo" if IS_STAND_IN else "nccl", f"file://{tmp_path}/store", rank=0, world_size=1
+    )
+    whole, target = mapc.compile("hf.llama", CASE / "expected"), blank_like(SHARDS[0])
+    mapc.Reshard(whole, PLAN, source=to_device(WHOLE), target=target, target_rank={"tp": 0}).run()
+    torch.distributed.destroy_process_group()
+    assert_equal(target, SHARDS[0])
+
+
+@pytest.mark.parametrize("side", [70, 80] if IS_STAND_IN else [70_000, 70_001])
+def test_a_transpose_of_more_than_4_gib(side):
+    large = {"w": torch.randint(256, (side, side), dtype=torch.uint8, device=PLACE)}
+    turned = mapc.compile("a -> b: transpose").apply(to_device(large), out=blank_like(large))
+    assert_equal(turned, {"w": large["w"].t()})
