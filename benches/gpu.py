@@ -1,9 +1,10 @@
 """Times the GPU runtime against torch and the bus, checks every result, and judges the targets.
 
-`scripts/gpu-check` runs it. On the stand-in driver the jobs are small, and nothing is timed.
+`scripts/gpu-check` runs it. On the stand-in driver the jobs are small, and instructions are counted in place of time.
 """
 
 import argparse
+import ctypes
 import statistics
 import sys
 import tempfile
@@ -78,19 +79,28 @@ def size_of(*states: dict[str, Any]) -> int:
     return sum(tensor.nbytes for state in states for tensor in state.values())
 
 
-def measure_job(job: Job) -> Row:
+def check(job: Job) -> int:
+    """Compares mapc's result with torch's, and returns its size."""
     wanted = job.in_torch()
-    inputs, out = [to_device(state) for state in job.inputs], [blank_like(state) for state in wanted]
-    job.plan.apply(inputs, out=out)
+    out = job.plan.apply([to_device(state) for state in job.inputs], out=[blank_like(state) for state in wanted])
     for got, state in zip(out, wanted, strict=True):
         assert_equal(got, state)
-    traffic = size_of(*job.inputs, *wanted)
-    del wanted, out, got, state
-    if IS_STAND_IN:
-        return Row([job.title, "equal"], [])
+    return size_of(*wanted)
+
+
+def count_instructions(job: Job) -> Row:
+    executed = ctypes.CDLL("libcuda.so.1").fake_cuda_instructions
+    executed.restype = ctypes.c_uint64
+    before = executed()
+    written = check(job)
+    return Row([job.title, f"{(executed() - before) * 16 / written:.0f}"], [])
+
+
+def time_job(job: Job) -> Row:
+    traffic = size_of(*job.inputs) + check(job)
 
     def in_mapc() -> object:
-        return job.plan.apply(inputs)
+        return job.plan.apply(job.inputs)
 
     ours, theirs, memcpy = busy_seconds(in_mapc), busy_seconds(job.in_torch), memcpy_seconds(traffic)
     our_call, their_call = wall_seconds(in_mapc), wall_seconds(job.in_torch)
@@ -111,10 +121,16 @@ def measure_job(job: Job) -> Row:
 
 
 def on_device() -> Iterator[Row]:
-    titles = ["GB moved", "Of `cudaMemcpy`", "GPU busy, ms", "Whole call, ms", "Temporary MiB"]
-    yield Row(["Job (mapc / torch)", *titles], [])
+    # The first call loads the kernels and tests them.
+    small = {"w": torch.ones(4)}
+    mapc.compile("hf").apply(small, out=blank_like(small))
+    if IS_STAND_IN:
+        yield Row(["Job", "PTX instructions for 16 bytes written"], [])
+    else:
+        titles = ["GB moved", "Of `cudaMemcpy`", "GPU busy, ms", "Whole call, ms", "Temporary MiB"]
+        yield Row(["Job (mapc / torch)", *titles], [])
     for make in gpu_jobs.ALL:
-        yield measure_job(make())
+        yield count_instructions(make()) if IS_STAND_IN else time_job(make())
 
 
 def transfers() -> Iterator[Row]:

@@ -12,11 +12,11 @@ from machine import IS_STAND_IN, PLACE
 State = dict[str, Any]
 
 TP = 4
-HIDDEN, FFN, VOCAB, LAYERS = (64, 96, 80, 2) if IS_STAND_IN else (4096, 14336, 128256, 32)
+HIDDEN, FFN, VOCAB, LAYERS = (512, 1024, 1024, 1) if IS_STAND_IN else (4096, 14336, 128256, 32)
 HEADS, KV_HEADS = (8, 4) if IS_STAND_IN else (32, 8)
 HEAD = HIDDEN // HEADS
 # Of the single matrices, which are far larger than any cache.
-ROWS, COLUMNS = (160, 144) if IS_STAND_IN else (57344, 16384)
+ROWS, COLUMNS = (512, 1024) if IS_STAND_IN else (57344, 16384)
 
 
 @dataclass

@@ -1,30 +1,25 @@
-// A stand-in for the CUDA driver, for tests on machines without a GPU. It runs the real kernel's source.
+// A stand-in for the CUDA driver, for tests on machines without a GPU. It executes the committed PTX.
 //
-// It is harsher than a GPU: every access is checked for bounds and alignment, new memory is poisoned, device
-// addresses cannot be dereferenced, and a stream does nothing until it is waited for.
+// It is harsher than a GPU: every access is checked for bounds, alignment and races in shared memory, new memory is
+// poisoned, device addresses cannot be dereferenced, and a stream does nothing until it is waited for.
 //
 // FAKE_CUDA_VERSION, FAKE_CUDA_DEVICES, FAKE_CUDA_MEMORY (bytes) and FAKE_CUDA_STATUS (of cuInit) set what it reports.
 // With FAKE_CUDA_WAITS, only that many waits take effect, as if the caller had left out the rest.
 
-#include <setjmp.h>
-#include <ucontext.h>
-
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <functional>
-#include <map>
 #include <mutex>
 #include <string>
-#include <vector>
+
+#include "grid.h"
+#include "instructions.h"
 
 namespace {
 
-using Address = unsigned long long;
+#include KERNELS
+
 enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
 
 std::mutex driver;
-std::map<Address, std::vector<char>> allocations;
+std::string loaded_ptx;
 std::map<char*, size_t> pinned;
 std::map<void*, std::vector<std::function<void()>>> streams = {{nullptr, {}}};
 // Far above any host address.
@@ -36,99 +31,9 @@ thread_local int contexts = 0;
 
 long long setting(const char* name, long long otherwise) { return getenv(name) ? atoll(getenv(name)) : otherwise; }
 
-[[noreturn]] void fault(const char* what, Address address) {
-  fprintf(stderr, "fake CUDA: %s at %#llx\n", what, address);
-  abort();
-}
-
-char* resolve(Address address, size_t size, size_t alignment) {
-  auto after = allocations.upper_bound(address);
-  if (after == allocations.begin() || address + size > (--after)->first + after->second.size()) fault("access out of bounds", address);
-  if (address % alignment) fault("misaligned access", address);
-  return after->second.data() + (address - after->first);
-}
-
 void check_pinned(const void* host, size_t size) {
   auto after = pinned.upper_bound((char*)host);
   if (after == pinned.begin() || (char*)host + size > (--after)->first + after->second) fault("transfer of memory that is not pinned", (Address)host);
-}
-
-// What the kernel's source needs in order to be C++.
-struct { unsigned x; } threadIdx, blockIdx;
-template <class T> T load(Address address) { T value; memcpy(&value, resolve(address, sizeof(T), sizeof(T)), sizeof(T)); return value; }
-template <class T> void store(Address address, T value) { memcpy(resolve(address, sizeof(T), sizeof(T)), &value, sizeof(T)); }
-float half_value(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-unsigned short nearest_half(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
-unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
-float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
-unsigned __umulhi(unsigned a, unsigned b) { return (Address)a * b >> 32; }
-void __syncthreads();
-
-}  // namespace
-
-#define HOST_DOUBLE
-#define __device__
-#define __global__
-#define __launch_bounds__(...)
-#define __shared__ static
-#include KERNEL_SOURCE
-
-namespace {
-
-// A block's threads are fibers, each run as far as its next barrier in turn.
-struct Fiber {
-  jmp_buf resume;
-  bool is_done;
-  char stack[64 << 10];
-} fibers[THREADS];
-jmp_buf scheduler;
-std::function<void()> kernel_call;
-
-void __syncthreads() {
-  if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
-}
-
-void fiber_main() {
-  for (;;) {
-    fibers[threadIdx.x].is_done = true;
-    __syncthreads();
-    fibers[threadIdx.x].is_done = false;
-    kernel_call();
-  }
-}
-
-void resume_fiber() {
-  if (!_setjmp(scheduler)) _longjmp(fibers[threadIdx.x].resume, 1);
-}
-
-void start_fiber() {
-  ucontext_t context;
-  getcontext(&context);
-  context.uc_stack = {fibers[threadIdx.x].stack, 0, sizeof(Fiber::stack)};
-  makecontext(&context, fiber_main, 0);
-  if (!_setjmp(scheduler)) setcontext(&context);
-}
-
-using Kernel = void (*)(const Entry*, u32, u64);
-const std::map<std::string, Kernel> kernels = {
-    {"copy", copy}, {"compare", compare}, {"convert", convert}, {"convert_wide", convert_wide},
-    {"convert_double", convert_double}, {"transpose", transpose}, {"transpose_wide", transpose_wide},
-};
-std::string loaded_ptx;
-
-void run_grid(Kernel kernel, unsigned blocks, Address table, unsigned entries, Address flags) {
-  static bool are_started = false;
-  for (threadIdx.x = 0; !are_started && threadIdx.x < THREADS; threadIdx.x++) start_fiber();
-  are_started = true;
-  const Entry* host_table = (const Entry*)resolve(table, entries * sizeof(Entry), alignof(Entry));
-  kernel_call = [=] { kernel(host_table, entries, flags); };
-  // Backwards, since nothing may depend on the order.
-  for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
-    for (unsigned done = 0; done < THREADS;) {
-      for (done = 0, threadIdx.x = THREADS; threadIdx.x-- > 0;) resume_fiber(), done += fibers[threadIdx.x].is_done;
-      if (done % THREADS) fault("a barrier that only some threads reach", blockIdx.x);
-    }
-  }
 }
 
 int enqueue(void* stream, std::function<void()> work) {
@@ -145,7 +50,9 @@ int enqueue(void* stream, std::function<void()> work) {
 
 extern "C" {
 
-// For tests: how often memory or a stream was asked for, and a card on which a framework's cache holds all the rest.
+// For tests: the instructions executed, how often memory or a stream was asked for, and a card on which a framework's
+// cache holds all the rest.
+uint64_t fake_cuda_instructions() { return instructions; }
 int fake_cuda_allocations() { return allocation_calls; }
 void fake_cuda_set_full(int full) { is_full = full; }
 

@@ -54,19 +54,18 @@ def test_device_buffers_stay_within_the_budget(out):
 @pytest.mark.parametrize(
     ("right", "wrong", "mentions"),
     [
-        (
-            "at.to += index * entry.axis[k].to;",
-            "at.to += index * entry.axis[k].from;",
-            ("self-test", "out of bounds", "misaligned"),
-        ),
-        ("= bits[k];\n  __syncthreads();", "= bits[k];", ("self-test",)),
+        ("at.to += index * entry.axis[k].to;", "at.to += index * entry.axis[k].from;", "fake CUDA: "),
+        ("(bits + 0x7fff + (bits >> 16 & 1)) >> 16", "bits >> 16", "failed its self-test"),
+        ("entry.result_size, bits);\n  __syncthreads();", "entry.result_size, bits);", "a race in shared memory"),
+        ("= bits[k];\n  __syncthreads();", "= bits[k];\n  if (lane) __syncthreads();", "only some threads reach"),
     ],
 )
 def test_a_fault_planted_in_the_kernel_is_caught(tmp_path, out, right, wrong, mentions):
-    assert right in KERNEL.read_text()
+    assert KERNEL.read_text().count(right) == 1
     (tmp_path / "kernel.cu").write_text(KERNEL.read_text().replace(right, wrong))
-    done = convert(out, "--device", "cuda", env={"KERNEL_SOURCE": tmp_path / "kernel.cu"}, status=None)
-    assert done.returncode != 0 and any(word in done.stderr for word in mentions), done.stderr
+    run(sys.executable, ROOT / "scripts/build-ptx", tmp_path / "kernel.cu")
+    done = convert(out, "--device", "cuda", env={"KERNEL_PTX": tmp_path / "kernel.ptx"}, status=None)
+    assert done.returncode != 0 and mentions in done.stderr, done.stderr
     assert not out.exists()
 
 

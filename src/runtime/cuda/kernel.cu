@@ -43,8 +43,6 @@ template <u32 BYTES> struct alignas(BYTES) Words {
   u32 word[BYTES / 4];
 };
 
-// The tests' stand-in for the driver defines these itself, with bounds checks.
-#ifndef HOST_DOUBLE
 template <class T> __device__ inline T load(u64 address) { return *(const T*)__cvta_global_to_generic(address); }
 template <class T> __device__ inline void store(u64 address, T value) { *(T*)__cvta_global_to_generic(address) = value; }
 
@@ -59,7 +57,6 @@ __device__ inline u16 nearest_half(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
-#endif
 
 // Arrays stay in registers only if every index is a constant.
 #define UNROLLED(k, count) _Pragma("unroll") for (int k = 0; k < (int)(count); k++)
