@@ -4,6 +4,8 @@ import ctypes.util
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from support import MAPC, ROOT, answer, assert_same, refused, run, source
 
 FAKE = ROOT / "scripts/with-fake-cuda"
@@ -25,7 +27,6 @@ def convert(out, *options, **kwargs):
         ({"FAKE_CUDA_STATUS": 46}, "cuda", "CUDA_ERROR_DEVICE_UNAVAILABLE (46)"),
         ({"FAKE_CUDA_STATUS": 12345}, "cuda", "an unknown error (12345)"),
         ({"FAKE_CUDA_MEMORY": 1000}, "cuda", "out of memory"),
-        ({"FAKE_CUDA_MEMORY": 1 << 20}, "cuda", "out of memory"),
     ],
 )
 def test_bad_conditions_are_named_and_leave_nothing(tmp_path, out, setting, device, mentions):
@@ -47,8 +48,19 @@ def test_the_toolkits_stub_does_not_hide_the_driver(tmp_path, out):
     assert_same(out, answer("collie-llama-tp2"))
 
 
-def test_device_buffers_stay_within_the_budget(out):
-    convert(out, "--device", "cuda", "--memory", "1MiB", env={"FAKE_CUDA_MEMORY": 600_000})
+def test_device_buffers_stay_within_the_budget(tmp_path, out):
+    save_file(state := {"w": torch.randn(2048, 1024)}, tmp_path / "model.safetensors")
+    command = [FAKE, MAPC, "convert", tmp_path / "model.safetensors", "--to", "hf", "--device", "cuda", "-o", out]
+    small_card = {"FAKE_CUDA_MEMORY": 600_000}
+    assert "out of memory" in run(*command, env=small_card, status=2).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
+    run(*command, "--memory", "1MiB", "--threads", "3", env=small_card)
+    assert_same(out, state)
+
+
+def test_a_small_job_takes_small_buffers(out):
+    convert(out, "--device", "cuda", "--threads", "3", env={"FAKE_CUDA_MEMORY": 600_000})
+    assert_same(out, answer("collie-llama-tp2"))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +69,7 @@ def test_device_buffers_stay_within_the_budget(out):
         ("at.to += index * entry.axis[k].to;", "at.to += index * entry.axis[k].from;", "fake CUDA: "),
         ("(bits + 0x7fff + (bits >> 16 & 1)) >> 16", "bits >> 16", "failed its self-test"),
         ("entry.result_size, bits);\n  __syncthreads();", "entry.result_size, bits);", "a race in shared memory"),
-        ("= bits[k];\n  __syncthreads();", "= bits[k];\n  if (lane) __syncthreads();", "only some threads reach"),
+        ("  bool differs = false;", "  bool differs = false;\n  if (threadIdx.x) __syncthreads();", "only some threads reach"),
     ],
 )
 def test_a_fault_planted_in_the_kernel_is_caught(tmp_path, out, right, wrong, mentions):

@@ -38,6 +38,13 @@ pub struct Spares {
     buffers: Vec<Buffers>,
 }
 
+impl Spares {
+    /// The context must be current.
+    pub fn free_buffers(&mut self) {
+        self.buffers.clear();
+    }
+}
+
 pub struct GpuLane<'a> {
     stream: Stream,
     owns_stream: bool,

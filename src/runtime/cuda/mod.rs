@@ -42,10 +42,11 @@ impl Gpu {
             return Ok(gpu.clone());
         }
         let context = Context::open(ordinal)?;
-        // If the test fails, its buffers are freed within the context.
         let _current = context.enter()?;
         let gpu = Arc::new(Self { ordinal, context, spares: Mutex::default() });
         self_test::run(&gpu)?;
+        // The test's buffers may be larger than the first job's budget allows.
+        lock(&gpu.spares).free_buffers();
         open.insert(ordinal, gpu.clone());
         Ok(gpu)
     }
