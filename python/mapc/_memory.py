@@ -35,6 +35,8 @@ def find(name: str, value: Any) -> Memory:
         memory = _of_dlpack(name, value)
     else:
         raise UsageError(f"{name} is a {type(value).__name__}, and not a tensor")
+    if min(memory.shape, default=2) > 1 and min(memory.strides, default=0) >= 0:
+        return memory
     strides = [stride if size > 1 else 0 for size, stride in zip(memory.shape, memory.strides, strict=True)]
     if any(stride < 0 for stride in strides):
         raise UsageError(f"{name} has a negative stride; pass a contiguous copy")
@@ -54,11 +56,12 @@ def _of_torch(name: str, tensor: Any) -> Memory:
             raise UsageError(
                 f"{name} is a kind of {type(tensor).__name__} whose memory mapc cannot use; pass a plain tensor"
             )
-        if tensor.device.type not in ("cpu", "cuda"):
+        if not (tensor.is_cuda or tensor.is_cpu):
             raise UsageError(f"{name} is on {tensor.device}, and mapc works on the CPU and on CUDA")
         shape, strides, storage = list(tensor.shape), list(tensor.stride()), tensor.untyped_storage()
-        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        if tensor.numel() and storage.nbytes() < (last + 1) * tensor.element_size():
+        elements = tensor.numel()
+        span = elements if tensor.is_contiguous() else _span(shape, strides)
+        if elements and storage.nbytes() < (tensor.storage_offset() + span) * tensor.element_size():
             raise CheckpointError(
                 f"{name} has a shape but no values: its storage has been freed, as Gemini and FSDP do between uses. "
                 "Pass the wrapped model itself, and not the module inside it"
@@ -68,10 +71,15 @@ def _of_torch(name: str, tensor: Any) -> Memory:
             str(tensor.dtype).removeprefix("torch."),
             shape,
             strides,
-            tensor.device.index if tensor.is_cuda else None,
+            tensor.get_device() if tensor.is_cuda else None,
             True,
             (tensor, storage),
         )
+
+
+def _span(shape: list[int], strides: list[int]) -> int:
+    """The elements from the first to the last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _of_numpy(name: str, array: Any) -> Memory:
