@@ -46,7 +46,7 @@ pub use error::{Diagnostic, Error, ErrorKind, Result};
 pub use live::{Element, Holding, Live, Message, Process, Reshard, SaveId, Snapshot, Transform};
 pub use mesh::{Mesh, Rank, Slot};
 pub use output::Worker;
-pub use runtime::{Device, Progress, Resources};
+pub use runtime::{Device, Progress, Resources, release_gpu_buffers};
 pub use store::save::Extent;
 /// The array types that [`Live`] takes.
 pub use {half, ndarray};

@@ -325,7 +325,13 @@ fn run_command(py: Python, arguments: Vec<std::ffi::OsString>) -> u8 {
     py.detach(|| crate::run_command(arguments))
 }
 
-fn release_cached_gpu_memory() {
+/// Free the device memory and pinned host memory that mapc keeps between calls.
+#[pyfunction]
+fn release_gpu_buffers(py: Python) -> PyResult<()> {
+    Ok(py.detach(crate::release_gpu_buffers)?)
+}
+
+fn empty_torchs_cache() {
     // If this fails, so does the allocation that asked for it, and that error names the cause.
     Python::try_attach(|py| drop(py.import("mapc._memory").and_then(|memory| memory.call_method0("release_cache"))));
 }
@@ -335,14 +341,14 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::{Plan, Reshard, Snapshot, Tensors, convert, read_config, run_command};
+    use super::{Plan, Reshard, Snapshot, Tensors, convert, read_config, release_gpu_buffers, run_command};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_init]
     fn init(_module: &Bound<PyModule>) -> PyResult<()> {
-        crate::runtime::when_out_of_memory(super::release_cached_gpu_memory);
+        crate::runtime::when_out_of_memory(super::empty_torchs_cache);
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ plan.finish("step-1000/")         # a Hugging Face folder, or who is missing
 """
 
 from ._native import VERSION as __version__
+from ._native import release_gpu_buffers
 from .errors import (
     CheckpointError,
     DeviceError,
@@ -36,4 +37,5 @@ __all__ = [
     "__version__",
     "compile",
     "convert",
+    "release_gpu_buffers",
 ]

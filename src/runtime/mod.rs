@@ -16,6 +16,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+pub use cuda::release_gpu_buffers;
 #[cfg(feature = "python")]
 pub use cuda::when_out_of_memory;
 pub use task::{Region, Sink, Source, Target, Task};

@@ -88,6 +88,12 @@ int cuMemAlloc_v2(Address* address, size_t size) {
   return SUCCESS;
 }
 
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+  IN_CONTEXT;
+  *total = setting("FAKE_CUDA_MEMORY", 1 << 30);
+  return *free = *total - allocated, SUCCESS;
+}
+
 int cuMemFree_v2(Address address) {
   IN_CONTEXT;
   if (!allocations.count(address)) fault("free of what was not allocated", address);

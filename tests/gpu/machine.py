@@ -1,5 +1,6 @@
 """Lets the same checks and benchmarks run on a real GPU and on the stand-in driver."""
 
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ PLACE = "cpu" if IS_STAND_IN else "cuda"
 
 if IS_STAND_IN:
     sys.path.insert(0, str(ROOT / "tests/fake_cuda"))
-    from device_tensor import DeviceTensor
+    from device_tensor import DeviceTensor, call
 
 
 def collie_shards():
@@ -31,6 +32,16 @@ def to_device(state):
 def blank_like(state):
     """Room on the GPU, filled with a value that no result has throughout."""
     return to_device({name: torch.full(t.shape, 77, dtype=t.dtype, device=PLACE) for name, t in state.items()})
+
+
+def used_outside_torch():
+    """The bytes of the GPU's memory that are neither free nor in torch's allocator."""
+    if IS_STAND_IN:
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+        return total.value - free.value
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
 
 
 def assert_equal(got, wanted):

@@ -9,7 +9,7 @@ from subprocess import run
 import mapc
 import pytest
 import torch
-from machine import CASE, IS_STAND_IN, PLACE, assert_equal, blank_like, collie_shards, to_device
+from machine import CASE, IS_STAND_IN, PLACE, assert_equal, blank_like, collie_shards, to_device, used_outside_torch
 from safetensors.torch import load_file
 
 needs_hardware = pytest.mark.skipif(IS_STAND_IN, reason="it needs a real GPU")
@@ -118,6 +118,20 @@ def test_a_later_call_allocates_nothing(tmp_path):
         PLAN.save(shard, tmp_path / str(step), rank={"tp": 0}, threads=1)
         counts.append(allocations())
     assert counts[0] == counts[2] > 0
+
+
+@pytest.mark.parametrize("how", ["released", "a lower limit"])
+def test_kept_buffers_can_be_given_back(how):
+    plan, state = mapc.compile("hf"), {"w": torch.randn(2048, 1024)}
+    live = blank_like(state)
+    plan.apply(state, out=live, threads=1)
+    before = used_outside_torch()
+    if how == "released":
+        mapc.release_gpu_buffers()
+    else:
+        PLAN.load(blank_like(SHARDS[0]), CASE / "expected", rank={"tp": 0}, memory="1MiB", threads=1)
+    assert before - used_outside_torch() >= 1 << 20
+    assert_equal(plan.apply(state, out=blank_like(state)), state)
 
 
 @pytest.mark.parametrize("when", ["first use", "later"])

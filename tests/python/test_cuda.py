@@ -69,7 +69,11 @@ def test_a_small_job_takes_small_buffers(out):
         ("at.to += index * entry.axis[k].to;", "at.to += index * entry.axis[k].from;", "fake CUDA: "),
         ("(bits + 0x7fff + (bits >> 16 & 1)) >> 16", "bits >> 16", "failed its self-test"),
         ("entry.result_size, bits);\n  __syncthreads();", "entry.result_size, bits);", "a race in shared memory"),
-        ("  bool differs = false;", "  bool differs = false;\n  if (threadIdx.x) __syncthreads();", "only some threads reach"),
+        (
+            "  bool differs = false;",
+            "  bool differs = false;\n  if (threadIdx.x) __syncthreads();",
+            "only some threads reach",
+        ),
     ],
 )
 def test_a_fault_planted_in_the_kernel_is_caught(tmp_path, out, right, wrong, mentions):

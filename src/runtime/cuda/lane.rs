@@ -43,6 +43,11 @@ impl Spares {
     pub fn free_buffers(&mut self) {
         self.buffers.clear();
     }
+
+    /// Frees those that a lane with `limits` could not have. The context must be current.
+    pub fn free_buffers_beyond(&mut self, limits: Limits) {
+        self.buffers.retain(|kept| kept.input.size() <= limits.input && kept.output.size() <= limits.output);
+    }
 }
 
 pub struct GpuLane<'a> {

@@ -33,25 +33,37 @@ pub struct Gpu {
     spares: Mutex<Spares>,
 }
 
+static OPEN: Mutex<BTreeMap<u32, Arc<Gpu>>> = Mutex::new(BTreeMap::new());
+
+/// Frees the device memory and pinned host memory that mapc keeps between calls. It may wait for those GPUs.
+pub fn release_gpu_buffers() -> Result<()> {
+    for gpu in lock(&OPEN).values() {
+        let _current = gpu.context.enter()?;
+        lock(&gpu.spares).free_buffers();
+    }
+    Ok(())
+}
+
 impl Gpu {
     /// On first use, it loads the kernels and tests them against the CPU.
     pub fn get(ordinal: u32) -> Result<Arc<Self>> {
-        static OPEN: Mutex<BTreeMap<u32, Arc<Gpu>>> = Mutex::new(BTreeMap::new());
         let mut open = lock(&OPEN);
         if let Some(gpu) = open.get(&ordinal) {
             return Ok(gpu.clone());
         }
         let context = Context::open(ordinal)?;
+        // If the test fails, its buffers are freed within the context.
         let _current = context.enter()?;
         let gpu = Arc::new(Self { ordinal, context, spares: Mutex::default() });
         self_test::run(&gpu)?;
-        // The test's buffers may be larger than the first job's budget allows.
-        lock(&gpu.spares).free_buffers();
         open.insert(ordinal, gpu.clone());
         Ok(gpu)
     }
 
     pub(super) fn lane(&self, limits: Limits) -> Result<GpuLane<'_>> {
+        let _current = self.context.enter()?;
+        // An earlier job may have had a larger budget, or fewer lanes to share it.
+        lock(&self.spares).free_buffers_beyond(limits);
         GpuLane::new(self.context, &self.spares, None, limits)
     }
 
