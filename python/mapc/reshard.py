@@ -103,7 +103,7 @@ class Reshard:
         elif self._is_nccl:
             # NCCL connects a group in its first call, which all must make. Not all have messages in the first round.
             token = sys.modules["torch"].zeros(1, device=self._device(sources, targets))
-            self._dist.all_reduce(token, group=self._group)
+            self._wait(self._dist.all_reduce(token, group=self._group, async_op=True), "a rank")
         self._steps += 1
         self._native.copy_own(sources.native, targets.native, options(stream=stream_of(sources, targets)))
         for index, (sent, received) in enumerate(self._rounds):
@@ -147,10 +147,12 @@ class Reshard:
         """In one batch, since for single messages NCCL sets up a communicator for each pair of ranks."""
         pending = self._dist.batch_isend_irecv(operations)
         for index, work in enumerate(pending):
-            try:
-                work.wait(timedelta(seconds=self._timeout))
-            except RuntimeError as error:
-                # gloo has a handle for each message, and NCCL one for all.
-                suspects = [operations[index]] if len(pending) == len(operations) else operations
-                ranks = " or ".join(f"rank {peer}" for peer in sorted({operation.peer for operation in suspects}))
-                raise RankTimeoutError(f"{ranks} stopped answering during the reshard: {error}") from error
+            # gloo has a handle for each message, and NCCL one for all.
+            suspects = [operations[index]] if len(pending) == len(operations) else operations
+            self._wait(work, " or ".join(f"rank {peer}" for peer in sorted({each.peer for each in suspects})))
+
+    def _wait(self, work: Any, suspects: str) -> None:
+        try:
+            work.wait(timedelta(seconds=self._timeout))
+        except RuntimeError as error:
+            raise RankTimeoutError(f"{suspects} stopped answering during the reshard: {error}") from error
