@@ -18,7 +18,7 @@ import gpu_jobs
 import mapc
 import torch
 from gpu_jobs import Job
-from machine import IS_STAND_IN, PLACE, assert_equal, blank_like, to_device
+from machine import IS_STAND_IN, PLACE, assert_equal, blank_like, to_device, used_outside_torch
 from safetensors.torch import load_file, save_file
 
 RUNS = 5
@@ -49,15 +49,17 @@ def wall_seconds(work: Work, prepare: Work = lambda: None) -> float:
 def busy_seconds(work: Work) -> float:
     """The time in which the GPU ran kernels and copies, whoever launched them."""
     runs = []
-    for _ in range(RUNS):
+    for _ in range(3 * RUNS):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             work()
             torch.cuda.synchronize()
         on_gpu = [event for event in profile.events() if event.device_type.name == "CUDA"]
-        runs.append(sum(event.time_range.elapsed_us() for event in on_gpu) / 1e6)
-    if min(runs) == 0:
-        sys.exit("torch's profiler sees no work on the GPU, so nothing can be timed")
-    return statistics.median(runs)
+        # A trace with nothing but the upload of mapc's table has missed the kernel.
+        if any("HtoD" not in event.name for event in on_gpu):
+            runs.append(sum(event.time_range.elapsed_us() for event in on_gpu) / 1e6)
+        if len(runs) == RUNS:
+            return statistics.median(runs)
+    sys.exit("torch's profiler sees no work on the GPU, so nothing can be timed")
 
 
 def memcpy_seconds(traffic: int) -> float:
@@ -66,13 +68,15 @@ def memcpy_seconds(traffic: int) -> float:
     return busy_seconds(lambda: pair[0].copy_(pair[1])) * traffic / pair.numel()
 
 
-def temporary_bytes(work: Work) -> int:
-    """The most that `work` holds of torch's memory, beyond its results."""
+def extra_bytes(work: Work) -> int:
+    """The GPU's memory that `work` takes beyond its results: torch's temporaries, and the buffers that mapc keeps."""
+    mapc.release_gpu_buffers()
     torch.cuda.reset_peak_memory_stats()
+    before = used_outside_torch()
     results = work()
-    held = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    temporaries = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     del results
-    return int(held)
+    return int(temporaries + used_outside_torch() - before)
 
 
 def size_of(*states: dict[str, Any]) -> int:
@@ -115,7 +119,7 @@ def time_job(job: Job) -> Row:
         f"{memcpy / ours:.0%}",
         f"{ours * 1e3:.2f} / {theirs * 1e3:.2f}",
         f"{our_call * 1e3:.1f} / {their_call * 1e3:.1f}",
-        f"{temporary_bytes(in_mapc) / 2**20:.0f} / {temporary_bytes(job.in_torch) / 2**20:.0f}",
+        f"{extra_bytes(in_mapc) / 2**20:.0f} / {extra_bytes(job.in_torch) / 2**20:.0f}",
     ]
     return Row(cells, misses)
 
@@ -127,7 +131,7 @@ def on_device() -> Iterator[Row]:
     if IS_STAND_IN:
         yield Row(["Job", "PTX instructions for 16 bytes written"], [])
     else:
-        titles = ["GB moved", "Of `cudaMemcpy`", "GPU busy, ms", "Whole call, ms", "Temporary MiB"]
+        titles = ["GB moved", "Of `cudaMemcpy`", "GPU busy, ms", "Whole call, ms", "Extra MiB"]
         yield Row(["Job (mapc / torch)", *titles], [])
     for make in gpu_jobs.ALL:
         yield count_instructions(make()) if IS_STAND_IN else time_job(make())
@@ -143,7 +147,7 @@ def transfers() -> Iterator[Row]:
         plan.load(live, file)
         assert_equal(live, state)
         plan.save(live, f"{folder}/checked", sync=False)
-        plan.finish(f"{folder}/checked", sync=False)
+        plan.finish(f"{folder}/checked", max_shard_size=2 * size, sync=False)
         assert_equal(load_file(f"{folder}/checked/model.safetensors"), state)
         if IS_STAND_IN:
             yield Row(["load and save", "equal"], [])

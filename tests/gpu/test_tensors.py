@@ -19,31 +19,31 @@ SHARDS = collie_shards()
 PLAN = mapc.compile("collie.llama", CASE / "expected", tp=2)
 
 
-def gather(shards, out, _):
-    PLAN.apply(shards, out=out)
+def gather(shards, out, _, **options):
+    PLAN.apply(shards, out=out, **options)
     return out
 
 
-def gather_to_host(shards, *_):
-    return PLAN.apply(shards, out={name: torch.zeros_like(tensor) for name, tensor in WHOLE.items()})
+def gather_to_host(shards, *_, **options):
+    return PLAN.apply(shards, out={name: torch.zeros_like(tensor) for name, tensor in WHOLE.items()}, **options)
 
 
-def save(shards, _, folder):
+def save(shards, _, folder, **options):
     for rank, shard in enumerate(shards):
-        PLAN.save(shard, folder, rank={"tp": rank})
+        PLAN.save(shard, folder, rank={"tp": rank}, **options)
     PLAN.finish(folder, timeout=5)
     return load_file(folder / "model.safetensors")
 
 
-def save_async(shards, _, folder):
+def save_async(shards, _, folder, **options):
     for rank, shard in enumerate(shards):
-        PLAN.save_async(shard, folder, rank={"tp": rank}).result()
+        PLAN.save_async(shard, folder, rank={"tp": rank}, **options).result()
     PLAN.finish(folder, timeout=5)
     return load_file(folder / "model.safetensors")
 
 
-def load(_, out, __):
-    mapc.compile("hf.llama", CASE / "expected").load(out, CASE / "input")
+def load(_, out, __, **options):
+    mapc.compile("hf.llama", CASE / "expected").load(out, CASE / "input", **options)
     return out
 
 
@@ -101,11 +101,11 @@ def test_a_call_follows_the_work_on_the_callers_stream(call, tmp_path):
 @every_call
 def test_a_later_call_does_not_wait_for_other_streams(call, tmp_path):
     tensors = on_device()
-    for attempt in range(3):
-        call(*tensors, tmp_path / str(attempt))
+    # With several lanes, one might get its first tile only in the later call.
+    call(*tensors, tmp_path / "first", threads=1)
     with busy_stream(2 * 10**9) as other:
         pass
-    call(*tensors, tmp_path / "last")
+    call(*tensors, tmp_path / "later", threads=1)
     assert not other.query()
 
 

@@ -6,6 +6,7 @@ The right answers are the frameworks' own files of one model.
 import os
 import pickle
 import sys
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,7 +30,7 @@ if device == "cuda":
     # NCCL refuses two ranks of one host on one GPU. As hosts of their own, they talk through sockets on loopback.
     os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-dist.init_process_group("nccl" if device == "cuda" else "gloo")
+dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=timedelta(seconds=120))
 corpus, me = Path(sys.argv[1]), dist.get_rank()
 model = corpus / "collie-llama-tp2/expected"
 collie_files = sorted(corpus.glob("collie-llama-tp2/input/*/mp_rank_*"))
