@@ -84,7 +84,7 @@ const CHANGES: &[(DType, Change)] = &[
     (BF16, |tensor| tensor.cast(F16)),
     (BF16, |tensor| tensor.then(Step::Add(1.0))),
     (F32, |tensor| tensor.then(Step::Divide(3.0))),
-    (F32, |tensor| tensor.cast(F16).cast(BF16)),
+    (F32, |tensor| tensor.cast(F16).cast(F32)),
     (F16, |tensor| tensor.then(Step::Multiply(0.3)).cast(F32).then(Step::Add(-0.1))),
     (F64, |tensor| tensor.then(Step::Multiply(0.3)).cast(BF16)),
     (F16, |tensor| tensor.cast(F64).then(Step::Divide(7.0))),
