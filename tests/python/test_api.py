@@ -11,7 +11,7 @@ import mapc
 import numpy
 import pytest
 import torch
-from support import ROOT, answer, assert_same, cli, cli_json, logits, run, source, torchrun, weights
+from support import CORPUS, ROOT, answer, assert_same, cli, cli_json, logits, run, source, torchrun, weights
 
 CASE = "colossalai-llama-tp2-pp2"
 RANKS = [{"tp": tp, "pp": pp} for pp in (0, 1) for tp in (0, 1)]
@@ -245,3 +245,7 @@ def test_the_package_gives_the_command(out):
 
 def test_a_live_reshard_between_processes():
     assert torchrun(4, ROOT / "tests/interop/reshard_live.py", ROOT / "tests/corpus").stdout.count("resharded") == 4
+
+
+def test_a_program_written_for_the_release_still_runs(tmp_path):
+    run(sys.executable, ROOT / "tests/compat/1/program.py", CORPUS, tmp_path)
