@@ -75,6 +75,16 @@ impl DType {
         matches!(self, Self::F64 | Self::F32 | Self::F16 | Self::BF16)
     }
 
+    /// Whether every value of `other` is one of this type too.
+    pub(crate) fn holds_all_of(self, other: Self) -> bool {
+        self == other || self.is_castable() && other.is_castable() && self.size() > other.size()
+    }
+
+    /// Whether a finite value of `other` can be too large for this type.
+    pub(crate) fn can_overflow_from(self, other: Self) -> bool {
+        !self.holds_all_of(other) && (self, other) != (Self::BF16, Self::F16)
+    }
+
     pub(crate) fn safetensors_name(self) -> Option<&'static str> {
         Some(self.row().safetensors).filter(|name| !name.is_empty())
     }

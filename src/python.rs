@@ -64,6 +64,7 @@ struct Given {
     drop: Vec<String>,
     first_replica: bool,
     dtype: Option<String>,
+    keep_dtype: Vec<String>,
     optimizer: bool,
     max_shard_size: Option<Value>,
     force: bool,
@@ -75,26 +76,7 @@ struct Given {
 }
 
 fn options(text: &str) -> Result<Options> {
-    let Given {
-        output,
-        source,
-        mesh,
-        format,
-        config,
-        set,
-        keep,
-        drop,
-        first_replica,
-        dtype,
-        optimizer,
-        max_shard_size,
-        force,
-        sync,
-        timeout,
-        memory,
-        threads,
-        stream,
-    } = parse(text)?;
+    let given: Given = parse(text)?;
     let size = |given: Option<Value>, default: u64| {
         given.map_or(Ok(default), |given| {
             parse_size::parse_size(crate::compile::value::show(&given))
@@ -102,26 +84,28 @@ fn options(text: &str) -> Result<Options> {
         })
     };
     let mut options = Options {
-        output,
-        from: source,
-        mesh,
-        format,
-        config,
-        set,
-        keep,
-        drop,
-        first_replica,
-        optimizer,
-        force,
+        output: given.output,
+        from: given.source,
+        mesh: given.mesh,
+        format: given.format,
+        config: given.config,
+        set: given.set,
+        keep: given.keep,
+        drop: given.drop,
+        first_replica: given.first_replica,
+        dtype: given.dtype.map(|name| name.parse()).transpose()?,
+        keep_dtype: given.keep_dtype,
+        optimizer: given.optimizer,
+        force: given.force,
         ..Options::default()
     };
-    options.dtype = dtype.map(|name| name.parse()).transpose()?;
-    options.max_shard_size = size(max_shard_size, options.max_shard_size)?;
-    options.sync = sync.unwrap_or(options.sync);
-    options.timeout = timeout
-        .map_or(options.timeout, |seconds| Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX));
-    (options.resources.memory, options.resources.threads, options.resources.stream) =
-        (size(memory, options.resources.memory)?, threads, stream);
+    options.max_shard_size = size(given.max_shard_size, options.max_shard_size)?;
+    options.sync = given.sync.unwrap_or(options.sync);
+    if let Some(seconds) = given.timeout {
+        options.timeout = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX);
+    }
+    options.resources.memory = size(given.memory, options.resources.memory)?;
+    (options.resources.threads, options.resources.stream) = (given.threads, given.stream);
     Ok(options)
 }
 

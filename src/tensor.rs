@@ -56,6 +56,47 @@ pub struct Term<D> {
     pub data: D,
     pub dtype: DType,
     pub steps: Vec<Step>,
+    /// Who asked for the last step. Steps that have a cause are not allowed to overflow.
+    pub cause: Option<Cause>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Cause {
+    /// The tensor's name, for messages.
+    pub name: Arc<str>,
+    /// The rule of a circuit, or nothing for an option.
+    pub rule: Option<usize>,
+}
+
+impl<D> Term<D> {
+    /// The dtype after the first `count` steps.
+    fn dtype_after(&self, count: usize) -> DType {
+        self.steps[..count].iter().fold(self.dtype, |dtype, step| step.result(dtype))
+    }
+
+    /// The dtype that taking the last step back would leave, if that is as good as doing `step`.
+    ///
+    /// It is if that step only widened. It is also if another rule did it: a tensor passes one rule in each map, so
+    /// a second map is restoring what the first one read, and resharding must not round.
+    fn dtype_if_undone(&self, step: Step, cause: Option<&Cause>) -> Option<DType> {
+        let (last, earlier) = self.steps.split_last()?;
+        let (before, after) = (self.dtype_after(earlier.len()), self.dtype_after(self.steps.len()));
+        let only_widened = matches!(last, Step::Cast { .. }) && after.holds_all_of(before);
+        if only_widened && matches!(step, Step::Cast { to: Some(to), .. } if to == before) {
+            return Some(before);
+        }
+        let rule = cause.and_then(|cause| cause.rule);
+        let is_another_rule = rule.is_some() && self.cause.as_ref().and_then(|cause| cause.rule) != rule;
+        (is_another_rule && *last == step.inverse()).then_some(before)
+    }
+
+    pub fn can_overflow(&self) -> bool {
+        let overflows = |(index, step): (usize, &Step)| match step {
+            Step::Cast { .. } => self.dtype_after(index + 1).can_overflow_from(self.dtype_after(index)),
+            _ => true,
+        };
+        self.steps.iter().enumerate().any(overflows)
+    }
 }
 
 /// A place where elements are, which can also stand for computed ones.
@@ -72,7 +113,8 @@ pub struct Tensor<D> {
 
 impl<D: Data> Tensor<D> {
     pub fn strided(data: D, dtype: DType, offset: u64, shape: &[u64], strides: &[u64]) -> Self {
-        Self { dtype, view: View::strided(Arc::new(Term { data, dtype, steps: vec![] }), offset, shape, strides) }
+        let term = Term { data, dtype, steps: vec![], cause: None };
+        Self { dtype, view: View::strided(Arc::new(term), offset, shape, strides) }
     }
 
     pub fn dense(data: D, dtype: DType, shape: &[u64]) -> Self {
@@ -105,26 +147,48 @@ impl<D: Data> Tensor<D> {
         Ok(Self { dtype: self.dtype, view: self.view.reshape(shape)? })
     }
 
-    /// Applies `step`, or undoes the last one if it is its inverse, so that a round trip never rounds.
     pub fn then(self, step: Step) -> Self {
+        self.then_for(step, None)
+    }
+
+    /// Applies `step`, or takes back the last one where [that is as good](Term::dtype_if_undone).
+    pub fn then_for(self, step: Step, cause: Option<Cause>) -> Self {
+        let undone = |term: &Term<D>| term.dtype_if_undone(step, cause.as_ref());
         let mut dtype = step.result(self.dtype);
+        // A cast that names no dtype goes back to the one that the tensor had, if all its pieces had the same.
+        if let Step::Cast { to: None, .. } = step
+            && let Some(before) = self.view.pieces.first().and_then(|piece| undone(&piece.source))
+            && self.view.pieces.iter().all(|piece| undone(&piece.source) == Some(before))
+        {
+            dtype = before;
+        }
         let view = self.view.map_sources(|term| {
-            let mut steps = term.steps.clone();
-            if steps.pop_if(|last| *last == step.inverse()).is_none() {
+            let (mut steps, mut cause) = (term.steps.clone(), cause.clone().or(term.cause.clone()));
+            if undone(&term) == Some(dtype) {
+                steps.pop();
+                cause = cause.map(|cause| Cause { rule: None, ..cause });
+            } else {
                 steps.push(step);
             }
-            dtype = steps.iter().fold(term.dtype, |dtype, step| step.result(dtype));
-            Arc::new(Term { data: term.data.clone(), dtype: term.dtype, steps })
+            Arc::new(Term { data: term.data.clone(), dtype: term.dtype, steps, cause })
         });
         Self { dtype, view }
     }
 
     /// Casts floating-point tensors of 16 bits or more, and leaves others as they are.
     pub fn cast(self, to: DType) -> Self {
+        self.cast_for(to, None)
+    }
+
+    /// The same for the weight `name`, which must not overflow.
+    pub fn cast_weight(self, to: DType, name: &str) -> Self {
+        self.cast_for(to, Some(Cause { name: name.into(), rule: None }))
+    }
+
+    fn cast_for(self, to: DType, cause: Option<Cause>) -> Self {
         if self.dtype == to || !self.dtype.is_castable() {
-            self
-        } else {
-            self.then(Step::Cast { from: None, to: Some(to) })
+            return self;
         }
+        self.then_for(Step::Cast { from: None, to: Some(to) }, cause)
     }
 }

@@ -20,7 +20,7 @@ _writer = ThreadPoolExecutor(1, "mapc-save")
 
 
 def options(**given: Any) -> str:
-    for key in ("keep", "drop"):
+    for key in ("keep", "drop", "keep_dtype"):
         given[key] = [given[key]] if isinstance(given.get(key), str) else list(given.get(key, ()))
     given["dtype"] = given.get("dtype") and str(given["dtype"])
     return json.dumps({key: value for key, value in given.items() if value is not None}, default=os.fspath)
@@ -72,6 +72,7 @@ def convert(
     set: Mapping[str, Any] | None = None,
     format: str | None = None,
     dtype: Any = None,
+    keep_dtype: Sequence[str] = (),
     optimizer: bool = False,
     keep: Sequence[str] = (),
     drop: Sequence[str] = (),
@@ -89,6 +90,7 @@ def convert(
         set=set and dict(set),
         format=format,
         dtype=dtype,
+        keep_dtype=keep_dtype,
         optimizer=optimizer,
         keep=keep,
         drop=drop,
@@ -184,6 +186,7 @@ class Plan:
         rank: Rank | None = None,
         save_id: object = None,
         dtype: Any = None,
+        keep_dtype: Sequence[str] = (),
         drop: Sequence[str] = (),
         sync: bool = True,
         memory: Size | None = None,
@@ -194,7 +197,7 @@ class Plan:
         Give a `save_id`, such as the step, if several saves go to one path.
         """
         bound, *rest = self._save_arguments(
-            model, rank, save_id, dtype=dtype, drop=drop, sync=sync, memory=memory, threads=threads
+            model, rank, save_id, dtype=dtype, keep_dtype=keep_dtype, drop=drop, sync=sync, memory=memory, threads=threads
         )
         warn(json.loads(self._native.save(path, bound.native, *rest)))
 
@@ -206,6 +209,7 @@ class Plan:
         rank: Rank | None = None,
         save_id: object = None,
         dtype: Any = None,
+        keep_dtype: Sequence[str] = (),
         drop: Sequence[str] = (),
         sync: bool = True,
         memory: Size | None = None,
@@ -215,7 +219,7 @@ class Plan:
         # An earlier snapshot is written first, so that at most one is held.
         _writer.submit(int).result()
         bound, *rest = self._save_arguments(
-            model, rank, save_id, dtype=dtype, drop=drop, sync=sync, memory=memory, threads=threads
+            model, rank, save_id, dtype=dtype, keep_dtype=keep_dtype, drop=drop, sync=sync, memory=memory, threads=threads
         )
         snapshot = self._native.snapshot(path if "://" in str(path) else os.path.abspath(path), bound.native, *rest)
         return _writer.submit(lambda: warn(json.loads(snapshot.write())))
@@ -227,6 +231,7 @@ class Plan:
         timeout: float = 600,
         save_id: object = None,
         dtype: Any = None,
+        keep_dtype: Sequence[str] = (),
         replicas: str = "equal",
         max_shard_size: Size | None = None,
         sync: bool = True,
@@ -240,6 +245,7 @@ class Plan:
         given = options(
             timeout=timeout,
             dtype=dtype,
+            keep_dtype=keep_dtype,
             first_replica=_takes_first(replicas),
             max_shard_size=max_shard_size,
             sync=sync,
@@ -255,6 +261,7 @@ class Plan:
         *,
         out: StateDict | Sequence[StateDict] | None = None,
         dtype: Any = None,
+        keep_dtype: Sequence[str] = (),
         keep: Sequence[str] = (),
         drop: Sequence[str] = (),
         replicas: str = "equal",
@@ -281,6 +288,7 @@ class Plan:
 
         given = options(
             dtype=dtype,
+            keep_dtype=keep_dtype,
             keep=keep,
             drop=drop,
             first_replica=_takes_first(replicas),

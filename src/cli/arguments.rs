@@ -290,6 +290,9 @@ pub struct Job {
     /// Cast weights to float32, float16, bfloat16 or float64
     #[arg(long, value_parser = parsed::<DType>)]
     dtype: Option<DType>,
+    /// Spare these tensors from --dtype
+    #[arg(long, value_name = "GLOB", requires = "dtype")]
+    keep_dtype: Vec<String>,
     /// Carry Adam's moments and step too
     #[arg(long)]
     optimizer: bool,
@@ -372,6 +375,7 @@ impl Job {
             (self.max_shard_size, self.dry_run, self.force, !self.no_sync);
         (options.first_replica, options.timeout) =
             (self.replicas == Replicas::First, Duration::from_secs_f64(self.timeout));
+        options.keep_dtype = self.keep_dtype;
         options.worker = if self.distributed { Worker::from_environment()? } else { Worker::ALONE };
         self.input.fill(options)
     }

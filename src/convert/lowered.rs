@@ -5,11 +5,11 @@ use std::sync::Mutex;
 
 use indexmap::IndexMap;
 
-use super::{Options, Route};
+use super::{Options, Route, casting};
 use crate::error::{Diagnostic, Error, Result};
 use crate::format::Stored;
 use crate::mesh::Slot;
-use crate::plan::{Circuit, Role};
+use crate::plan::{Casting, Circuit, Role};
 use crate::runtime::{Task, cpu};
 use crate::store::{Checkpoint, MOMENTS, Optimizer, Tensors};
 use crate::text;
@@ -57,6 +57,7 @@ pub struct Lowered {
     pub optimizer: Option<Optimizer>,
     pub equalities: Vec<Equality>,
     pub cast: usize,
+    pub warnings: Vec<Diagnostic>,
     /// The largest difference between the replicas of each tensor, where they may differ.
     drift: Mutex<IndexMap<String, f64>>,
 }
@@ -64,8 +65,11 @@ pub struct Lowered {
 impl Lowered {
     pub fn weights(circuit: &Circuit, checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
         let (mut lowered, weights) = (Self::default(), &checkpoint.weights);
+        let outputs = circuit.outputs.tensors.iter().map(|(slot, _)| slot.name.as_str());
+        let casting;
+        (casting, lowered.warnings) = casting::plan(weights.dtypes(), outputs, options)?;
         (lowered.outputs, lowered.cast) =
-            lowered.lower(circuit, |slot| weights.tensors.get(slot), Role::Weights, options)?;
+            lowered.lower(circuit, |slot| weights.tensors.get(slot), Role::Weights, &casting)?;
         if lowered.outputs.len() != circuit.outputs.tensors.len() {
             bail!(Map, "the plan needs tensors that the checkpoint lacks");
         }
@@ -93,11 +97,11 @@ impl Lowered {
         circuit: &Circuit,
         find: impl Fn(&Slot) -> Option<&'t Stored>,
         role: Role,
-        options: &Options,
+        casting: &Casting,
     ) -> Result<(Vec<(Slot, Stored)>, usize)> {
         let inputs = &circuit.inputs;
         let lowering =
-            circuit.lower(inputs.tensors.iter().map(|(slot, _)| find(slot).cloned()).collect(), role, options.dtype)?;
+            circuit.lower(inputs.tensors.iter().map(|(slot, _)| find(slot).cloned()).collect(), role, casting)?;
         for comparison in lowering
             .comparisons
             .into_iter()
@@ -137,7 +141,7 @@ impl Lowered {
         let mut by_weight = HashMap::<Slot, Vec<(Slot, Stored)>>::new();
         for moment in MOMENTS {
             for (slot, tensor) in
-                self.lower(&route.circuit, |slot| source.get(slot, moment), Role::Moments, &Options::default())?.0
+                self.lower(&route.circuit, |slot| source.get(slot, moment), Role::Moments, &Casting::default())?.0
             {
                 let named = Slot::new(format!("{}.{moment}", slot.name), slot.rank);
                 by_weight.entry(slot).or_default().push((named, tensor));

@@ -1,6 +1,8 @@
 //! Conversions of files: open, find the route, lower, lay out, deliver.
 
+pub mod casting;
 mod compiled;
+pub mod encoded;
 mod lowered;
 mod map;
 mod options;
@@ -129,20 +131,8 @@ impl Input {
     fn lay_out(&self, route: &Route, lowered: &mut Lowered, options: &Options) -> Result<Vec<OutputFile>> {
         let (side, mut config) = (&route.circuit.outputs, route.config.clone());
         config.as_object_mut().map(|fields| fields.shift_remove(WEIGHTS_FIELD));
-        let largest = lowered
-            .outputs
-            .iter()
-            .map(|(_, tensor)| tensor)
-            .filter(|tensor| tensor.dtype.is_castable())
-            .max_by_key(|tensor| tensor.bytes());
-        if let (Some(fields), Some(largest)) = (config.as_object_mut(), largest) {
-            let stated: Vec<&str> =
-                ["dtype", "torch_dtype"].into_iter().filter(|key| fields.contains_key(*key)).collect();
-            let keys = if stated.is_empty() { vec!["torch_dtype"] } else { stated };
-            if options.dtype.is_some() || route.checkpoint.config.is_null() && !route.parameters.is_empty() {
-                fields.extend(keys.into_iter().map(|key| (key.into(), largest.dtype.to_string().into())));
-            }
-        }
+        let is_derived = route.checkpoint.config.is_null() && !route.parameters.is_empty();
+        casting::describe(&mut config, &lowered.outputs, options.dtype.is_some() || is_derived);
         let mut content = Content::new(side.mesh, std::mem::take(&mut lowered.outputs), side.objects.clone());
         (content.config, content.args, content.step, content.optimizer) =
             (config, route.args.clone(), route.checkpoint.step, lowered.optimizer.take());

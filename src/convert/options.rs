@@ -50,8 +50,10 @@ pub struct Options {
     pub select: Option<String>,
     /// Takes the first of replicas that differ, and warns, instead of refusing.
     pub first_replica: bool,
-    /// Casts floating-point weights.
+    /// Casts floating-point weights, but not the scales of quantised ones.
     pub dtype: Option<DType>,
+    /// Globs of tensors that `dtype` spares, by their names in the input or the output.
+    pub keep_dtype: Vec<String>,
     /// Carries Adam's state too.
     pub optimizer: bool,
     /// Bytes; 5 GB by default.
@@ -89,6 +91,7 @@ impl Default for Options {
             select: None,
             first_replica: false,
             dtype: None,
+            keep_dtype: vec![],
             optimizer: false,
             max_shard_size: 5_000_000_000,
             dry_run: false,
@@ -122,12 +125,13 @@ impl Options {
     }
 
     pub(crate) fn leftovers(&self) -> Result<Leftovers> {
-        let set = |globs: &[String]| {
-            let globs = globs.iter().map(|glob| Glob::new(glob)).collect::<Result<Vec<_>, _>>();
-            globs.and_then(GlobSet::new).map_err(|error| err!(Usage, "{error}").help("a glob looks like 'v_head.*'"))
-        };
-        Ok(Leftovers { keep: set(&self.keep)?, drop: set(&self.drop)? })
+        Ok(Leftovers { keep: glob_set(&self.keep)?, drop: glob_set(&self.drop)? })
     }
+}
+
+pub(crate) fn glob_set(globs: &[String]) -> Result<GlobSet> {
+    let globs = globs.iter().map(|glob| Glob::new(glob)).collect::<Result<Vec<_>, _>>();
+    globs.and_then(GlobSet::new).map_err(|error| err!(Usage, "{error}").help("a glob looks like 'v_head.*'"))
 }
 
 /// Puts the values that are no options or choices of `program` into `config`, and returns the others.

@@ -78,6 +78,7 @@ impl Report {
             warnings: route
                 .warnings
                 .iter()
+                .chain(&lowered.warnings)
                 .cloned()
                 .chain(lowered.optimizer.as_ref().and_then(Optimizer::warning))
                 .collect(),

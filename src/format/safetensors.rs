@@ -117,6 +117,8 @@ pub fn write(mut tensors: Vec<(String, Stored)>, metadata: &[(&str, String)]) ->
             *last *= 2;
         }
         let dtype = tensor.dtype.safetensors_name().filter(|_| name != "__metadata__");
+        // A pair of 4-bit values needs an axis to lie on.
+        let dtype = dtype.filter(|_| tensor.dtype != DType::F4x2 || !shape.is_empty());
         let dtype = dtype.ok_or_else(|| {
             err!(Usage, "safetensors cannot hold {name}, which is {}", tensor.dtype).help("use --format torch")
         })?;

@@ -15,7 +15,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::format::Stored;
 use crate::mesh::{Rank, Slot};
-use crate::plan::Role;
+use crate::plan::{Casting, Role};
 use crate::runtime::{self, Resources, Source, Task};
 use crate::store::save::Extent;
 use crate::tensor::{Data, Tensor, Term};
@@ -216,7 +216,7 @@ impl Transfer {
         } else {
             Source::Memory(sources[self.source].region)
         };
-        let term = Arc::new(Term { data, dtype: term.dtype, steps: term.steps.clone() });
+        let term = Arc::new(Term { data, dtype: term.dtype, steps: term.steps.clone(), cause: None });
         Tensor { dtype: self.dtype, view: View::strided(term, self.piece.offset, &self.shape(), &strides) }
     }
 
@@ -290,7 +290,7 @@ fn outputs(
     let lowering = circuit.lower(
         circuit.inputs.tensors.iter().map(|(slot, _)| sources.remove(slot)).collect(),
         Role::Weights,
-        None,
+        &Casting::default(),
     )?;
     Ok(circuit
         .outputs

@@ -9,12 +9,12 @@ use serde::Deserialize;
 
 use super::tensor::Description;
 use super::{Live, matching};
-use crate::convert::{Options, Plan};
+use crate::convert::{Options, Plan, casting};
 use crate::error::{Diagnostic, Result};
 use crate::format::{Part, Stored, safetensors};
 use crate::io::{Checksum, Location, local};
 use crate::mesh::{Rank, Slot};
-use crate::runtime::{self, Source, Target, Task};
+use crate::runtime::{self, Source, Target, Task, overflow};
 use crate::store::save::{self, Extent, Receipt, Save, Saved};
 use crate::tensor::{Data, Tensor};
 use crate::threads::lock;
@@ -147,6 +147,9 @@ impl Plan {
         });
         runtime::run(&tasks.collect::<Result<Vec<_>>>()?, &options.resources)?;
         for ((.., tensor), copy) in snapshot.tensors.iter_mut().zip(copies) {
+            if let Some(cause) = overflow::cause(tensor) {
+                overflow::check(tensor, cause, &copy, 0)?;
+            }
             *tensor = Tensor::dense(Source::constant(copy), tensor.dtype, tensor.shape());
         }
         Ok(snapshot)
@@ -175,9 +178,15 @@ impl Plan {
             bail!(Usage, "{} is given twice", slot.name);
         }
         let is_ours = |index: usize| replica == 0 && (shard == 0 || descriptions[index].extent != Extent::Whole);
+        let dtypes = pairs.iter().map(|(index, slot)| (slot.name.as_str(), descriptions[*index].dtype));
+        // A glob may be for another stage's tensors, so one that names nothing here is no mistake.
+        let (casting, _) = casting::plan(dtypes, std::iter::empty(), options)?;
         let own = pairs.iter().filter(|(index, _)| is_ours(*index)).map(|(index, slot)| {
-            let tensor = tensors[*index].source();
-            (slot.clone(), descriptions[*index].clone(), options.dtype.into_iter().fold(tensor, Tensor::cast))
+            let mut tensor = tensors[*index].source();
+            if let Some(dtype) = casting.dtype.filter(|_| !casting.spared.contains(&slot.name)) {
+                tensor = tensor.cast_weight(dtype, &slot.name);
+            }
+            (slot.clone(), descriptions[*index].clone(), tensor)
         });
 
         let (name, warnings) = self.begin(&path, process, id)?;

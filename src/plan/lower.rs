@@ -1,11 +1,11 @@
 //! Runs a circuit on views. Whatever the gates were, each output comes out as a list of copies.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::{Circuit, Gate, Op};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::tensor::{Data, Step, Tensor};
+use crate::tensor::{Cause, Data, Step, Tensor};
 use crate::view::View;
 
 /// What the tensors are, which decides the operations that apply to them.
@@ -14,6 +14,24 @@ pub enum Role {
     Weights,
     /// Optimizer moments follow their weights' data movement and nothing else.
     Moments,
+}
+
+/// The dtype that outputs are to have.
+#[derive(Debug, Default)]
+pub struct Casting {
+    pub dtype: Option<DType>,
+    /// The names of inputs and outputs that keep theirs.
+    pub spared: HashSet<String>,
+}
+
+/// A tensor as it was before its padding was cut off.
+#[derive(Debug)]
+pub struct Trimmed<D> {
+    pub tensor: Tensor<D>,
+    pub input: usize,
+    pub axis: usize,
+    /// The length that was kept.
+    pub kept: u64,
 }
 
 /// Two tensors that must be equal, and the inputs that they came from.
@@ -28,70 +46,82 @@ pub struct Lowering<D> {
     /// One for each output. It is absent if an input that it needs is.
     pub outputs: Vec<Option<Tensor<D>>>,
     pub comparisons: Vec<Comparison<D>>,
+    pub trimmed: Vec<Trimmed<D>>,
     /// How many outputs `dtype` changed.
     pub cast: usize,
 }
 
-/// A wire's tensor, and the first input in it, by which messages name it.
-type Signal<D> = (Tensor<D>, usize);
+/// What is on a wire.
+#[derive(Clone)]
+struct Signal<D> {
+    tensor: Tensor<D>,
+    /// The first input in it, by which messages name it.
+    input: usize,
+    /// Whether any input in it keeps its dtype.
+    is_spared: bool,
+}
 
 impl Circuit {
-    /// `inputs` are in the order, and have the shapes, of this circuit's. With `dtype`, outputs are cast.
-    pub fn lower<D: Data>(
-        &self,
-        inputs: Vec<Option<Tensor<D>>>,
-        role: Role,
-        dtype: Option<DType>,
-    ) -> Result<Lowering<D>> {
-        let mut run = Run { circuit: self, role, dtype, usual: usual_dtype(&inputs), comparisons: Vec::new() };
+    /// `inputs` are in the order, and have the shapes, of this circuit's.
+    pub fn lower<D: Data>(&self, inputs: Vec<Option<Tensor<D>>>, role: Role, casting: &Casting) -> Result<Lowering<D>> {
+        let (dtype, usual) = (casting.dtype, usual_dtype(inputs.iter().flatten()).unwrap_or(DType::F32));
+        let mut run = Run { circuit: self, role, dtype, usual, comparisons: vec![], trimmed: vec![] };
         let mut wires: Vec<Option<Signal<D>>> = vec![None; self.shapes.len()];
-        for (index, (tensor, (_, wire))) in inputs.into_iter().zip(&self.inputs.tensors).enumerate() {
-            wires[*wire] = tensor.map(|tensor| (tensor, index));
+        for (input, (tensor, (slot, wire))) in inputs.into_iter().zip(&self.inputs.tensors).enumerate() {
+            let is_spared = casting.spared.contains(&slot.name);
+            wires[*wire] = tensor.map(|tensor| Signal { tensor, input, is_spared });
         }
         for gate in &self.gates {
             let from: Vec<_> = gate.from.iter().filter_map(|&wire| wires[wire].take()).collect();
             if from.len() == gate.from.len() || gate.op == Op::Same && !from.is_empty() {
-                let origin = from.first().map_or(0, |signal| signal.1);
+                let input = from.first().map_or(0, |signal| signal.input);
+                let is_spared = from.iter().any(|signal| signal.is_spared);
                 for (tensor, &wire) in run.gate(gate, from)?.into_iter().zip(&gate.to) {
-                    wires[wire] = Some((tensor, origin));
+                    wires[wire] = Some(Signal { tensor, input, is_spared });
                 }
-            } else if let (Role::Moments, Some((_, input))) = (role, from.first()) {
-                return Err(err!(
-                    Checkpoint,
-                    "{} has optimizer state, but a tensor joined to it has none",
-                    run.name(*input)
-                )
-                .help("convert without --optimizer"));
+            } else if let (Role::Moments, Some(signal)) = (role, from.first()) {
+                let name = run.name(signal.input);
+                return Err(err!(Checkpoint, "{name} has optimizer state, but a tensor joined to it has none")
+                    .help("convert without --optimizer"));
             }
         }
-        let mut cast = 0;
-        let mut finish = |tensor: Tensor<D>| {
-            let before = tensor.dtype;
-            let tensor = tensor.cast(dtype.unwrap_or(before));
-            cast += usize::from(tensor.dtype != before);
-            tensor
-        };
-        let outputs =
-            self.outputs.tensors.iter().map(|(_, wire)| wires[*wire].take().map(|(tensor, _)| finish(tensor)));
-        Ok(Lowering { outputs: outputs.collect(), comparisons: run.comparisons, cast })
+        let (mut outputs, mut cast) = (Vec::new(), 0);
+        for (slot, wire) in &self.outputs.tensors {
+            let Some(Signal { mut tensor, is_spared, .. }) = wires[*wire].take() else {
+                outputs.push(None);
+                continue;
+            };
+            if let Some(dtype) = dtype
+                && !is_spared
+                && !casting.spared.contains(&slot.name)
+            {
+                let before = tensor.dtype;
+                tensor = tensor.cast_weight(dtype, &slot.name);
+                cast += usize::from(tensor.dtype != before);
+            }
+            outputs.push(Some(tensor));
+        }
+        Ok(Lowering { outputs, comparisons: run.comparisons, trimmed: run.trimmed, cast })
     }
 }
 
-/// The floating-point type of most of the bytes, which computed buffers take.
-fn usual_dtype<D: Data>(inputs: &[Option<Tensor<D>>]) -> DType {
+/// The floating-point type of most of the bytes.
+pub fn usual_dtype<'t, D: Data + 't>(tensors: impl IntoIterator<Item = &'t Tensor<D>>) -> Option<DType> {
     let mut bytes = HashMap::new();
-    for tensor in inputs.iter().flatten().filter(|tensor| tensor.dtype.is_castable()) {
+    for tensor in tensors.into_iter().filter(|tensor| tensor.dtype.is_castable()) {
         *bytes.entry(tensor.dtype).or_insert(0u128) += u128::from(tensor.bytes());
     }
-    bytes.into_iter().max_by_key(|&(dtype, bytes)| (bytes, dtype)).map_or(DType::F32, |(dtype, _)| dtype)
+    bytes.into_iter().max_by_key(|&(dtype, bytes)| (bytes, dtype)).map(|(dtype, _)| dtype)
 }
 
 struct Run<'a, D> {
     circuit: &'a Circuit,
     role: Role,
     dtype: Option<DType>,
+    /// Computed buffers take it.
     usual: DType,
     comparisons: Vec<Comparison<D>>,
+    trimmed: Vec<Trimmed<D>>,
 }
 
 impl<D: Data> Run<'_, D> {
@@ -103,7 +133,7 @@ impl<D: Data> Run<'_, D> {
     fn gate(&mut self, gate: &Gate, from: Vec<Signal<D>>) -> Result<Vec<Tensor<D>>> {
         let shape = |output: usize| self.circuit.shapes[gate.to[output]].as_slice();
         let mut from = self.unify(from)?.into_iter();
-        let Some((first, origin)) = from.next() else {
+        let Some(Signal { tensor: first, input: origin, .. }) = from.next() else {
             return Ok(match (&gate.op, self.role) {
                 (Op::Restore(Some(values)), Role::Weights) => {
                     vec![Tensor::computed(values, self.dtype.unwrap_or(self.usual), shape(0))]
@@ -112,10 +142,16 @@ impl<D: Data> Run<'_, D> {
             });
         };
         let dtype = first.dtype;
+        if dtype == DType::F4x2 && gate.to.len() == 1 && moves_last_axis(&gate.op, first.shape(), shape(0)) {
+            let name = self.name(origin);
+            return Err(err!(Map, "cannot move the last axis of {name}: it is {dtype}, with two values in each byte")
+                .note(format!("the rule is `{}`", self.circuit.rules[gate.rule].text))
+                .help("convert the weights from before they were quantised"));
+        }
         let one = |view| vec![Tensor { dtype, view }];
         Ok(match &gate.op {
             Op::Concat(dim) => {
-                one(View::concat([first.view].into_iter().chain(from.map(|s| s.0.view)).collect(), *dim))
+                one(View::concat([first.view].into_iter().chain(from.map(|s| s.tensor.view)).collect(), *dim))
             }
             Op::Split(dim) => {
                 let ends = (0..gate.to.len())
@@ -125,23 +161,31 @@ impl<D: Data> Run<'_, D> {
             Op::Reshape => one(first.view.reshape(shape(0)).map_err(|error| error.context(self.name(origin)))?),
             Op::Permute(order) => one(first.view.permute(order)),
             Op::Same => {
-                let compare = |(copy, input)| Comparison { tensors: [first.clone(), copy], inputs: [origin, input] };
+                let compare = |copy: Signal<D>| Comparison {
+                    tensors: [first.clone(), copy.tensor],
+                    inputs: [origin, copy.input],
+                };
                 self.comparisons.extend(from.map(compare));
                 vec![first]
             }
             Op::Repeat => vec![first; gate.to.len()],
-            Op::Trim(dim) => one(first.view.slice(*dim, 0..shape(0)[*dim])),
+            Op::Trim(dim) => {
+                let kept = shape(0)[*dim];
+                let view = first.view.slice(*dim, 0..kept);
+                self.trimmed.push(Trimmed { tensor: first, input: origin, axis: *dim, kept });
+                one(view)
+            }
             Op::Pad(dim) => {
                 let mut padding = shape(0).to_vec();
                 padding[*dim] -= first.shape()[*dim];
                 one(View::concat(vec![first.view, Tensor::<D>::zeros(dtype, &padding).view], *dim))
             }
-            Op::Apply(step) => vec![self.apply(*step, first, origin)?],
+            Op::Apply(step) => vec![self.apply(*step, first, origin, gate.rule)?],
             Op::Drop(_) | Op::Restore(_) => vec![],
         })
     }
 
-    fn apply(&self, step: Step, tensor: Tensor<D>, origin: usize) -> Result<Tensor<D>> {
+    fn apply(&self, step: Step, tensor: Tensor<D>, origin: usize, rule: usize) -> Result<Tensor<D>> {
         match (self.role, step) {
             (Role::Moments, Step::Cast { .. } | Step::Add(_)) => Ok(tensor),
             (Role::Moments, _) => {
@@ -152,22 +196,37 @@ impl<D: Data> Run<'_, D> {
                 Err(err!(Map, "cannot {step}: {} is {}", self.name(origin), tensor.dtype)
                     .help("casts and arithmetic work on float64, float32, float16 and bfloat16"))
             }
-            _ => Ok(tensor.then(step)),
+            _ => Ok(tensor.then_for(step, Some(Cause { name: self.name(origin).into(), rule: Some(rule) }))),
         }
     }
 
     /// Gives tensors that meet in one gate one dtype, or refuses.
     fn unify(&self, signals: Vec<Signal<D>>) -> Result<Vec<Signal<D>>> {
-        let Some([(a, first), (b, second)]) = signals.array_windows().find(|[a, b]| a.0.dtype != b.0.dtype) else {
+        let Some([a, b]) = signals.array_windows().find(|[a, b]| a.tensor.dtype != b.tensor.dtype) else {
             return Ok(signals);
         };
-        match self.dtype {
-            Some(to) if signals.iter().all(|signal| signal.0.dtype.is_castable()) => {
-                Ok(signals.into_iter().map(|(tensor, origin)| (tensor.cast(to), origin)).collect())
-            }
-            _ => Err(err!(Map, "tensors of different dtypes would become one")
-                .note(format!("{} is {}, and {} is {}", self.name(*first), a.dtype, self.name(*second), b.dtype))
-                .help("choose one with --dtype")),
-        }
+        let can_cast = signals.iter().all(|signal| signal.tensor.dtype.is_castable() && !signal.is_spared);
+        let Some(to) = self.dtype.filter(|_| can_cast) else {
+            let [a, b] = [a, b].map(|signal| format!("{} is {}", self.name(signal.input), signal.tensor.dtype));
+            let help =
+                if can_cast { "choose one with --dtype" } else { "one of them is not to be cast; check the map" };
+            return Err(err!(Map, "tensors of different dtypes would become one")
+                .note(format!("{a}, and {b}"))
+                .help(help));
+        };
+        let cast =
+            |signal: Signal<D>| Signal { tensor: signal.tensor.cast_weight(to, &self.name(signal.input)), ..signal };
+        Ok(signals.into_iter().map(cast).collect())
+    }
+}
+
+/// Whether another axis takes the place of the last, along which values are packed.
+fn moves_last_axis(op: &Op, from: &[u64], to: &[u64]) -> bool {
+    let is_single = |shape: &[u64]| shape.last().is_none_or(|size| *size == 1);
+    match op {
+        Op::Permute(order) => order.last() != Some(&(order.len() - 1)),
+        // This is how `stack` and `unstack` begin and end on the last axis.
+        Op::Reshape => from.len() != to.len() && is_single(from) != is_single(to),
+        _ => false,
     }
 }

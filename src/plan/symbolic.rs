@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{Circuit, Role};
+use super::{Casting, Circuit, Role};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::mesh::Slot;
@@ -31,7 +31,8 @@ impl Circuit {
         let inputs = self.inputs.tensors.iter().enumerate();
         let inputs =
             inputs.map(|(index, (_, wire))| Some(Tensor::dense(Symbol::Input(index), DType::F32, &self.shapes[*wire])));
-        let outputs = self.lower(inputs.collect(), Role::Weights, Some(DType::F32))?.outputs;
+        let casting = Casting { dtype: Some(DType::F32), ..Casting::default() };
+        let outputs = self.lower(inputs.collect(), Role::Weights, &casting)?.outputs;
         Ok(self.outputs.tensors.iter().zip(outputs).filter_map(|((slot, _), tensor)| Some((slot, tensor?))).collect())
     }
 

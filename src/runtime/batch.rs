@@ -174,6 +174,7 @@ pub struct Stage<'a> {
 /// What becomes of a finished tile.
 pub enum Delivery<'a> {
     Write {
+        tensor: &'a Tensor<Source>,
         sink: &'a dyn Sink,
         from: Place,
         length: usize,
@@ -251,6 +252,7 @@ impl<'a> Batch<'a> {
                     .contiguous_in_host(tensor, start, shape, &dense)
                     .unwrap_or_else(|| Place::Output(assemble(self, tensor)));
                 Delivery::Write {
+                    tensor,
                     sink: &**sink,
                     from,
                     length,

@@ -6,6 +6,7 @@
 mod batch;
 pub mod cpu;
 mod cuda;
+pub mod overflow;
 #[cfg(test)]
 mod properties;
 mod task;
@@ -220,16 +221,19 @@ fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
     }
     for delivery in &batch.deliveries {
         match delivery {
-            Delivery::Write { sink, from, length, runs } => {
+            Delivery::Write { tensor, sink, from, length, runs } => {
                 let bytes = match *from {
                     // SAFETY: this is a run inside a source's region, which lives as long as its task.
                     Place::Address(at) => unsafe { std::slice::from_raw_parts(at as *const u8, *length) },
                     Place::Input(at) | Place::Output(at) => lane.fetch(at, *length)?,
                 };
-                bytes
-                    .chunks(runs.length)
-                    .zip(runs.offsets())
-                    .try_for_each(|(run, offset)| sink.write_at(run, offset))?;
+                let cause = overflow::cause(tensor);
+                for (run, offset) in bytes.chunks(runs.length).zip(runs.offsets()) {
+                    if let Some(cause) = cause {
+                        overflow::check(tensor, cause, run, offset)?;
+                    }
+                    sink.write_at(run, offset)?;
+                }
             }
             Delivery::Scatter { at, length, movement } => {
                 let tile = lane.fetch(*at, *length)?;

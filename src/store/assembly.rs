@@ -38,6 +38,10 @@ impl Tensors {
         self.tensors.keys().map(|slot| slot.name.as_str())
     }
 
+    pub fn dtypes(&self) -> impl Iterator<Item = (&str, crate::DType)> + Clone {
+        self.tensors.iter().map(|(slot, tensor)| (slot.name.as_str(), tensor.dtype))
+    }
+
     /// A second tensor in one slot is a replica, found at `place`.
     pub fn insert(&mut self, slot: Slot, tensor: Stored, place: &str) -> Result<()> {
         match self.tensors.get(&slot) {

@@ -11,7 +11,7 @@ use crate::convert::Map;
 use crate::error::Result;
 use crate::format::Stored;
 use crate::mesh::{Mesh, Slot};
-use crate::plan::Role;
+use crate::plan::{Casting, Role};
 use crate::runtime;
 
 /// Less similar than this, two tensors are taken to be unrelated.
@@ -152,7 +152,7 @@ pub fn run_rule(rule: &str, mesh: Mesh, inputs: &[(Slot, Stored)]) -> Option<Vec
         .lower(
             circuit.inputs.tensors.iter().map(|(slot, _)| by_slot.get(slot).copied().cloned()).collect(),
             Role::Weights,
-            None,
+            &Casting::default(),
         )
         .ok()?;
     let copies_agree = lowering

@@ -1,0 +1,73 @@
+//! Which tensors `--dtype` spares, and what the config then says of dtypes.
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value};
+
+use super::encoded;
+use super::options::{Options, glob_set};
+use crate::dtype::DType;
+use crate::error::{Diagnostic, Result};
+use crate::format::Stored;
+use crate::mesh::Slot;
+use crate::plan::{Casting, usual_dtype};
+
+const FIELDS: [&str; 2] = ["dtype", "torch_dtype"];
+
+/// Spares the scales among `inputs`, and what `keep_dtype` names on either side. It warns of globs that name nothing.
+pub fn plan<'a>(
+    inputs: impl Iterator<Item = (&'a str, DType)> + Clone,
+    outputs: impl Iterator<Item = &'a str>,
+    options: &Options,
+) -> Result<(Casting, Vec<Diagnostic>)> {
+    if options.dtype.is_none() {
+        return Ok(Default::default());
+    }
+    let mut spared: HashSet<String> = encoded::scales(inputs.clone()).into_iter().map(String::from).collect();
+    let (globs, mut used) = (glob_set(&options.keep_dtype)?, HashSet::new());
+    for name in inputs.map(|(name, _)| name).chain(outputs).filter(|name| globs.is_match(name)) {
+        used.extend(globs.matches(name));
+        spared.insert(name.into());
+    }
+    let idle = options.keep_dtype.iter().enumerate().filter(|(index, _)| !used.contains(index));
+    let warnings = idle.map(|(_, glob)| Diagnostic::warning(format!("--keep-dtype '{glob}' matches no tensor")));
+    Ok((Casting { dtype: options.dtype, spared }, warnings.collect()))
+}
+
+/// Makes every dtype in `config` that of the weights. With `must_state`, a config that has none gets one.
+pub fn describe(config: &mut Value, outputs: &[(Slot, Stored)], must_state: bool) {
+    let Some(fields) = config.as_object_mut() else { return };
+    let scales = encoded::scales(outputs.iter().map(|(slot, tensor)| (slot.name.as_str(), tensor.dtype)));
+    let weights: Vec<_> = outputs.iter().filter(|(slot, _)| !scales.contains(slot.name.as_str())).collect();
+    let Some(usual) = usual_dtype(weights.iter().map(|(_, tensor)| tensor)) else { return };
+    // diffusers has no such field.
+    if must_state && !fields.contains_key("_diffusers_version") {
+        let key = FIELDS.into_iter().find(|key| fields.contains_key(*key)).unwrap_or("torch_dtype");
+        fields.insert(key.into(), usual.to_string().into());
+    }
+    restate(fields, usual, &weights);
+}
+
+fn restate(fields: &mut Map<String, Value>, dtype: DType, weights: &[&(Slot, Stored)]) {
+    for (key, value) in fields {
+        match value {
+            Value::String(stated) if FIELDS.contains(&key.as_str()) => {
+                if stated.parse().is_ok_and(DType::is_castable) {
+                    *stated = dtype.to_string();
+                }
+            }
+            Value::Object(inner) if inner.contains_key("model_type") || is_sub_config(key) => {
+                // `vision_config` is for `vision_tower`, or for `visual`.
+                let start: String = key.chars().take(3).collect();
+                let is_its_own = |slot: &Slot| slot.name.split('.').take(2).any(|part| part.starts_with(&start));
+                let own = weights.iter().filter(|(slot, _)| is_its_own(slot)).map(|(_, tensor)| tensor);
+                restate(inner, usual_dtype(own).unwrap_or(dtype), weights);
+            }
+            _ => {}
+        }
+    }
+}
+
+fn is_sub_config(key: &str) -> bool {
+    key.ends_with("_config") && !key.contains("quant")
+}

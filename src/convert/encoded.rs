@@ -1,0 +1,110 @@
+//! Recognises weights that are not plain dense ones: quantised weights with their scales, and LoRA's factors.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use crate::dtype::DType;
+use crate::error::Error;
+use crate::store::Checkpoint;
+use crate::text;
+
+/// How quantisers end the names of scales.
+const SCALES: [&str; 15] = [
+    "scale_inv",
+    "weight_scale",
+    "weight_scale_2",
+    "global_scale",
+    "input_scale",
+    "activation_scale",
+    "zero_point",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    "absmax",
+    "quant_map",
+    "_amax",
+    ".SCB",
+];
+
+/// Parts of names that adapters add, in PEFT, torchtune, Megatron-Bridge and diffusers.
+const LORA: [&str; 11] = [
+    "lora_A",
+    "lora_B",
+    "lora_a",
+    "lora_b",
+    "lora_up",
+    "lora_down",
+    "lora_embedding_A",
+    "lora_embedding_B",
+    "lora_magnitude_vector",
+    "base_layer",
+    "to_wrap",
+];
+
+fn module_and_leaf(name: &str) -> (&str, &str) {
+    name.rsplit_once('.').unwrap_or(("", name))
+}
+
+/// Whether it holds a weight's codes, which mean nothing without scales.
+pub fn is_codes(name: &str, dtype: DType) -> bool {
+    use DType::{F4x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, I8, I16, I32, U8, U32};
+    let leaf = module_and_leaf(name).1;
+    match dtype {
+        F8E4M3 | F8E5M2 | F8E4M3Fnuz | F8E5M2Fnuz | F4x2 => true,
+        I8 | U8 | I16 | I32 | U32 => leaf.contains("weight") || leaf.ends_with("_blocks") || leaf == "W_q",
+        _ => false,
+    }
+}
+
+/// The scales among these tensors: those with a scale's name, and whatever else lies beside codes but is no bias.
+pub fn scales<'a>(tensors: impl Iterator<Item = (&'a str, DType)> + Clone) -> HashSet<&'a str> {
+    let codes = tensors.clone().filter(|(name, dtype)| is_codes(name, *dtype));
+    let modules: HashSet<&str> = codes.map(|(name, _)| module_and_leaf(name).0).collect();
+    let is_scale = |(name, dtype): &(&str, DType)| {
+        let (module, leaf) = module_and_leaf(name);
+        let is_beside_codes = modules.contains(module) && !is_codes(name, *dtype);
+        SCALES.iter().any(|end| name.ends_with(end)) || is_beside_codes && leaf != "weight" && !leaf.ends_with("bias")
+    };
+    tensors.filter(is_scale).map(|(name, _)| name).collect()
+}
+
+/// What a checkpoint is quantised by, in words. Float8 weights without scales are just narrow.
+pub fn quantisation(checkpoint: &Checkpoint) -> Option<String> {
+    let stated = &checkpoint.config["quantization_config"];
+    if stated.is_object() {
+        return Some(stated["quant_method"].as_str().unwrap_or("its config has a quantization_config").into());
+    }
+    let (name, dtype) = checkpoint.weights.dtypes().find(|(name, dtype)| is_codes(name, *dtype))?;
+    (!scales(checkpoint.weights.dtypes()).is_empty()).then(|| format!("{name} is {dtype}, and there are scales"))
+}
+
+pub fn quantised_refusal(how: &str) -> Error {
+    err!(Usage, "the checkpoint is quantised ({how}), and no map is for its codes and scales")
+        .help("convert the model from before it was quantised; --to hf keeps this one as it is")
+}
+
+/// Takes `quantization_config` out of another model's config, if these weights are dense.
+pub fn forget_quantisation(config: &mut Value, checkpoint: &Checkpoint) {
+    if let Some(fields) = config.as_object_mut()
+        && !checkpoint.weights.dtypes().any(|(name, dtype)| is_codes(name, dtype))
+    {
+        fields.shift_remove("quantization_config");
+    }
+}
+
+pub fn is_lora(name: &str) -> bool {
+    name.split('.').any(|part| LORA.contains(&part))
+}
+
+/// The cause, if any of `names` are LoRA's.
+pub fn lora<'a>(names: impl Iterator<Item = &'a str>) -> Option<Error> {
+    let found = text::list_folded(names.filter(|name| is_lora(name)), 2);
+    let error = err!(Usage, "the model has a LoRA adapter that is not merged, so transformers would find no weights")
+        .note(format!("it has {found}"))
+        .help(
+            "mapc does not merge adapters: load it in PEFT, and save the adapter or the result of merge_and_unload()",
+        );
+    (!found.is_empty()).then_some(error)
+}
