@@ -2,19 +2,18 @@
 
 use std::fmt::Display;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use crate::error::Diagnostic;
 
-/// Decodes UTF-8, UTF-16 or Windows-1252, with or without a byte order mark, and ends lines with `\n`.
-pub fn decode(bytes: &[u8]) -> String {
-    let guess = match bytes {
-        [0, 1..=255, ..] => UTF_16BE,
-        [1..=255, 0, ..] => UTF_16LE,
-        _ if std::str::from_utf8(bytes).is_ok() => UTF_8,
-        _ => WINDOWS_1252,
-    };
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or((guess, 0));
-    let text = encoding.decode_without_bom_handling(&bytes[mark..]).0;
-    text.trim_start_matches('\u{feff}').trim_end_matches('\x1a').replace("\r\n", "\n").replace('\r', "\n")
+/// Decodes UTF-8, or what a byte order mark names, and ends lines with `\n`. It also tells whether any bytes were
+/// invalid, which become U+FFFD.
+pub fn decode(bytes: &[u8]) -> (String, bool) {
+    let (text, _, is_faulty) = encoding_rs::UTF_8.decode(bytes);
+    (text.trim_end_matches('\x1a').replace("\r\n", "\n").replace('\r', "\n"), is_faulty)
+}
+
+pub fn invalid_bytes(file: impl Display) -> Diagnostic {
+    let warning = err!(Map, "{file} has bytes that are not valid text, which were read as U+FFFD");
+    warning.help("save it as UTF-8").into_warning()
 }
 
 /// The candidate that `name` is most likely a misspelling of.
@@ -69,6 +68,15 @@ pub fn list_folded<'a>(names: impl IntoIterator<Item = &'a str>, most: usize) ->
     list(groups.iter().map(|(all, &(first, n))| if n == 1 { first.to_owned() } else { format!("{all} ({n})") }), most)
 }
 
+/// The boolean that a word is meant for.
+pub fn flag(word: &str) -> Option<bool> {
+    match word.to_lowercase().as_str() {
+        "true" | "yes" | "on" => Some(true),
+        "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
 pub fn is_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
@@ -92,12 +100,17 @@ mod tests {
 
     #[test]
     fn every_ordinary_encoding_decodes_alike() {
-        let text = "# café\r\na: b\r\n";
+        let text = "\u{feff}# café\r\na: b\r";
         let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let big: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_be_bytes).collect();
-        for bytes in [text.as_bytes(), &little, &big, b"# caf\xe9\ra: b\r", format!("\u{feff}{text}").as_bytes()] {
-            assert_eq!(decode(bytes), "# café\na: b\n");
+        let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [text.as_bytes(), &text.as_bytes()[3..], &little, &big] {
+            assert_eq!(decode(bytes), ("# café\na: b\n".into(), false));
         }
+    }
+
+    #[test]
+    fn an_invalid_byte_changes_nothing_else() {
+        assert_eq!(decode(&["模型 caf".as_bytes(), b"\xe9!"].concat()), ("模型 caf\u{fffd}!".into(), true));
     }
 
     #[test]

@@ -4,7 +4,8 @@ use indexmap::IndexMap;
 
 use super::faults::Faults;
 use super::flatten::{Flat, Purpose};
-use super::placement::{Domains, Partition, Partitions};
+use super::lists::Lists;
+use super::placement;
 use super::program::Hand;
 use super::template::{Captured, Captures, Template};
 use super::{Leftovers, Listing};
@@ -26,7 +27,6 @@ pub struct Claims<'k> {
     /// By rule, and by the values of the captures that both sides have.
     pub uses: IndexMap<(usize, Captures), Vec<Item<'k>>>,
     pub unclaimed: Vec<&'k str>,
-    pub domains: Domains,
 }
 
 /// The indices that the `hand` side of a rule has and the other lacks, in order of name.
@@ -43,6 +43,7 @@ pub fn claim<'k>(
     hand: Hand,
     known: &'k Listing,
     leftovers: Option<&Leftovers>,
+    lists: &mut Lists,
     faults: &mut Faults,
 ) -> Claims<'k> {
     let rules = flat.rules.iter().enumerate().filter(|(_, rule)| rule.purpose != Purpose::EmptyLayer);
@@ -58,27 +59,7 @@ pub fn claim<'k>(
         )
         .collect();
 
-    let all: Vec<&Template> = templates.iter().map(|(.., template)| *template).collect();
-    let mut partitions = Partitions::new();
-    for index in all.iter().flat_map(|template| template.indices()).filter(|index| index.local) {
-        if let Some(spread) = index.spread.filter(|spread| spread.holders(known.mesh) > 1) {
-            partitions
-                .entry((index.name.clone(), spread))
-                .or_insert_with(|| Partition::observe(index, spread, &all, known));
-        }
-    }
-    let globalised = |template: &Template, mut captures: Captures, rank: Rank| {
-        for index in template.indices().filter(|index| index.local && !partitions.is_empty()) {
-            let partition =
-                index.spread.and_then(|spread| Some((spread, partitions.get(&(index.name.clone(), spread))?)));
-            if let (Some((spread, partition)), Some(Captured::Index(value))) =
-                (partition, captures.get_mut(&index.name))
-            {
-                *value += partition.start(spread.holder(known.mesh, rank));
-            }
-        }
-        captures
-    };
+    let partitions = placement::observe(flat, hand, lists, known);
 
     let mut claims = Claims::default();
     for (name, copies) in &known.tensors {
@@ -94,7 +75,8 @@ pub fn claim<'k>(
                 {
                     break;
                 }
-                let captures = globalised(template, captures.clone(), rank);
+                let captures =
+                    placement::globalise(&partitions, lists, (*rule, template), captures.clone(), known.mesh, rank);
                 let admitted: Result<bool> = flat.rules[*rule].admits(&captures, &flat.scope);
                 match (admitted, &winner) {
                     (Err(error), _) => faults.add(flat.rules[*rule].span, "guard", name, || error),
@@ -105,10 +87,8 @@ pub fn claim<'k>(
             }
             let Some((rule, member, _, mut captures)) = winner else { continue };
             claimed = true;
-            for (capture, value) in &captures {
-                if let (Captured::Index(value), Purpose::Move) = (value, flat.rules[rule].purpose) {
-                    claims.domains.entry(capture.clone()).or_default().insert(*value);
-                }
+            if flat.rules[rule].purpose == Purpose::Move {
+                lists.record(rule, &captures);
             }
             let mut index_of =
                 |capture: &str| if let Some(Captured::Index(value)) = captures.remove(capture) { value } else { 0 };

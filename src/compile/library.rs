@@ -129,7 +129,7 @@ impl Loader<'_> {
         if let Some(module) = self.loaded.iter().find(|module| module.source.name == name) {
             return Ok(Some(module.clone()));
         }
-        let built_in = || Some(text::decode(MAPPINGS.get_file(name.strip_prefix(BUILT_IN_ROOT)?)?.contents()));
+        let built_in = || Some(text::decode(MAPPINGS.get_file(name.strip_prefix(BUILT_IN_ROOT)?)?.contents()).0);
         let Some(text) = (self.read)(name)?.or_else(built_in) else { return Ok(None) };
         let source = Arc::new(SourceFile { name: name.into(), text });
         let file = syntax::parse(&source)?;

@@ -9,11 +9,13 @@ mod bind;
 mod bundle;
 mod claims;
 mod faults;
+mod flags;
 mod flatten;
 mod gates;
 mod layout;
 mod library;
 mod lint;
+mod lists;
 mod operation;
 mod placement;
 mod program;
@@ -76,6 +78,8 @@ impl Listing {
 #[derive(Debug, Clone, Copy)]
 pub struct Facts<'a> {
     pub config: &'a Value,
+    /// The config as the user has it, before anything is derived from `args`.
+    pub given_config: &'a Value,
     /// The framework's own record of the model, such as `params.json`.
     pub args: &'a Value,
     pub settings: &'a Settings,
@@ -98,6 +102,7 @@ impl Default for Facts<'_> {
         let degrees = Mesh::WHOLE;
         Self {
             config,
+            given_config: config,
             args,
             settings,
             degrees,

@@ -5,7 +5,9 @@ use std::collections::{BTreeSet, HashMap};
 use super::Listing;
 use super::arguments::Arguments;
 use super::flatten::Flat;
-use super::template::{Captured, Index, Spread, Template};
+use super::lists::{ListKey, Lists};
+use super::program::Hand;
+use super::template::{Captured, Captures, Index, Spread, Template};
 use super::value;
 use crate::error::{Result, Span};
 use crate::mesh::{Mesh, Rank};
@@ -31,7 +33,7 @@ pub struct Partition {
 }
 
 impl Partition {
-    fn of_lengths(lengths: impl IntoIterator<Item = u64>) -> Self {
+    pub fn of_lengths(lengths: impl IntoIterator<Item = u64>) -> Self {
         let ends = lengths.into_iter().scan(0, |end, length| {
             *end += length;
             Some(*end)
@@ -53,22 +55,6 @@ impl Partition {
 
     pub fn holder(&self, index: u64) -> u32 {
         (self.starts.partition_point(|&start| start <= index) - 1).min(self.starts.len() - 2) as u32
-    }
-
-    /// Counts what each holder has of `index`, which restarts on each, under any of `templates`.
-    pub fn observe(index: &Index, spread: Spread, templates: &[&Template], listing: &Listing) -> Self {
-        let mut lengths = vec![0; spread.holders(listing.mesh) as usize];
-        let templates: Vec<_> =
-            templates.iter().filter(|template| template.indices().any(|other| other == index)).collect();
-        for (name, copies) in &listing.tensors {
-            let Some(captures) = templates.iter().find_map(|template| template.matches(name)) else { continue };
-            let Some(Captured::Index(local)) = captures.get(&index.name) else { continue };
-            for &rank in copies.keys() {
-                let length = &mut lengths[spread.holder(listing.mesh, rank) as usize];
-                *length = (local + 1).max(*length);
-            }
-        }
-        Self::of_lengths(lengths)
     }
 
     /// Spreads `total` values as the map's `stages(...)` says, or evenly over expert ranks.
@@ -115,8 +101,63 @@ impl Partition {
     }
 }
 
-/// The partition of each spread index on one side of a map.
-pub type Partitions = HashMap<(String, Spread), Partition>;
+/// The partition of each list that is spread on one side of a map.
+pub type Partitions = HashMap<ListKey, Partition>;
 
-/// The values that each index takes anywhere in a map.
-pub type Domains = HashMap<String, BTreeSet<u64>>;
+/// The indices of `template` that restart on each of several holders.
+fn restarting(template: &Template, mesh: Mesh) -> impl Iterator<Item = (&Index, Spread)> {
+    let local = template.indices().filter(|index| index.local);
+    local.filter_map(move |index| Some((index, index.spread.filter(|spread| spread.holders(mesh) > 1)?)))
+}
+
+/// Counts what each holder in `listing` has of the lists whose numbers restart, on the `hand` side of the rules.
+pub fn observe(flat: &Flat, hand: Hand, lists: &Lists, listing: &Listing) -> Partitions {
+    let mut templates = Vec::new();
+    for (rule, template) in
+        flat.rules.iter().enumerate().flat_map(|(at, rule)| rule.side(hand).iter().map(move |t| (at, t)))
+    {
+        templates.extend(restarting(template, listing.mesh).map(|(index, spread)| (rule, template, index, spread)));
+    }
+    let depths: BTreeSet<usize> = templates.iter().map(|(rule, _, index, _)| lists.depth(*rule, &index.name)).collect();
+    let mut partitions = Partitions::new();
+    // Outer lists come first, because a layer's true number tells which list its experts are in.
+    for depth in depths {
+        let mut counted = HashMap::<ListKey, Vec<u64>>::new();
+        for &(rule, template, index, spread) in &templates {
+            if lists.depth(rule, &index.name) != depth {
+                continue;
+            }
+            for (name, copies) in &listing.tensors {
+                let Some(captures) = template.matches(name) else { continue };
+                let Some(&Captured::Index(local)) = captures.get(&index.name) else { continue };
+                for &rank in copies.keys() {
+                    let global = globalise(&partitions, lists, (rule, template), captures.clone(), listing.mesh, rank);
+                    let lengths = counted.entry(lists.key(rule, &index.name, &global));
+                    let lengths = lengths.or_insert_with(|| vec![0; spread.holders(listing.mesh) as usize]);
+                    let length = &mut lengths[spread.holder(listing.mesh, rank) as usize];
+                    *length = (local + 1).max(*length);
+                }
+            }
+        }
+        partitions.extend(counted.into_iter().map(|(key, lengths)| (key, Partition::of_lengths(lengths))));
+    }
+    partitions
+}
+
+/// Turns the numbers that restart on `rank` into those that count through the whole list.
+pub fn globalise(
+    partitions: &Partitions,
+    lists: &Lists,
+    (rule, template): (usize, &Template),
+    mut captures: Captures,
+    mesh: Mesh,
+    rank: Rank,
+) -> Captures {
+    for (index, spread) in restarting(template, mesh) {
+        let partition = partitions.get(&lists.key(rule, &index.name, &captures));
+        if let (Some(partition), Some(Captured::Index(value))) = (partition, captures.get_mut(&index.name)) {
+            *value += partition.start(spread.holder(mesh, rank));
+        }
+    }
+    captures
+}

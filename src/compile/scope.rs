@@ -127,7 +127,7 @@ impl<'a> Scope<'a> {
     }
 
     pub fn holds(&self, expr: &Expr, locals: &Locals) -> Result<bool> {
-        Ok(value::is_true(&self.evaluate(expr, locals)?))
+        self.is_true(&self.evaluate(expr, locals)?, expr, locals)
     }
 
     pub fn integer(&self, expr: &Expr, locals: &Locals) -> Result<i64> {
@@ -242,16 +242,26 @@ impl<'a> Scope<'a> {
             ExprKind::Call(function, arguments) => self.call(function, all(arguments)?)?,
             ExprKind::Not(operand) => (!self.holds(operand, locals)?).into(),
             ExprKind::Negate(operand) => value::binary(&0.into(), "-", &of(operand)?)?,
-            ExprKind::Binary(a, operator, b) => match (of(a)?, operator.as_str()) {
-                (a, "or") if value::is_true(&a) => a,
-                (a, "and") if !value::is_true(&a) => a,
-                (_, "or" | "and") => of(b)?,
-                (a, operator) => value::binary(&a, operator, &of(b)?)?,
-            },
+            ExprKind::Binary(a, operator, b) => self.binary(operator, [a, b], locals)?,
             ExprKind::Conditional { then, condition, otherwise } => {
                 of(if self.holds(condition, locals)? { then } else { otherwise })?
             }
         })
+    }
+
+    fn binary(&self, operator: &str, [a, b]: [&Expr; 2], locals: &Locals) -> Result<Value> {
+        let mut left = self.evaluate(a, locals)?;
+        match operator {
+            "or" => return self.either(left, [a, b], locals),
+            "and" if self.is_true(&left, a, locals)? => return self.evaluate(b, locals),
+            "and" => return Ok(if left.is_null() { left } else { false.into() }),
+            _ => {}
+        }
+        let right = self.evaluate(b, locals)?;
+        if right.is_boolean() && ["==", "!="].contains(&operator) {
+            left = self.as_flag(&left, a, locals)?.map_or(left, Value::from);
+        }
+        value::binary(&left, operator, &right)
     }
 
     pub fn variable(&self, name: &str, locals: &Locals) -> Result<Value> {
@@ -304,6 +314,9 @@ impl<'a> Scope<'a> {
             }
             ("shape", [Value::String(name)]) => {
                 Ok(tensors.and_then(|all| all.get(name)?.values().next()).cloned().into())
+            }
+            ("given", [Value::String(name)]) => {
+                Ok((self.facts.settings.contains_key(name) || !self.facts.given_config[name].is_null()).into())
             }
             _ if !value::FUNCTIONS.contains(&function) => {
                 Err(err!(Map, "there is no function `{function}`").help(text::suggest(function, value::FUNCTIONS)))

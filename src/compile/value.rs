@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::error::Result;
 
 const LONGEST: usize = 1 << 16;
-pub const FUNCTIONS: [&str; 8] = ["min", "max", "round_up", "gcd", "int", "len", "has", "shape"];
+pub const FUNCTIONS: [&str; 9] = ["min", "max", "round_up", "gcd", "int", "len", "has", "shape", "given"];
 
 /// Only `none` and `false` are false, so that `config.x or default` keeps a zero.
 pub fn is_true(value: &Value) -> bool {

@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 
-use super::options::{Options, apply_settings, check_settings};
+use super::options::Options;
+use super::settings::{apply_settings, check_settings};
 use super::{Map, route};
 use crate::compile::{self, Facts, Hand, Settings};
 use crate::error::{Diagnostic, Result, SourceFile};
@@ -56,7 +57,7 @@ impl Plan {
             choices,
             reverse: false,
             outward,
-            warnings,
+            warnings: [map.warnings.clone(), warnings].concat(),
             bytes: OnceLock::new(),
         })
     }

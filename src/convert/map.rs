@@ -1,10 +1,11 @@
 //! A map that a user names: a built-in one, a file, or text.
 
+use std::cell::RefCell;
 use std::path::Path;
 use std::sync::Arc;
 
 use crate::compile::{self, Library, Program};
-use crate::error::{Error, Result, SourceFile};
+use crate::error::{Diagnostic, Error, Result, SourceFile};
 use crate::io::Location;
 use crate::{limits, text};
 
@@ -16,6 +17,8 @@ pub struct Map {
     pub(crate) file: Option<String>,
     /// Its left side.
     pub(crate) name: String,
+    /// What reading its files warned of.
+    pub(crate) warnings: Vec<Diagnostic>,
 }
 
 impl Map {
@@ -30,7 +33,8 @@ impl Map {
             .filter(|_| !name.exists())
             .map_or((text, None), |(path, chosen)| (path, Some(chosen)));
         if Path::new(path).exists() && !Path::new(path).is_dir() {
-            return Self::in_file(Self::library_around(path)?, path, chosen);
+            let (library, warnings) = Self::library_around(path)?;
+            return Ok(Self { warnings, ..Self::in_file(library, path, chosen)? });
         }
         let library = Library::built_in()?;
         let names = || {
@@ -44,28 +48,44 @@ impl Map {
                 .map_or("`mapc list` shows the built-in maps".into(), |near| format!("did you mean `{near}`?"));
             return Err(err!(Usage, "`{text}` is neither a map's file nor a built-in map").help(near));
         }
-        Ok(Self { library: Arc::new(library.clone()), file: None, name: text.into() })
+        Ok(Self { library: Arc::new(library.clone()), file: None, name: text.into(), warnings: vec![] })
     }
 
     /// The one map in `text`, which can import and extend the built-in ones.
     pub fn parse(text: &str) -> Result<Self> {
         Self::from_sources(
-            &[SourceFile { name: "<text>".into(), text: text::decode(text.as_bytes()) }],
+            &[SourceFile { name: "<text>".into(), text: text::decode(text.as_bytes()).0 }],
             Some("<text>"),
             None,
         )
     }
 
     /// A file, the layout in the `hf.map` beside it, and the built-in files.
-    pub(crate) fn library_around(path: &str) -> Result<Library> {
-        let read = |name: &str| match Path::new(name) {
-            _ if compile::is_built_in(name) => Ok(None),
-            file if file.is_file() => Location::Local(file.into()).read_text(limits::MAP_BYTES).map(Some),
-            // A pipe, as from a shell's process substitution.
-            file if name == path => read_stream(file).map(Some),
-            _ => Ok(None),
+    pub(crate) fn library_around(path: &str) -> Result<(Library, Vec<Diagnostic>)> {
+        let warnings = RefCell::new(Vec::new());
+        let read = |name: &str| {
+            let bytes = match Path::new(name) {
+                _ if compile::is_built_in(name) => return Ok(None),
+                file if file.is_file() => Location::Local(file.into()).read(limits::MAP_BYTES)?,
+                // A pipe, as from a shell's process substitution.
+                file if name == path => read_stream(file)?,
+                _ => return Ok(None),
+            };
+            let (text, is_faulty) = text::decode(&bytes);
+            if is_faulty {
+                warnings.borrow_mut().push(text::invalid_bytes(name));
+            }
+            Ok(Some(text))
         };
-        Library::load(&[path.into(), compile::beside(path, "hf.map")], &read)?.with_built_in()
+        let library = Library::load(&[path.into(), compile::beside(path, "hf.map")], &read);
+        let warnings = warnings.into_inner();
+        Ok((library.map_err(|error| error.with(warnings.clone()))?.with_built_in()?, warnings))
+    }
+
+    /// The user's files that it was read from.
+    pub(crate) fn files(&self) -> Vec<Location> {
+        let names = self.library.modules().iter().map(|module| &module.source.name);
+        names.filter(|name| !compile::is_built_in(name)).map(|name| Location::Local(name.into())).collect()
     }
 
     pub(crate) fn from_sources(sources: &[SourceFile], file: Option<&str>, name: Option<&str>) -> Result<Self> {
@@ -74,7 +94,12 @@ impl Map {
         let library = Library::load(&names, &read)?.with_built_in()?;
         match file {
             Some(file) => Self::in_file(library, file, name),
-            None => Ok(Self { library: Arc::new(library), file: None, name: name.unwrap_or_default().into() }),
+            None => Ok(Self {
+                library: Arc::new(library),
+                file: None,
+                name: name.unwrap_or_default().into(),
+                warnings: vec![],
+            }),
         }
     }
 
@@ -94,7 +119,7 @@ impl Map {
                     .help(format!("name one, as in {file}#{}", first.left.text)));
             }
         };
-        Ok(Self { name: name.into(), file: Some(file.into()), library: Arc::new(library) })
+        Ok(Self { name: name.into(), file: Some(file.into()), library: Arc::new(library), warnings: vec![] })
     }
 
     pub(crate) fn program(&self) -> Result<Program<'_>> {
@@ -119,7 +144,7 @@ impl Map {
     }
 }
 
-fn read_stream(path: &Path) -> Result<String> {
+fn read_stream(path: &Path) -> Result<Vec<u8>> {
     use std::io::Read;
     let mut bytes = Vec::new();
     std::fs::File::open(path)
@@ -128,5 +153,5 @@ fn read_stream(path: &Path) -> Result<String> {
     if bytes.len() as u64 > limits::MAP_BYTES {
         bail!(Map, "{} is longer than a map may be", path.display());
     }
-    Ok(text::decode(&bytes))
+    Ok(bytes)
 }

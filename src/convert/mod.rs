@@ -10,6 +10,7 @@ pub mod reading;
 mod report;
 pub mod route;
 pub mod row_order;
+mod settings;
 
 use std::path::Path;
 use std::time::Instant;
@@ -59,7 +60,7 @@ impl Plan {
 pub fn read_config(path: impl AsRef<Path>) -> Result<serde_json::Value> {
     let location = Location::parse(path.as_ref())?;
     let is_folder = !location.is_file()? && location.join("config.json").is_file()?;
-    crate::format::config::read(&if is_folder { location.join("config.json") } else { location })
+    crate::format::config::read(&if is_folder { location.join("config.json") } else { location }, &Inputs::default())
 }
 
 /// An opened checkpoint.

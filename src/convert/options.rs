@@ -6,7 +6,7 @@ use std::time::Duration;
 use globset::{Glob, GlobSet};
 use serde_json::Value;
 
-use crate::compile::{Leftovers, Program, Settings};
+use crate::compile::{Leftovers, Settings};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::io::Inputs;
@@ -14,7 +14,6 @@ use crate::mesh::Mesh;
 use crate::output::Worker;
 use crate::runtime::Resources;
 use crate::store::Request;
-use crate::text;
 
 /// The command line's options, under the same names. Start from `Options::default()`.
 #[derive(Debug, Clone)]
@@ -132,34 +131,4 @@ impl Options {
 pub(crate) fn glob_set(globs: &[String]) -> Result<GlobSet> {
     let globs = globs.iter().map(|glob| Glob::new(glob)).collect::<Result<Vec<_>, _>>();
     globs.and_then(GlobSet::new).map_err(|error| err!(Usage, "{error}").help("a glob looks like 'v_head.*'"))
-}
-
-/// Puts the values that are no options or choices of `program` into `config`, and returns the others.
-pub(crate) fn apply_settings(program: &Program, given: &Settings, config: &mut Value) -> Result<Settings> {
-    let own = if given.is_empty() { vec![] } else { program.settings()?.0 };
-    let (settings, fields): (Settings, Settings) =
-        given.clone().into_iter().partition(|(key, _)| own.contains(&key.as_str()));
-    for (key, value) in fields.into_iter().filter(|_| config.is_object() || config.is_null()).collect::<Vec<_>>() {
-        // transformers 5 reads this one from its new place.
-        if let Some(nested) = config.get_mut("rope_parameters").and_then(|nested| nested.get_mut(&key)) {
-            *nested = value.clone();
-        }
-        config[key] = value;
-    }
-    Ok(settings)
-}
-
-/// A key that nothing reads is most likely misspelt.
-pub(crate) fn check_settings(program: &Program, given: &Settings, config: &Value, flag: &str) -> Result<()> {
-    let (own, fields) = program.settings()?;
-    let known = || {
-        own.iter().chain(&fields).copied().chain(config.as_object().into_iter().flatten().map(|(key, _)| key.as_str()))
-    };
-    let Some(key) = given.keys().find(|key| !known().any(|known| known == *key)) else { return Ok(()) };
-    let help = match text::nearest(key, known()) {
-        Some(near) => format!("did you mean `{near}`?"),
-        None if own.is_empty() => "to add a field, pass a config that has it with --config".into(),
-        None => format!("its options are {}", text::list(own.iter().collect::<indexmap::IndexSet<_>>(), 12)),
-    };
-    Err(err!(Usage, "{flag} {key}: neither {} nor the config has that", program.name()).help(help))
 }

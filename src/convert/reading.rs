@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use super::options::{Options, apply_settings, check_settings};
+use super::options::Options;
+use super::settings::{apply_settings, check_settings};
 use crate::compile::{self, Compiled, Facts, Library, Listing, Program, Settings};
 use crate::error::{Diagnostic, Error, Result};
 use crate::store::Checkpoint;
@@ -34,6 +35,7 @@ pub fn facts<'a>(
     let optimizer = checkpoint.optimizer.as_ref().map(|optimizer| optimizer.kind);
     Facts {
         config,
+        given_config: &checkpoint.config,
         args,
         settings,
         degrees,

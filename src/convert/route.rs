@@ -4,8 +4,9 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use super::options::{Options, apply_settings, check_settings};
+use super::options::Options;
 use super::reading::{self, Reading, framework};
+use super::settings::{apply_settings, check_settings};
 use super::{Map, Plan};
 use crate::compile::{self, Compiled, Facts, Hand, Library, Parameter, Program, Settings};
 use crate::error::{Diagnostic, Error, Result};

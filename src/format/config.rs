@@ -3,12 +3,13 @@
 use serde_json::Value;
 
 use crate::error::Result;
-use crate::io::Location;
+use crate::io::{Inputs, Location};
 use crate::limits;
+use crate::text::flag;
 
 /// The mapping in a file.
-pub fn read(location: &Location) -> Result<Value> {
-    let text = location.read_text(limits::CONFIG_BYTES)?;
+pub fn read(location: &Location, inputs: &Inputs) -> Result<Value> {
+    let text = inputs.read_text(location, limits::CONFIG_BYTES)?;
     if text.trim().is_empty() || text.starts_with("version https://git-lfs") {
         return Err(super::not_a_checkpoint(&location.to_string(), text.trim().as_bytes()));
     }
@@ -19,7 +20,10 @@ pub fn read(location: &Location) -> Result<Value> {
             Err(err!(Map, "{location} does not hold keys and values")
                 .help("a config is a JSON object or a YAML mapping"))
         }
-        Err(cause) => Err(err!(Map, "cannot read {location}: {cause}").help("correct the file at that place")),
+        Err(cause) => {
+            Err(err!(Map, "cannot read {location}: {cause}")
+                .help("correct the file at that place, and save it as UTF-8"))
+        }
     }
 }
 
@@ -35,10 +39,36 @@ fn parse(text: &str, is_json: bool) -> Result<Value, String> {
         // The YAML scanner takes time quadratic in the depth of brackets.
         Err(_) if depth(text) > 4 * limits::NESTING => Err("it is nested too deeply".into()),
         Err(_) => {
-            let mut value: serde_yaml::Value = serde_yaml::from_str(text).map_err(|error| error.to_string())?;
-            value.apply_merge().map_err(|error| error.to_string())?;
-            serde_json::to_value(value).map_err(|error| error.to_string())
+            // The parser does not say which words were quoted, so a second parse has those changed.
+            let mut marked = text.to_owned();
+            for word in YAML_FLAGS {
+                marked = marked.replace(&format!("'{word}'"), &format!("'{word}_'"));
+                marked = marked.replace(&format!("\"{word}\""), &format!("\"{word}_\""));
+            }
+            let mut value = parse_yaml(text)?;
+            take_flags(&mut value, &parse_yaml(&marked)?);
+            Ok(value)
         }
+    }
+}
+
+fn parse_yaml(text: &str) -> Result<Value, String> {
+    let mut value: serde_yaml::Value = serde_yaml::from_str(text).map_err(|error| error.to_string())?;
+    value.apply_merge().map_err(|error| error.to_string())?;
+    serde_json::to_value(value).map_err(|error| error.to_string())
+}
+
+/// Unquoted, these are booleans in YAML 1.1, which Python's trainers read and write. The parser follows 1.2.
+const YAML_FLAGS: [&str; 12] = ["yes", "Yes", "YES", "on", "On", "ON", "no", "No", "NO", "off", "Off", "OFF"];
+
+fn take_flags(value: &mut Value, marked: &Value) {
+    match value {
+        Value::String(word) if YAML_FLAGS.contains(&word.as_str()) && marked == word.as_str() => {
+            *value = flag(word).into();
+        }
+        Value::Array(items) => items.iter_mut().enumerate().for_each(|(at, item)| take_flags(item, &marked[at])),
+        Value::Object(fields) => fields.iter_mut().for_each(|(key, field)| take_flags(field, &marked[key])),
+        _ => {}
     }
 }
 
@@ -97,6 +127,12 @@ mod tests {
         let json = parse(r#"{"eps": 1e-05, "theta": 5.0E+5, "n": 32}"#, true);
         assert_eq!(json, parse("eps: 1e-5\ntheta: 500000.0  # comment\nn: 32\n", false));
         assert_eq!(json.unwrap()["eps"], 0.00001);
+    }
+
+    #[test]
+    fn yamls_words_are_flags_unless_quoted() {
+        let yaml = parse("a: no\nb: [On, 'off', {c: OFF}]\nd: \"no\"\n'no': nobody\n", false);
+        assert_eq!(yaml, parse(r#"{"a": false, "b": [true, "off", {"c": false}], "d": "no", "no": "nobody"}"#, true));
     }
 
     #[test]

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::{Blob, Checksum, File, Location, Run};
-use crate::error::Result;
+use crate::error::{Diagnostic, Result};
+use crate::text;
 use crate::threads::{self, lock};
 
 const BUFFER_BYTES: u64 = 1 << 20;
@@ -17,6 +18,7 @@ pub type Coverage = BTreeMap<String, Vec<Run>>;
 pub struct Inputs {
     files: Mutex<Vec<(Location, Arc<dyn File>)>>,
     entries: Mutex<Vec<Arc<Checked>>>,
+    warnings: Mutex<Vec<Diagnostic>>,
     /// The job reads one rank's share, so most entries will never be read whole.
     is_partial: bool,
 }
@@ -30,6 +32,20 @@ impl Inputs {
         let file = location.open()?;
         lock(&self.files).push((location.clone(), file.clone()));
         Ok(file)
+    }
+
+    pub fn read_text(&self, location: &Location, limit: u64) -> Result<String> {
+        let (text, is_faulty) = text::decode(&self.open(location)?.read_all(limit)?);
+        let mut warnings = lock(&self.warnings);
+        if is_faulty && !warnings.contains(&text::invalid_bytes(location)) {
+            warnings.push(text::invalid_bytes(location));
+        }
+        Ok(text)
+    }
+
+    /// What reading text has warned of.
+    pub fn warnings(&self) -> Vec<Diagnostic> {
+        lock(&self.warnings).clone()
     }
 
     /// `blob`, which fails the read that completes it unless it has the CRC `expected`.

@@ -132,8 +132,9 @@ impl Location {
         file.read_all(limit)
     }
 
+    /// For markers and pointers, where invalid bytes can only fail to match.
     pub fn read_text(&self, limit: u64) -> Result<String> {
-        Ok(text::decode(&self.read(limit)?))
+        Ok(text::decode(&self.read(limit)?).0)
     }
 
     /// Writes a small file, all or nothing.

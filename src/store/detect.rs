@@ -25,10 +25,10 @@ pub fn open(location: &Location, request: Request) -> Result<(Checkpoint, Locati
         if location.is_file()? { open_file(location, request)? } else { open_folder(location, request, 0)? };
     let params = folder.join("params.json");
     if (checkpoint.store == "meta" || checkpoint.description.starts_with("consolidated.")) && params.is_file()? {
-        checkpoint.args = config::read(&params)?;
+        checkpoint.args = config::read(&params, request.inputs)?;
     }
     if checkpoint.args.is_null() && folder.join(ARGS_FILE).is_file()? {
-        checkpoint.args = config::read(&folder.join(ARGS_FILE))?;
+        checkpoint.args = config::read(&folder.join(ARGS_FILE), request.inputs)?;
     }
     Ok((checkpoint, folder))
 }
@@ -108,7 +108,7 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
         return Ok((checkpoint, folder.clone()));
     }
     let config = folder.join("config.json");
-    if let Some(Ok(fields)) = has("config.json").then(|| config::read(&config))
+    if let Some(Ok(fields)) = has("config.json").then(|| config::read(&config, request.inputs))
         && let Some(name) = fields[WEIGHTS_FIELD].as_str()
     {
         return open_file(&folder.join_untrusted(name, &config)?, request);

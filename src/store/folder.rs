@@ -8,7 +8,7 @@ use super::write::{Container, OutputFile};
 use super::{Checkpoint, Request};
 use crate::error::Result;
 use crate::format::{Stored, config};
-use crate::io::Location;
+use crate::io::{Inputs, Location};
 use crate::mesh::{Mesh, Rank};
 use crate::text;
 
@@ -32,9 +32,9 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn read(folder: &Location, name: &str) -> Result<Self> {
+    pub fn read(folder: &Location, name: &str, inputs: &Inputs) -> Result<Self> {
         let location = folder.join(name);
-        let index = config::read(&location)?;
+        let index = config::read(&location, inputs)?;
         let map = index["weight_map"].as_object().filter(|map| !map.is_empty() && map.values().all(Value::is_string));
         let map = map.ok_or_else(|| {
             err!(Checkpoint, "{location} has no weight_map from names to files").help("copy or download it again")
@@ -54,7 +54,7 @@ impl Index {
 }
 
 pub fn open_index(folder: &Location, name: &str, request: Request) -> Result<Checkpoint> {
-    let index = Index::read(folder, name)?;
+    let index = Index::read(folder, name, request.inputs)?;
     let mut checkpoint = open_files(&index.files, Request { select: None, ..request })?;
     let present: IndexSet<&str> = checkpoint.weights.names().collect();
     let absent: Vec<&str> = index.keys.iter().map(String::as_str).filter(|key| !present.contains(key)).collect();

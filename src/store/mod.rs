@@ -91,7 +91,7 @@ impl Checkpoint {
         let config;
         (config, checkpoint.companions) = companions::find(&folder)?;
         if let Some(config) = config.filter(|_| !own_config && checkpoint.plan.is_none()) {
-            checkpoint.config = format::config::read(&config)?;
+            checkpoint.config = format::config::read(&config, request.inputs)?;
         }
         Ok(checkpoint)
     }

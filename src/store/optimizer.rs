@@ -208,7 +208,7 @@ pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> R
             about_optimizer(&place)?.filter(|entry| !entry.is_folder).map(|entry| entry.name).collect();
         let (mut groups, mut kind) = (None, "torch");
         let files = if let Some(index) = names.iter().find(|name| name.ends_with(".index.json")) {
-            let index = folder::Index::read(&place, index)?;
+            let index = folder::Index::read(&place, index, request.inputs)?;
             let name = index.metadata["param_groups"].as_str().unwrap_or("pytorch_optim_group.bin");
             let file =
                 TorchFile::open(request.inputs.open(&place.join_untrusted(name, &index.location)?)?, request.inputs)?;

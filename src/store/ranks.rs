@@ -1,13 +1,13 @@
 //! One numbered file for each rank: plain state dicts, DTensors, or Meta's `consolidated.NN.pth`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexSet;
 
 use super::state::{self, StateFile};
 use super::write::{Container, Content, OutputFile};
 use super::{Checkpoint, Request, missing_files};
-use crate::error::Result;
+use crate::error::{Diagnostic, Result};
 use crate::format::Entry;
 use crate::io::Location;
 use crate::mesh::{Mesh, Rank};
@@ -71,9 +71,16 @@ impl Series {
             });
         }
         let (mesh, ranks) = arrange(&files, request.stated)?;
+        let [tp, pp, _] = request.stated;
         let mut checkpoint =
             state::combine(if self.is_meta() { "meta" } else { "ranks" }, description, mesh, files, |at| ranks[at])?;
-        checkpoint.tp_is_open = !self.is_meta() && request.stated[0].is_none();
+        checkpoint.tp_is_open = !self.is_meta() && tp.is_none();
+        if mesh.pp > 1 && mesh.ep > 1 && pp.is_none() && tp.is_none() {
+            checkpoint.warnings.push(Diagnostic::warning(format!(
+                "the files were taken for {mesh}, because their names differ; \
+                 if names differ between expert ranks too, state --from-pp"
+            )));
+        }
         Ok(checkpoint)
     }
 }
@@ -91,16 +98,24 @@ fn split_at_rank(name: &str) -> Option<(&str, u32, &str)> {
     Some((before, number.parse().ok().filter(|n| is_rank && u64::from(*n) < limits::RANKS)?, after))
 }
 
-/// Ranks count tp fastest, then ep, then pp. Files with the same names are taken to be of one stage.
+/// Ranks count tp fastest, then ep, then pp. Where the degrees leave it open, equal names mean one stage.
+///
+/// With tp 1 and ep 2 stated, the sets of names `a b a b` are one stage and its copy, and `a b c d` two stages.
 fn arrange(files: &[StateFile], [tp, pp, ep]: [Option<u32>; 3]) -> Result<(Mesh, Vec<Rank>)> {
     let (count, ep) = (files.len() as u32, ep.unwrap_or(1).max(1));
-    let mut stages = IndexSet::new();
-    let mut stage_of = |file: &StateFile| {
-        stages
-            .insert_full(file.weights.iter().map(|(name, _)| name.clone()).collect::<std::collections::BTreeSet<_>>())
-            .0 as u32
+    // Expert ranks may have different names, so the files of all of them are looked at together.
+    let together = match (tp, pp) {
+        _ if ep == 1 => 1,
+        (Some(tp), _) => tp.saturating_mul(ep),
+        (None, Some(pp)) => count / pp.max(1),
+        (None, None) => 1,
     };
-    let mut stage: Vec<u32> = files.iter().map(&mut stage_of).collect();
+    let (mut stages, mut stage) = (IndexSet::new(), Vec::new());
+    for group in files.chunks(together.max(1) as usize) {
+        let names: BTreeSet<&str> =
+            group.iter().flat_map(|file| &file.weights).map(|(name, _)| name.as_str()).collect();
+        stage.extend(std::iter::repeat_n(stages.insert_full(names).0 as u32, group.len()));
+    }
     let found = stages.len() as u32;
     if pp.is_none()
         && found > 1
@@ -115,7 +130,7 @@ fn arrange(files: &[StateFile], [tp, pp, ep]: [Option<u32>; 3]) -> Result<(Mesh,
             "{} and {} differ in having {}",
             files[0].name,
             files[odd].name,
-            text::list_folded(names.into_iter().map(String::as_str), 4)
+            text::list_folded(names.into_iter().copied(), 4)
         )
         .help("one rank's save is incomplete; if they are pipeline stages, say so with --from-pp"));
     }

@@ -55,9 +55,13 @@ impl fmt::Display for Catalogue {
 pub fn lint(path: &Path) -> Result<Findings> {
     let name = path.display().to_string();
     let mut findings = Findings { subject: name.clone(), ..Findings::default() };
-    let library =
-        if path.is_file() { Map::library_around(&name).map(Arc::new) } else { Map::open(path).map(|map| map.library) };
-    let Some(library) = findings.absorb(library)? else { return Ok(findings) };
+    let opened = if path.is_file() {
+        Map::library_around(&name).map(|(library, warnings)| (Arc::new(library), warnings))
+    } else {
+        Map::open(path).map(|map| (map.library, map.warnings))
+    };
+    let Some((library, warnings)) = findings.absorb(opened)? else { return Ok(findings) };
+    findings.warnings = warnings;
     let is_meant = |file: &str, item: &str| if path.is_file() { file == name } else { item == name };
     let maps = library
         .maps()
@@ -76,8 +80,12 @@ pub fn lint(path: &Path) -> Result<Findings> {
 pub fn format_file(path: &Path, rewrite: bool) -> Result<bool> {
     let location = Location::Local(path.canonicalize().unwrap_or(path.into()));
     let bytes = location.read(limits::MAP_BYTES)?;
-    let formatted =
-        syntax::format(&Arc::new(SourceFile { name: path.display().to_string(), text: crate::text::decode(&bytes) }))?;
+    let (text, is_faulty) = crate::text::decode(&bytes);
+    if is_faulty {
+        return Err(err!(Map, "{} has bytes that are not valid text, which formatting would lose", path.display())
+            .help("save it as UTF-8"));
+    }
+    let formatted = syntax::format(&Arc::new(SourceFile { name: path.display().to_string(), text }))?;
     let differs = formatted.as_bytes() != bytes;
     if differs && rewrite {
         let permissions = path.metadata().map(|metadata| metadata.permissions());

@@ -93,23 +93,27 @@ impl Binder<'_, '_> {
         let template = &rule.left[0];
         let mut all = vec![Captures::new()];
         for segment in &template.0 {
-            let values: Vec<_> = match segment {
+            let listed = match segment {
                 Segment::Text(_) => continue,
-                Segment::Index(index) => match (&index.range, self.domains.get(&index.name)) {
-                    (Some(range), _) => {
-                        range.clone().take(limits::TENSORS + 1).map(|value| (&index.name, value)).collect()
-                    }
-                    (None, domain) => domain.into_iter().flatten().map(|&value| (&index.name, value)).collect(),
-                },
-                Segment::Word(_) | Segment::Rest => vec![],
+                Segment::Index(listed) => listed,
+                Segment::Word(_) | Segment::Rest => return Ok(()),
             };
-            if all.len() * values.len() > limits::TENSORS {
-                bail!(Map, "this rule would restore more than {} tensors", limits::TENSORS);
+            let mut wider = Vec::new();
+            for captures in &all {
+                let values: Vec<u64> = match &listed.range {
+                    Some(range) => range.clone().take(limits::TENSORS + 1).collect(),
+                    None => self.lists.values(&self.lists.key(index, &listed.name, captures)).collect(),
+                };
+                if wider.len() + values.len() > limits::TENSORS {
+                    bail!(Map, "this rule would restore more than {} tensors", limits::TENSORS);
+                }
+                for value in values {
+                    let mut captures = captures.clone();
+                    captures.insert(listed.name.clone(), Captured::Index(value));
+                    wider.push(captures);
+                }
             }
-            let with = |captures: &Captures, (name, value): &(&String, u64)| {
-                captures.clone().into_iter().chain([(name.to_string(), Captured::Index(*value))]).collect()
-            };
-            all = all.iter().flat_map(|captures| values.iter().map(|value| with(captures, value))).collect();
+            all = wider;
         }
         for captures in all {
             if !rule.admits(&captures, &self.flat.scope)? {

@@ -10,8 +10,9 @@ use super::faults::Faults;
 use super::flatten::{Flat, Purpose, Rule};
 use super::gates::{Builder, TOO_LARGE};
 use super::layout::Layout;
+use super::lists::Lists;
 use super::operation::{Along, Joint, Located, Operation, Parts, resolve};
-use super::placement::{Domains, Partition, Partitions};
+use super::placement::{self, Partition, Partitions};
 use super::program::Hand;
 use super::template::{Captured, Captures, Index, Spread, Template, locals};
 use super::{Compiled, Leftovers, Listing, Parameter};
@@ -40,7 +41,9 @@ pub struct Binder<'b, 'a> {
     unbuilt: HashSet<String>,
     /// The layout's tensors that have further names.
     tie_owners: BTreeSet<&'b str>,
-    domains: Domains,
+    lists: Lists<'b>,
+    /// Those that the checkpoint shows, and those that have been needed and checked so far.
+    observed_partitions: Partitions,
     partitions: Partitions,
     /// The rule that made each derived tensor.
     makers: HashMap<Slot, usize>,
@@ -79,34 +82,35 @@ impl<'b, 'a> Binder<'b, 'a> {
     fn new(flat: &'b Flat<'a>, hand: Hand, known: Cow<'b, Listing>, mesh: Mesh) -> Self {
         let mut circuit = Circuit::default();
         (circuit.inputs.mesh, circuit.outputs.mesh) = (known.mesh, mesh);
-        let (faults, faulty, unbuilt, tie_owners, domains, partitions, makers, constant_ops, missing) =
-            Default::default();
-        let (known, layout, observed) = (Rc::new(known), None, None);
         Self {
             flat,
             hand,
-            known,
-            layout,
+            known: Rc::new(known),
+            layout: None,
             mesh,
-            observed,
+            observed: None,
             circuit,
-            faults,
-            faulty,
-            unbuilt,
-            tie_owners,
-            domains,
-            partitions,
-            makers,
-            constant_ops,
-            missing,
+            faults: Faults::default(),
+            faulty: HashSet::new(),
+            unbuilt: HashSet::new(),
+            tie_owners: BTreeSet::new(),
+            lists: Lists::new(&flat.rules),
+            observed_partitions: Partitions::new(),
+            partitions: Partitions::new(),
+            makers: HashMap::new(),
+            constant_ops: HashMap::new(),
+            missing: Vec::new(),
         }
     }
 
     /// If `hasty`, it stops at the first fault.
     pub fn run(mut self, leftovers: &Leftovers, hasty: bool) -> Compiled {
         let (flat, known) = (self.flat, self.known.clone());
-        let mut claims = claim(flat, self.hand, &known, self.layout.is_none().then_some(leftovers), &mut self.faults);
-        self.domains = std::mem::take(&mut claims.domains);
+        let unclaimable = self.layout.is_none().then_some(leftovers);
+        let claims = claim(flat, self.hand, &known, unclaimable, &mut self.lists, &mut self.faults);
+        if let Some(observed) = self.observed {
+            self.observed_partitions = placement::observe(flat, self.hand.other(), &self.lists, observed);
+        }
         let mut compiled = Compiled::default();
         for ((index, captures), items) in &claims.uses {
             if hasty && !(self.faults.is_empty() && self.missing.is_empty()) {
@@ -336,13 +340,17 @@ impl<'b, 'a> Binder<'b, 'a> {
                 "put it on both, or move it between the name and an axis with stack({name}) or unstack({name})"
             )));
         }
-        for (at, name) in indices() {
-            self.domains.entry(name.clone()).or_default().extend(bundle.cells.keys().map(|position| position[at]));
-        }
-        let mut derived = Vec::new();
+        let mut cells = Vec::new();
         for (position, tuple) in &bundle.cells {
             let mut captures = shared.clone();
             captures.extend(indices().map(|(at, name)| (name.clone(), Captured::Index(position[at]))));
+            if indices().next().is_some() {
+                self.lists.record(index, &captures);
+            }
+            cells.push((position, tuple, captures));
+        }
+        let mut derived = Vec::new();
+        for (position, tuple, captures) in cells {
             let on = |axis: Along| bundle.axes.iter().position(|other| *other == axis).map(|at| position[at] as u32);
             for (template, &wire) in templates.iter().zip(tuple) {
                 let slots = self.place(index, template, &captures, [on(Along::Tp), on(Along::Pp), on(Along::Ep)])?;
@@ -376,7 +384,7 @@ impl<'b, 'a> Binder<'b, 'a> {
             if spread == Spread::Stages && !index.local && self.observed.is_some() {
                 continue;
             }
-            let partition = self.partition(rule, index, spread)?;
+            let partition = self.partition(rule, index, spread, captures)?;
             let holder = partition.holder(value);
             if index.local {
                 shown.to_mut().insert(index.name.clone(), Captured::Index(value - partition.start(holder)));
@@ -400,17 +408,15 @@ impl<'b, 'a> Binder<'b, 'a> {
         Ok(ranks.map(|rank| Slot::new(name.clone(), rank)).collect())
     }
 
-    fn partition(&mut self, rule: usize, index: &Index, spread: Spread) -> Result<&Partition> {
-        let key = (index.name.clone(), spread);
+    fn partition(&mut self, rule: usize, index: &Index, spread: Spread, captures: &Captures) -> Result<&Partition> {
+        let key = self.lists.key(rule, &index.name, captures);
         if !self.partitions.contains_key(&key) {
-            let total = self.domains.get(&index.name).and_then(|values| values.last()).map_or(0, |last| last + 1);
-            let partition = match self.observed.filter(|_| index.local) {
-                None => Partition::balance(total, spread, self.mesh, self.flat, self.flat.rules[rule].span)?,
-                Some(listing) => {
-                    let templates: Vec<_> =
-                        self.flat.rules.iter().flat_map(|rule| rule.side(self.hand.other())).collect();
-                    Partition::observe(index, spread, &templates, listing)
-                }
+            let total = self.lists.values(&key).next_back().map_or(0, |last| last + 1);
+            let partition = if self.observed.is_some() && index.local {
+                let nothing = || Partition::of_lengths(vec![0; spread.holders(self.mesh) as usize]);
+                self.observed_partitions.remove(&key).unwrap_or_else(nothing)
+            } else {
+                Partition::balance(total, spread, self.mesh, self.flat, self.flat.rules[rule].span)?
             };
             if partition.total() != total {
                 let (noun, lengths) = (spread.noun(), partition.lengths());
