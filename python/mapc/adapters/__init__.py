@@ -46,6 +46,8 @@ def _of_chunk(model: Any, is_target: bool) -> Holding:
     elif colossalai.is_gemini(model):
         return colossalai.gemini(model, is_target)
     else:
+        if not is_target:
+            megatron.refuse_outstanding_gather(model)
         inner = module.unwrap(model)
         dtensor.reshard(inner)
         tensors = [held for prefix, layer in deepspeed.layers(inner) for held in module.tensors(layer, prefix)]

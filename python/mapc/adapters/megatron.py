@@ -4,7 +4,28 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from ..errors import UsageError
 from .module import comes_from, unwrap
+
+
+def refuse_outstanding_gather(model: Any) -> None:
+    """Under `overlap_param_gather`, a step updates this rank's share alone, and the next forward pass gathers the rest."""
+    if not getattr(getattr(model, "ddp_config", None), "overlap_param_gather", False):
+        return
+    groups = [*getattr(model, "bucket_groups", ()), *getattr(model, "expert_parallel_bucket_groups", ())]
+    if any(_awaits_gather(group) for group in groups):
+        raise UsageError(
+            "with overlap_param_gather, the other ranks' shares of the weights are still a step old: "
+            "call model.start_param_sync(force_sync=True) on every rank first"
+        )
+
+
+def _awaits_gather(group: Any) -> bool:
+    if getattr(group, "intra_distributed_optimizer_instance_size", 2) == 1:
+        return False
+    # A model whose gradients were never written has taken no step.
+    has_trained = any(bucket.grad_data._version > 0 for bucket in group.buckets)
+    return group.param_gather_handle is not None or (has_trained and not group.param_gather_dispatched)
 
 
 def place(model: Any) -> dict[str, int] | None:
