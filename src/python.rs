@@ -59,6 +59,11 @@ struct Given {
     mesh: Mesh,
     format: Option<String>,
     config: Option<Value>,
+    config_path: Option<PathBuf>,
+    base: Option<PathBuf>,
+    fill: Vec<String>,
+    from_set: Settings,
+    select: Option<String>,
     set: Settings,
     keep: Vec<String>,
     drop: Vec<String>,
@@ -89,6 +94,11 @@ fn options(text: &str) -> Result<Options> {
         mesh: given.mesh,
         format: given.format,
         config: given.config,
+        config_path: given.config_path,
+        base: given.base,
+        fill: given.fill,
+        from_set: given.from_set,
+        select: given.select,
         set: given.set,
         keep: given.keep,
         drop: given.drop,
@@ -119,7 +129,7 @@ impl Tensors {
     fn new(described: &str) -> PyResult<Self> {
         let all: Vec<(Description, usize, Option<u32>, bool)> = parse(described)?;
         let live = all.into_iter().map(|(description, address, gpu, is_writable)| {
-            // SAFETY: `mapc.tensors` takes these from objects that it holds on to, after checking their storage.
+            // SAFETY: `mapc._holding.Bound` takes these from objects that it holds on to, after checking their storage.
             unsafe { Live::described(description, address, gpu.map_or(Device::Cpu, Device::Cuda), is_writable) }
         });
         Ok(Self(live.collect::<Result<Vec<_>>>()?.into()))
@@ -300,8 +310,10 @@ fn convert(py: Python, path: PathBuf, to: &str, given: &str) -> PyResult<String>
 }
 
 #[pyfunction]
-fn read_config(py: Python, path: PathBuf) -> PyResult<String> {
-    Ok(py.detach(|| crate::read_config(path))?.to_string())
+fn read_config(py: Python, path: PathBuf) -> PyResult<(String, String)> {
+    let inputs = crate::io::Inputs::default();
+    let config = py.detach(|| crate::convert::read_config_with(&path, &inputs))?;
+    Ok((config.to_string(), json!(inputs.warnings()).to_string()))
 }
 
 #[pyfunction]

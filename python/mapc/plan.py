@@ -20,7 +20,7 @@ _writer = ThreadPoolExecutor(1, "mapc-save")
 
 
 def options(**given: Any) -> str:
-    for key in ("keep", "drop", "keep_dtype"):
+    for key in ("keep", "drop", "keep_dtype", "fill"):
         given[key] = [given[key]] if isinstance(given.get(key), str) else list(given.get(key, ()))
     given["dtype"] = given.get("dtype") and str(given["dtype"])
     return json.dumps({key: value for key, value in given.items() if value is not None}, default=os.fspath)
@@ -28,7 +28,9 @@ def options(**given: Any) -> str:
 
 def _config_text(config: Any) -> str:
     if isinstance(config, str | os.PathLike):
-        return _native.read_config(config)
+        text, warnings = _native.read_config(config)
+        warn(json.loads(warnings))
+        return text
     config = getattr(config, "model_config", config)  # CoLLiE wraps transformers' config in its own.
     if hasattr(config, "to_json_string"):
         return str(config.to_json_string(use_diff=False))
@@ -65,6 +67,10 @@ def convert(
     output: Path | None = None,
     source: str | None = None,
     config: Any = None,
+    base: Path | None = None,
+    fill: Sequence[str] = (),
+    select: str | None = None,
+    from_set: Mapping[str, Any] | None = None,
     tp: int = 1,
     pp: int = 1,
     ep: int = 1,
@@ -82,10 +88,16 @@ def convert(
     sync: bool = True,
 ) -> dict[str, Any]:
     """Convert files as `mapc convert` does, and return what its `--json` prints. `source` is its `--from`."""
+    is_path = isinstance(config, str | os.PathLike)
     given = options(
         output=output,
         source=source,
-        config=json.loads(_config_text(config)),
+        config=None if is_path else json.loads(_config_text(config)),
+        config_path=config if is_path else None,
+        base=base,
+        fill=fill,
+        select=select,
+        from_set=from_set and dict(from_set),
         mesh={"tp": tp, "pp": pp, "ep": ep, "vp": vp},
         set=set and dict(set),
         format=format,

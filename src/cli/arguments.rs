@@ -128,6 +128,9 @@ pub enum Command {
         /// Accept this difference, relative to B's value
         #[arg(long, default_value_t = 0.0, value_parser = amount)]
         rtol: f64,
+        /// What to do when copies of a tensor differ
+        #[arg(long, value_enum, default_value_t = Replicas::Equal)]
+        replicas: Replicas,
         #[command(flatten)]
         from: From,
         #[command(flatten)]
@@ -207,7 +210,7 @@ pub struct From {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Replicas {
+pub enum Replicas {
     /// Refuse copies that differ
     Equal,
     /// Take the first, and report by how much the others differ
@@ -217,9 +220,15 @@ enum Replicas {
 #[derive(Args)]
 #[command(next_help_heading = "Input")]
 pub struct Input {
-    /// The model's config, in JSON or YAML; by default found in or beside the checkpoint
-    #[arg(long, value_name = "FILE")]
+    /// The model's config in JSON or YAML, or a folder with it and a tokenizer; by default found near the checkpoint
+    #[arg(long, value_name = "PATH")]
     config: Option<PathBuf>,
+    /// The model that training started from: it supplies missing files, and its names and shapes are checked against
+    #[arg(long, value_name = "FOLDER")]
+    base: Option<PathBuf>,
+    /// Take these tensors from the base where the checkpoint lacks them
+    #[arg(long, value_name = "GLOB")]
+    fill: Vec<String>,
     /// A config value, option or choice for the input
     #[arg(long, value_name = "KEY=VALUE", value_parser = setting)]
     from_set: Vec<(String, Value)>,
@@ -284,7 +293,7 @@ pub struct Job {
     output: Option<PathBuf>,
     #[command(flatten)]
     shape: Shape,
-    /// safetensors, torch or dcp, where the framework's usual store is not wanted
+    /// safetensors, torch or dcp, where the framework's usual store is not wanted; the manual lists the others
     #[arg(long)]
     format: Option<String>,
     /// Cast weights to float32, float16, bfloat16 or float64
@@ -343,7 +352,8 @@ fn parsed<T: std::str::FromStr<Err = crate::Error>>(text: &str) -> Result<T, Str
 
 impl Input {
     pub fn fill(self, options: &mut Options) -> Result<()> {
-        options.config = self.config.map(crate::read_config).transpose()?;
+        options.config = self.config.as_ref().map(crate::read_config).transpose()?;
+        (options.config_path, options.base, options.fill) = (self.config, self.base, self.fill);
         (options.from_tp, options.from_pp, options.from_ep) = (self.from_tp, self.from_pp, self.from_ep);
         (options.from_set, options.select, options.keep, options.drop) =
             (self.from_set.into_iter().collect(), self.select, self.keep, self.drop);

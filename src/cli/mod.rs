@@ -5,14 +5,16 @@ mod terminal;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use clap::{CommandFactory, Parser};
 
+use crate::convert::read_config_with;
 use crate::error::{Error, Result};
-use crate::io::Location;
+use crate::io::{Inputs, Location};
 use crate::tools::{self, Subject, Tolerance};
-use crate::{Map, Options, Plan, Report};
-use arguments::{Cli, Command};
+use crate::{Map, Options, Plan, Report, output};
+use arguments::{Cli, Command, Replicas};
 use terminal::Terminal;
 
 /// Runs the command line, whose first word is the program's name, and returns its exit status.
@@ -24,8 +26,8 @@ pub fn run_command(arguments: impl IntoIterator<Item = impl Into<OsString> + Clo
             return error.exit_code() as u8;
         }
     };
-    let terminal = Terminal { json: cli.json, quiet: cli.quiet };
-    match run(cli.command, terminal) {
+    let terminal = Terminal { json: cli.json, quiet: cli.quiet, failure: &OnceLock::new() };
+    match run(cli.command, terminal).and_then(|is_clean| terminal.check().map(|()| is_clean)) {
         Ok(is_clean) => u8::from(!is_clean),
         Err(error) => {
             terminal.error(&error);
@@ -56,8 +58,11 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
         Command::Compile { map, config, output, reverse, force, shape } => {
             shape.fill(&mut options);
             refuse_to_replace(&output, force || Plan::is_at(&output))?;
-            let config = config.map(crate::read_config).transpose()?.unwrap_or_default();
-            let plan = Plan::compile(&Map::open(map)?, &config, options.mesh, &options.set)?;
+            let (inputs, map) = (Inputs::default(), Map::open(map)?);
+            let config = config.map(|path| read_config_with(&path, &inputs)).transpose()?.unwrap_or_default();
+            terminal.diagnostics(&inputs.warnings());
+            output::spare(&Location::parse(&output)?, &[map.files(), inputs.locations()].concat())?;
+            let plan = Plan::compile(&map, &config, options.mesh, &options.set)?;
             terminal.diagnostics(plan.warnings());
             if reverse { plan.inverse() } else { plan }.write(&output)?;
             terminal.result(&Written { output });
@@ -74,10 +79,10 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             (options.from, options.optimizer) = (from.from, optimizer);
             return paths.iter().try_fold(true, |is_clean, path| Ok(check(path, &options, terminal)? && is_clean));
         }
-        Command::Diff { a, b, map, reverse, atol, rtol, from, input, limits } => {
+        Command::Diff { a, b, map, reverse, atol, rtol, replicas, from, input, limits } => {
             input.fill(&mut options)?;
             limits.fill(&mut options);
-            (options.from, options.reverse) = (from.from, reverse);
+            (options.from, options.reverse, options.first_replica) = (from.from, reverse, replicas == Replicas::First);
             let (map, tolerance) = (map.map(Map::open).transpose()?, Tolerance { absolute: atol, relative: rtol });
             let diff = terminal.watch(progress, || tools::diff([&a, &b], map.as_ref(), tolerance, &options))?;
             terminal.diagnostics(&diff.warnings);
@@ -95,7 +100,11 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
                     terminal.remark(&inference);
                     return Ok(inference.exact);
                 }
-                (Some(map), Some(output)) => Location::parse(&output)?.write(map.as_bytes(), true)?,
+                (Some(map), Some(output)) => {
+                    let output = Location::parse(&output)?;
+                    output::spare(&output, &inference.files_read)?;
+                    output.write(map.as_bytes(), true)?;
+                }
                 _ => {}
             }
             terminal.result(&inference);
@@ -111,6 +120,9 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
                     output,
                     output.extension().is_some_and(|extension| extension == "html" || extension == "htm"),
                 )?;
+                let read =
+                    [&map].into_iter().chain(&checkpoint).chain(&options.config_path).filter(|path| path.is_file());
+                output::spare(&Location::parse(output)?, &read.cloned().map(Location::Local).collect::<Vec<_>>())?;
                 Location::parse(output)?.write(explanation.html()?.as_bytes(), true)?;
             }
             match (element, html) {
@@ -130,7 +142,9 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             crate::io::local::create_folder(&folder)?;
             clap_mangen::generate_to(Cli::command(), &folder).map_err(|error| Error::io("write to", &folder, error))?;
         }
-        Command::Man { folder: None } => drop(clap_mangen::Man::new(Cli::command()).render(&mut std::io::stdout())),
+        Command::Man { folder: None } => {
+            terminal.note(clap_mangen::Man::new(Cli::command()).render(&mut std::io::stdout()))
+        }
     }
     Ok(true)
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -12,13 +13,29 @@ use crate::error::is_unprintable;
 use crate::{Diagnostic, Error, Progress};
 
 #[derive(Clone, Copy)]
-pub struct Terminal {
+pub struct Terminal<'a> {
     pub json: bool,
     pub quiet: bool,
+    /// Why a result could not be printed.
+    pub failure: &'a OnceLock<std::io::Error>,
 }
 
-impl Terminal {
-    /// A reader that has gone away is no failure.
+impl Terminal<'_> {
+    /// Takes note of how writing to stdout went. A reader that has gone away is no failure.
+    pub fn note(self, outcome: std::io::Result<()>) {
+        if let Err(error) = outcome.and_then(|()| std::io::stdout().flush())
+            && error.kind() != std::io::ErrorKind::BrokenPipe
+        {
+            self.failure.get_or_init(|| error);
+        }
+    }
+
+    /// Fails if any result was lost.
+    pub fn check(self) -> crate::error::Result<()> {
+        let Some(error) = self.failure.get() else { return Ok(()) };
+        Err(err!(Io, "the command ran, but its result could not be printed: {error}").help("check where stdout goes"))
+    }
+
     pub fn print(self, text: impl Display) {
         // JSON leaves some control characters as they are, and means the same with them escaped.
         let escape = |c: char| match c {
@@ -26,7 +43,7 @@ impl Terminal {
             _ if is_unprintable(c) => format!("\\u{:04x}", u32::from(c)),
             _ => c.to_string(),
         };
-        drop(writeln!(std::io::stdout(), "{}", text.to_string().chars().map(escape).collect::<String>()));
+        self.note(writeln!(std::io::stdout(), "{}", text.to_string().chars().map(escape).collect::<String>()));
     }
 
     pub fn remark(self, text: impl Display) {

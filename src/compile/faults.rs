@@ -2,6 +2,7 @@
 
 use indexmap::{IndexMap, IndexSet};
 
+use super::Listing;
 use super::flatten::{Purpose, Rule};
 use super::layout::Declared;
 use super::program::Hand;
@@ -79,10 +80,10 @@ impl<'a> WrongShape<'_, 'a> {
         let error = err!(Map, "{} has the wrong shape", self.mesh.label(self.slot))
             .at(rule, format!("expected {expected:?}, found {found:?}"))
             .note(format!("the layout has {name} as [{spelled}] = {:?}", declared.shape));
-        scope.config_behind(declared.sizes()).into_iter().fold(error, Error::note).help(self.advice())
+        scope.config_behind(declared.sizes()).into_iter().fold(error, Error::note).help(self.advice(scope))
     }
 
-    fn advice(&self) -> String {
+    fn advice(&self, scope: &Scope<'a>) -> String {
         let (whole, found, tp) = (self.target.1.shape.as_slice(), self.found, u64::from(self.mesh.tp));
         let only_difference = |shape: &[u64]| {
             let differing: Vec<usize> =
@@ -90,14 +91,22 @@ impl<'a> WrongShape<'_, 'a> {
             if let ([axis], true) = (&differing[..], shape.len() == found.len()) { Some(*axis) } else { None }
         };
         let shortfall = only_difference(self.expected).map(|axis| (self.expected[axis], found[axis]));
+        let is_vocabulary = |axis: usize| {
+            let behind = scope.config_behind(self.target.1.sizes().get(axis));
+            behind.is_some_and(|fields| fields.ends_with(&format!("has vocab_size = {}", whole[axis])))
+        };
         match (only_difference(whole), shortfall, self.padded) {
+            (Some(axis), ..) if tp == 1 && found[axis] > whole[axis] && is_vocabulary(axis) => format!(
+                "if tokens were added, the config is stale: correct it, or add --from-set vocab_size={}",
+                found[axis]
+            ),
             _ if tp > 1 && found == whole => "every rank has this tensor whole: use `same over tp`".into(),
             (Some(axis), _, None) if tp > 1 && found[axis] * tp == whole[axis] => {
                 format!("the ranks divide axis {axis}: use `concat(dim={axis}) over tp`")
             }
             (_, Some((expected, found)), Some((short, long))) if found > expected => format!(
                 "padding may bring {short} up to {long} at most. More rows may be added tokens under a stale config: \
-                 correct the config, or state the padding that was used with --from-set"
+                 correct its vocab_size, or state the true one with --from-set vocab_size=N"
             ),
             (_, Some((expected, found @ 1..)), _) if expected.is_multiple_of(found) => format!(
                 "this is 1/{} of what it should be: the files of other ranks may be missing, as when only rank 0 saves. \
@@ -128,13 +137,35 @@ pub fn misspelt_rule<'r, 'a>(name: &str, idle: &[&'r Rule<'a>], hand: Hand) -> O
     spellings.iter().find(|(spelling, _)| spelling == near).map(|(_, rule)| *rule)
 }
 
-pub fn unclaimed(names: &[&str]) -> Error {
+/// `names` are those of `listing` that no rule claims.
+pub fn unclaimed(names: &[&str], listing: &Listing) -> Error {
+    let spare: IndexSet<&str> = names.iter().copied().collect();
+    let claimed: Vec<&str> = listing.tensors.keys().map(String::as_str).filter(|name| !spare.contains(name)).collect();
     let segments: Vec<&str> = names[0].split('.').collect();
-    let shared = (1..segments.len())
-        .rev()
-        .map(|n| segments[..n].join("."))
-        .find(|p| names.iter().all(|name| name.starts_with(p)));
-    let glob = shared.filter(|_| names.len() > 1).map_or(text::folded(names[0]), |prefix| format!("{prefix}.*"));
-    err!(Map, "no rule claims {}", text::list_folded(names.iter().copied(), 8))
-        .help(format!("carry it over with --keep '{glob}', leave it out with --drop '{glob}', or add a rule"))
+    let prefixes = (1..segments.len()).rev().map(|n| format!("{}.", segments[..n].join(".")));
+    let shared = prefixes.into_iter().find(|prefix| names.iter().all(|name| name.starts_with(prefix)));
+    let is_theirs_alone = |prefix: &String| names.len() > 1 && !claimed.iter().any(|name| name.starts_with(prefix));
+    let glob = shared.filter(is_theirs_alone).map_or(text::folded(names[0]), |prefix| format!("{prefix}*"));
+
+    // To leave out a part of the model's own layers would give one that loads and is wrong.
+    let module = |name: &str| text::folded(name.rsplit_once('.').map_or("", |(module, _)| module));
+    let kinds: IndexSet<String> = claimed.iter().map(|name| text::folded(name)).collect();
+    let modules: IndexSet<String> = claimed.iter().map(|name| module(name)).collect();
+    let layers: IndexSet<&str> = kinds.iter().filter_map(|kind| Some(kind.split_once('*')?.0)).collect();
+    let is_in_a_layer = |name: &&str| {
+        text::folded(name).split_once('*').is_some_and(|(list, _)| layers.contains(list))
+            || name.contains('.') && modules.contains(&module(name))
+    };
+    let help = if names.iter().any(|name| kinds.contains(&text::folded(name))) {
+        "the checkpoint has more layers or experts than the config or the rules count: check that the config is this \
+         model's. --keep and --drop are only for a part that the model can do without, such as a prediction layer"
+            .into()
+    } else if names.iter().any(is_in_a_layer) {
+        "it lies among the model's own tensors, so the model may compute with it: check that the config is this \
+         model's, or add a rule. --keep and --drop are only for what the model can do without"
+            .into()
+    } else {
+        format!("carry it over with --keep '{glob}', leave it out with --drop '{glob}', or add a rule")
+    };
+    err!(Map, "no rule claims {}", text::list_folded(names.iter().copied(), 8)).help(help)
 }

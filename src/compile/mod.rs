@@ -116,11 +116,13 @@ impl Default for Facts<'_> {
     }
 }
 
-/// What to do with tensors that no rule claims.
+/// What to do with tensors that no rule claims, and with those that a checkpoint lacks.
 #[derive(Debug, Clone, Default)]
 pub struct Leftovers {
     pub keep: GlobSet,
     pub drop: GlobSet,
+    /// By their names in the layout.
+    pub fill: GlobSet,
 }
 
 /// What a layout says of one tensor, beyond its shape.
@@ -142,6 +144,8 @@ pub struct Compiled {
     pub warnings: Vec<Diagnostic>,
     /// Tensors of the checkpoint that no rule claims and that [`Leftovers`] provides for.
     pub leftovers: Vec<String>,
+    /// The layout's tensors that the checkpoint lacks and that are to be filled, with their shapes.
+    pub unfilled: Vec<(String, Vec<u64>)>,
     pub choices: Settings,
     /// The choices that resharding keeps.
     pub lasting_choices: Settings,

@@ -151,8 +151,18 @@ impl Plan {
 
     /// Equal for plans that read a save's parts alike, wherever their maps' files lay.
     pub(crate) fn digest(&self) -> String {
-        let texts: Vec<&str> =
-            self.map.sources().unwrap_or_default().into_iter().map(|source| source.text.as_str()).collect();
+        self.digest_of(|_| true)
+    }
+
+    /// Whether the two differ at most in the release that their built-in maps are from.
+    pub(crate) fn is_a_version_of(&self, other: &Self) -> bool {
+        let is_users = |name: &str| !compile::is_built_in(name);
+        self.digest_of(is_users) == other.digest_of(is_users)
+    }
+
+    fn digest_of(&self, counts: impl Fn(&str) -> bool) -> String {
+        let sources = self.map.sources().unwrap_or_default().into_iter().filter(|source| counts(&source.name));
+        let texts: Vec<&str> = sources.map(|source| source.text.as_str()).collect();
         let sorted = |fields: &Settings| {
             fields
                 .iter()

@@ -4,9 +4,11 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
+use super::Options;
 use crate::dtype::DType;
-use crate::error::Error;
+use crate::error::{Diagnostic, Error, ErrorKind, Result};
 use crate::store::Checkpoint;
+use crate::store::names::Library;
 use crate::text;
 
 /// How quantisers end the names of scales.
@@ -80,7 +82,7 @@ pub fn quantisation(checkpoint: &Checkpoint) -> Option<String> {
     (!scales(checkpoint.weights.dtypes()).is_empty()).then(|| format!("{name} is {dtype}, and there are scales"))
 }
 
-pub fn quantised_refusal(how: &str) -> Error {
+fn quantised_refusal(how: &str) -> Error {
     err!(Usage, "the checkpoint is quantised ({how}), and no map is for its codes and scales")
         .help("convert the model from before it was quantised; --to hf keeps this one as it is")
 }
@@ -94,17 +96,55 @@ pub fn forget_quantisation(config: &mut Value, checkpoint: &Checkpoint) {
     }
 }
 
-pub fn is_lora(name: &str) -> bool {
+fn is_lora(name: &str) -> bool {
     name.split('.').any(|part| LORA.contains(&part))
 }
 
 /// The cause, if any of `names` are LoRA's.
 pub fn lora<'a>(names: impl Iterator<Item = &'a str>) -> Option<Error> {
     let found = text::list_folded(names.filter(|name| is_lora(name)), 2);
-    let error = err!(Usage, "the model has a LoRA adapter that is not merged, so transformers would find no weights")
-        .note(format!("it has {found}"))
-        .help(
-            "mapc does not merge adapters: load it in PEFT, and save the adapter or the result of merge_and_unload()",
-        );
+    let error = err!(
+        Usage,
+        "the checkpoint has a LoRA adapter that is not merged, which no model loads as its weights"
+    )
+    .note(format!("it has {found}"))
+    .help("mapc does not merge adapters: load it in PEFT, and save the adapter or the result of merge_and_unload()");
     (!found.is_empty()).then_some(error)
+}
+
+/// Refuses to write an unmerged adapter as a model. Where the user's options ask for just that, it warns.
+pub fn check_lora(checkpoint: &Checkpoint, options: &Options) -> Result<Option<Diagnostic>> {
+    let leftovers = options.leftovers()?;
+    let names = || checkpoint.weights.names().filter(|name| !leftovers.drop.is_match(name));
+    let Some(error) = lora(names()) else { return Ok(None) };
+    // Some architectures have adapters of their own, and PEFT's own file is no model.
+    let mut fields = checkpoint.config.as_object().into_iter().flatten();
+    let is_architectures = checkpoint.config["auto_map"].is_object() && fields.any(|(key, _)| key.ends_with("_lora"));
+    let is_lone_file = checkpoint.store == "hf" && checkpoint.config.is_null() && !has_frozen_layers(checkpoint);
+    if checkpoint.base.is_none() && (checkpoint.library == Library::Peft || is_lone_file) || is_architectures {
+        return Ok(None);
+    }
+    let is_kept = names().filter(|name| is_lora(name)).all(|name| leftovers.keep.is_match(name));
+    if is_kept || options.format.as_deref() == Some("dcp") || checkpoint.plan.is_some() {
+        return Ok(Some(error.into_warning()));
+    }
+    Err(error)
+}
+
+fn has_frozen_layers(checkpoint: &Checkpoint) -> bool {
+    checkpoint.weights.names().any(|name| name.contains(".base_layer.") || name.contains(".to_wrap."))
+}
+
+/// Puts LoRA or quantisation before the misfits that it causes.
+pub fn explain(error: Error, checkpoint: &Checkpoint) -> Error {
+    if error.kind() != ErrorKind::Map && !error.message().starts_with("there is no built-in map") {
+        return error;
+    }
+    let cause = lora(checkpoint.weights.names()).or_else(|| Some(quantised_refusal(&quantisation(checkpoint)?)));
+    match cause {
+        // A user's map may well be meant for such tensors, and then its faults are what matters.
+        Some(cause) if error.kind() == ErrorKind::Map => error.with([cause.into_warning()]),
+        Some(cause) => cause,
+        None => error,
+    }
 }

@@ -8,9 +8,9 @@ use indexmap::IndexMap;
 use super::{Options, Route, casting};
 use crate::error::{Diagnostic, Error, Result};
 use crate::format::Stored;
-use crate::mesh::Slot;
-use crate::plan::{Casting, Circuit, Role};
-use crate::runtime::{Task, cpu};
+use crate::mesh::{Mesh, Slot};
+use crate::plan::{Casting, Circuit, Role, Trimmed};
+use crate::runtime::{Source, Task, cpu, sample};
 use crate::store::{Checkpoint, MOMENTS, Optimizer, Tensors};
 use crate::text;
 use crate::threads::lock;
@@ -22,15 +22,27 @@ pub struct Equality {
     /// The message if they are not, and whether they are tied under two names.
     complaint: String,
     is_tie: bool,
+    /// No layout says that they are copies, so they may be shares of one tensor.
+    is_assumed: bool,
 }
 
 impl Equality {
     pub fn error(&self) -> Error {
         err!(Checkpoint, "{}", self.complaint).help(if self.is_tie {
-            "if they were trained apart, add --from-set tie_word_embeddings=false; --replicas first keeps the tie"
+            "if they were trained apart, add --from-set tie_word_embeddings=false"
+        } else if self.is_assumed {
+            "they may be the ranks' shares of one tensor: name the model that training started from with --base, or \
+             write a map. --replicas first is only for true copies that have drifted apart"
         } else {
             "the files may be from different steps, or the ranks drifted apart; --replicas first takes the first and reports the difference"
         })
+    }
+
+    /// Whether they are matrices that have too little in common to be drifted copies.
+    fn is_of_shares(&self) -> Result<bool> {
+        let [first, second] = &self.tensors;
+        let is_telling = self.is_assumed && !self.is_tie && first.shape().len() > 1 && first.dtype.is_castable();
+        Ok(is_telling && sample::sampled_similarity(first, second)? < sample::RELATED)
     }
 
     pub fn task<'a>(&self, differs: impl Fn(&[u8], &[u8]) -> Result<()> + Send + Sync + 'a) -> Task<'a> {
@@ -47,6 +59,7 @@ impl Equality {
                 replica.name, replica.place
             ),
             is_tie: false,
+            is_assumed: false,
         })
     }
 }
@@ -56,6 +69,8 @@ pub struct Lowered {
     pub outputs: Vec<(Slot, Stored)>,
     pub optimizer: Option<Optimizer>,
     pub equalities: Vec<Equality>,
+    /// Each with the name of the first input in it.
+    pub trimmed: Vec<(String, Trimmed<Source>)>,
     pub cast: usize,
     pub warnings: Vec<Diagnostic>,
     /// The largest difference between the replicas of each tensor, where they may differ.
@@ -86,6 +101,14 @@ impl Lowered {
 
     pub fn new(route: &Route, options: &Options) -> Result<Self> {
         let mut lowered = Self::weights(&route.circuit, &route.checkpoint, options)?;
+        let is_assumed =
+            !route.is_checked && route.source == crate::compile::IDENTITY && route.checkpoint.mesh != Mesh::WHOLE;
+        for equality in &mut lowered.equalities {
+            equality.is_assumed = is_assumed;
+            if options.first_replica && equality.is_of_shares()? {
+                return Err(equality.error().note("their values are unrelated, so the first is not the whole"));
+            }
+        }
         if let Some(optimizer) = route.checkpoint.optimizer.clone() {
             lowered.optimizer = Some(lowered.moments(route, optimizer)?);
         }
@@ -117,7 +140,12 @@ impl Lowered {
                 tensors: comparison.tensors,
                 complaint,
                 is_tie,
+                is_assumed: false,
             });
+        }
+        for trimmed in lowering.trimmed.into_iter().filter(|_| role == Role::Weights) {
+            let name = inputs.tensors.get(trimmed.input).map_or("a tensor", |(slot, _)| &slot.name);
+            self.trimmed.push((name.into(), trimmed));
         }
         let outputs = circuit
             .outputs

@@ -37,6 +37,12 @@ pub struct Options {
     pub format: Option<String>,
     /// In place of the config in or beside the checkpoint.
     pub config: Option<Value>,
+    /// The file or folder that has that config. It is never replaced, and a folder's tokenizer is carried along.
+    pub config_path: Option<PathBuf>,
+    /// The model that training started from. It supplies missing files, and vouches for names and shapes.
+    pub base: Option<PathBuf>,
+    /// Globs of tensors to take from `base` where the checkpoint lacks them.
+    pub fill: Vec<String>,
     /// Config values, options and choices for the output.
     pub set: Settings,
     /// The same for the input.
@@ -83,6 +89,9 @@ impl Default for Options {
             from_ep: None,
             format: None,
             config: None,
+            config_path: None,
+            base: None,
+            fill: vec![],
             set: Settings::new(),
             from_set: Settings::new(),
             keep: vec![],
@@ -109,6 +118,9 @@ impl Options {
             return Err(err!(Usage, "cannot cast weights to {dtype}")
                 .help("--dtype takes float64, float32, float16 or bfloat16"));
         }
+        if !self.fill.is_empty() && self.base.is_none() {
+            return Err(err!(Usage, "--fill takes tensors from a base model").help("name its folder with --base"));
+        }
         self.mesh.checked()?;
         self.worker.checked()?;
         self.resources.check()
@@ -124,7 +136,7 @@ impl Options {
     }
 
     pub(crate) fn leftovers(&self) -> Result<Leftovers> {
-        Ok(Leftovers { keep: glob_set(&self.keep)?, drop: glob_set(&self.drop)? })
+        Ok(Leftovers { keep: glob_set(&self.keep)?, drop: glob_set(&self.drop)?, fill: glob_set(&self.fill)? })
     }
 }
 

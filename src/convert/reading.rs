@@ -8,6 +8,7 @@ use super::options::Options;
 use super::settings::{apply_settings, check_settings};
 use crate::compile::{self, Compiled, Facts, Library, Listing, Program, Settings};
 use crate::error::{Diagnostic, Error, Result};
+use crate::plan::Op;
 use crate::store::Checkpoint;
 use crate::text;
 
@@ -65,7 +66,8 @@ impl<'a> Reading<'a> {
                 bare.description += &format!(", under `{prefix}`");
                 bare
             });
-        let mut variants = regrouped.chain(unwrapped);
+        let joined = std::iter::once_with(|| checkpoint.joined().ok().flatten()).flatten();
+        let mut variants = joined.chain(regrouped).chain(unwrapped);
         while let Some(variant) = (!best.fits()).then(|| variants.next()).flatten() {
             let listing = variant.listing();
             if let Some(other) =
@@ -190,7 +192,11 @@ pub fn choose<'a>(
             .iter()
             .map(|program| attempt(program, true))
             .min_by_key(|miss| miss.as_ref().map_or(usize::MAX, |miss| miss.compiled.misfits));
-        let other = untried.iter().find(|program| attempt(program, false).is_ok_and(|reading| reading.fits()));
+        // A map that fits only by trimming would cut off added tokens.
+        let trims =
+            |reading: &Reading| reading.compiled.circuit.gates.iter().any(|gate| matches!(gate.op, Op::Trim(_)));
+        let is_safe = |reading: Reading| reading.fits() && (!trims(&reading) || reading.checkpoint.mesh.tp > 1);
+        let other = untried.iter().find(|program| attempt(program, false).is_ok_and(is_safe));
         let hint = other.map(|other| {
             Diagnostic::warning(format!(
                 "the tensors fit {}: if that is what saved them, add --from {}",
@@ -252,7 +258,7 @@ fn unmapped(
         {
             Some(suspect) => {
                 Err(err!(Usage, "there is no config, and the tensors may be those of {}", framework(suspect.name()))
-                    .help("pass the model's config with --config FILE, or add --from hf to keep every tensor as it is"))
+                    .help("pass the model's config with --config FILE, or its original with --base; only if transformers' own model class saved them, add --from hf"))
             }
             None => Ok(()),
         },

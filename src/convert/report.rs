@@ -32,7 +32,7 @@ pub struct Report {
     pub format: String,
     /// Where it is.
     pub output: String,
-    /// Whether a layout vouches for every name and shape.
+    /// Whether a layout or a base model vouches for every name and shape.
     pub shapes_checked: bool,
     /// Tensors written, counted on each rank.
     pub tensors: usize,
@@ -42,6 +42,14 @@ pub struct Report {
     pub moments: usize,
     /// The input's tensors that were left out.
     pub dropped: Vec<String>,
+    /// The tensors that were taken from the base model.
+    pub filled: Vec<String>,
+    /// The files that were copied along, by their paths in the output.
+    pub carried: Vec<String>,
+    /// The input's files and folders that are not in the output, other than a trainer's usual state.
+    pub files_left: Vec<String>,
+    /// The same for entries that lie in the files of weights and are not weights.
+    pub entries_left: Vec<String>,
     /// Files written.
     pub files: usize,
     /// How many of this worker's files an earlier run had finished.
@@ -69,11 +77,13 @@ impl Report {
             mesh: options.mesh,
             format: route.kind.describe().into(),
             output: output.to_string(),
-            shapes_checked: !route.parameters.is_empty(),
+            shapes_checked: route.is_checked,
             tensors: lowered.outputs.len(),
             cast: lowered.cast,
             moments: lowered.optimizer.as_ref().map_or(0, |optimizer| optimizer.moments.tensors.len()),
             dropped: dropped.into_iter().cloned().collect(),
+            filled: route.filled.clone(),
+            entries_left: route.checkpoint.unused.iter().cloned().collect(),
             dry_run: options.dry_run,
             warnings: route
                 .warnings
@@ -106,10 +116,16 @@ impl fmt::Display for Report {
         if self.moments > 0 {
             lines[2] += &format!(", and {} of Adam's moments", self.moments);
         }
-        lines.extend(
-            (!self.dropped.is_empty())
-                .then(|| format!("dropped  {}", text::list_folded(self.dropped.iter().map(String::as_str), 4))),
-        );
+        let lists = [
+            ("dropped ", &self.dropped, "", 4),
+            ("filled  ", &self.filled, " from the base", 32),
+            ("carried ", &self.carried, "", 6),
+            ("left out", &self.files_left, "", 32),
+            ("left out", &self.entries_left, " (in the weights' files)", 32),
+        ];
+        for (label, names, remark, most) in lists.into_iter().filter(|(_, names, ..)| !names.is_empty()) {
+            lines.push(format!("{label} {}{remark}", text::list_folded(names.iter().map(String::as_str), most)));
+        }
         lines.extend(
             (self.files_reused > 0)
                 .then(|| format!("kept     {} from an earlier run", text::count(self.files_reused, "file"))),

@@ -7,12 +7,12 @@ use serde_json::Value;
 use super::options::Options;
 use super::reading::{self, Reading, framework};
 use super::settings::{apply_settings, check_settings};
-use super::{Map, Plan};
+use super::{Map, Plan, as_is, base, encoded};
 use crate::compile::{self, Compiled, Facts, Hand, Library, Parameter, Program, Settings};
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::{Mesh, Slot};
 use crate::plan::Circuit;
-use crate::store::{Checkpoint, Kind};
+use crate::store::{Checkpoint, Kind, names};
 use crate::text;
 
 pub struct Route<'a> {
@@ -25,8 +25,14 @@ pub struct Route<'a> {
     /// The output's.
     pub config: Value,
     pub args: Value,
-    /// Empty if there is no layout, and shapes were not checked.
+    /// Empty if there is no layout.
     pub parameters: Vec<Parameter>,
+    /// Whether a layout or a base model vouches for the names and shapes.
+    pub is_checked: bool,
+    /// The size that the input's config gives it.
+    pub vocabulary: Option<u64>,
+    /// Tensors that are taken from the base model.
+    pub filled: Vec<String>,
     /// The variants that the input turned out to have.
     pub choices: Settings,
     /// Unclaimed tensors that were left out on request.
@@ -42,6 +48,25 @@ impl<'a> Route<'a> {
         to: &str,
         options: &Options,
     ) -> Result<Self> {
+        if to == compile::IDENTITY
+            && let Some(format @ ("megatron" | "torch_dist" | "meta")) = options.format.as_deref()
+        {
+            return Err(err!(Usage, "the format `{format}` needs its framework's names, which are not Hugging Face's")
+                .help(format!("use --to {}", if format == "meta" { "meta" } else { "megatron" })));
+        }
+        let adapter = encoded::check_lora(checkpoint, options)?;
+        let route = Self::by_built_in_maps(checkpoint, saved_with, to, options);
+        let mut route = route.map_err(|error| encoded::explain(error, checkpoint))?;
+        route.warnings.extend(adapter);
+        Ok(route)
+    }
+
+    fn by_built_in_maps(
+        checkpoint: &'a Checkpoint,
+        saved_with: Option<&'a Plan>,
+        to: &str,
+        options: &Options,
+    ) -> Result<Self> {
         let library = saved_with.map_or(Library::built_in(), |plan| Ok(&*plan.map.library))?;
         let programs = reading::programs(library)?;
         let frameworks: indexmap::IndexSet<&str> = programs.iter().map(|program| framework(program.name())).collect();
@@ -50,7 +75,7 @@ impl<'a> Route<'a> {
         }
         let reading = match saved_with {
             Some(plan) if plan.map.program()?.layout_name().is_none() => {
-                return Self::apply(checkpoint, &plan.map, &plan.reading_options(options));
+                return Self::by_map(checkpoint, &plan.map, &plan.reading_options(options));
             }
             Some(plan) => Some(read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options))?),
             None => reading::choose(library, checkpoint, options, None)?,
@@ -65,7 +90,7 @@ impl<'a> Route<'a> {
             }
             refuse_degrees(compile::IDENTITY, options.mesh)?;
             return Self::without_layout(
-                checkpoint,
+                as_is::prepare(checkpoint, options)?,
                 &Program::native(library, compile::IDENTITY)?,
                 Hand::Left,
                 options,
@@ -82,9 +107,18 @@ impl<'a> Route<'a> {
 
     /// By one map, in the direction that `options` says.
     pub fn apply(checkpoint: &'a Checkpoint, map: &'a Map, options: &Options) -> Result<Self> {
+        let route = Self::by_map(checkpoint, map, options);
+        let mut route = route.map_err(|error| encoded::explain(error, checkpoint).with(map.warnings.clone()))?;
+        route.warnings.extend(map.warnings.clone());
+        Ok(route)
+    }
+
+    fn by_map(checkpoint: &'a Checkpoint, map: &'a Map, options: &Options) -> Result<Self> {
         let (program, from) = (map.program()?, if options.reverse { Hand::Right } else { Hand::Left });
         let Some(layout) = program.layout_name() else {
-            return Self::without_layout(checkpoint, &program, from, options);
+            let is_identity = map.file.is_none() && map.name == compile::IDENTITY && options.mesh == Mesh::WHOLE;
+            let input = if is_identity { as_is::prepare(checkpoint, options)? } else { Cow::Borrowed(checkpoint) };
+            return Self::without_layout(input, &program, from, options);
         };
         let native = Program::native(&map.library, layout)?;
         let (reader, writer) = if from == program.anchor { (&native, &program) } else { (&program, &native) };
@@ -122,19 +156,40 @@ impl<'a> Route<'a> {
         };
         let (written, kind) = write(writer, facts)?;
 
-        let Reading { program, checkpoint, compiled: read, .. } = reading;
+        let Reading { program, mut checkpoint, compiled: mut read, config: input_config } = reading;
+        base::fill(&mut checkpoint, &mut read.circuit, &read.unfilled)?;
         let (circuit, warnings) = (read.circuit.then(written.circuit)?, [read.warnings, written.warnings].concat());
         let both = Compiled { circuit, warnings, config: written.config, args: written.args, ..read };
-        Self::new(checkpoint, [program.name(), writer.name()], kind, both).completed(options)
+        let route = Self::new(checkpoint, [program.name(), writer.name()], kind, both);
+        Self { vocabulary: input_config["vocab_size"].as_u64(), ..route }.completed(options)
     }
 
     fn new(checkpoint: Cow<'a, Checkpoint>, sides: [&str; 2], kind: Kind, compiled: Compiled) -> Self {
-        let Compiled { circuit, config, args, parameters, choices, leftovers: left_out, warnings, .. } = compiled;
         let [source, target] = sides.map(String::from);
-        Self { checkpoint, circuit, source, target, kind, config, args, parameters, choices, left_out, warnings }
+        Self {
+            checkpoint,
+            circuit: compiled.circuit,
+            source,
+            target,
+            kind,
+            config: compiled.config,
+            args: compiled.args,
+            is_checked: !compiled.parameters.is_empty(),
+            parameters: compiled.parameters,
+            vocabulary: None,
+            filled: compiled.unfilled.into_iter().map(|(name, _)| name).collect(),
+            choices: compiled.choices,
+            left_out: compiled.leftovers,
+            warnings: compiled.warnings,
+        }
     }
 
-    fn without_layout(checkpoint: &'a Checkpoint, program: &Program, from: Hand, options: &Options) -> Result<Self> {
+    fn without_layout(
+        checkpoint: Cow<'a, Checkpoint>,
+        program: &Program,
+        from: Hand,
+        options: &Options,
+    ) -> Result<Self> {
         let (listing, mut config) = (checkpoint.listing(), checkpoint.config.clone());
         let mut settings = Settings::new();
         for (given, flag) in [(&options.from_set, "--from-set"), (&options.set, "--set")] {
@@ -142,22 +197,48 @@ impl<'a> Route<'a> {
             settings.extend(apply_settings(program, given, &mut config)?);
         }
         let degrees = if from == Hand::Left && options.mesh == Mesh::WHOLE { checkpoint.degrees } else { options.mesh };
-        let facts = reading::facts(checkpoint, &listing, &config, &settings);
+        let facts = reading::facts(&checkpoint, &listing, &config, &settings);
         let facts = Facts { degrees, reading: from == Hand::Left, format: options.format.as_deref(), ..facts };
-        let mut compiled =
+        let compiled =
             compile::unchecked(program, facts, &listing, from, options.mesh, &options.leftovers()?)?.checked()?;
 
         let store = compiled.store.as_ref().filter(|_| from == Hand::Right).map(|(name, _)| name.as_str());
         let kind = Kind::choose(store, options.format.as_deref(), options.mesh)?;
         let mut sides = program.map().map_or([compile::IDENTITY; 2], |map| [&map.left.text, &map.right.text]);
         sides.rotate_left(usize::from(from == Hand::Right));
-        let why = if sides == [compile::IDENTITY; 2] {
-            "no layout is known for this model, so names stay as they are"
+        let mut route = Self::new(checkpoint, sides, kind, compiled);
+        route.vocabulary = config["vocab_size"].as_u64();
+        // The base's names are those of a map's right side.
+        let is_comparable = from == Hand::Left && options.mesh == Mesh::WHOLE;
+        if is_comparable && let Some(base) = base::as_layout(&route.checkpoint).and(route.checkpoint.base.clone()) {
+            base::fit(&mut route, &base, options)?;
+            route.is_checked = true;
         } else {
-            "the map has no layout"
+            route.warnings.push(route.why_unchecked(is_comparable));
+        }
+        route.completed(options)
+    }
+
+    fn why_unchecked(&self, is_comparable: bool) -> Diagnostic {
+        let why = match encoded::quantisation(&self.checkpoint) {
+            _ if self.source != compile::IDENTITY || self.target != compile::IDENTITY => "the map has no layout".into(),
+            _ if self.checkpoint.library == names::Library::Peft => {
+                return Diagnostic::warning("shapes were not checked: this is a PEFT adapter, and it stays one");
+            }
+            Some(how) => format!("the model is quantised ({how}), so its codes and scales stay as they are"),
+            None => "no layout is known for this model, so names stay as they are".into(),
         };
-        compiled.warnings.push(Diagnostic::warning(format!("shapes were not checked: {why}")));
-        Self::new(Cow::Borrowed(checkpoint), sides, kind, compiled).completed(options)
+        let help = match self.checkpoint.base {
+            _ if !is_comparable => None,
+            Some(_) => Some("the base cannot tell: it has no weights, or only one of the two is quantised".into()),
+            None if self.checkpoint.is_lightning => Some(
+                "names begin with a LightningModule's attribute, which --select state_dict.NAME removes; \
+                 --base FOLDER, the model that training started from, does that and checks them"
+                    .into(),
+            ),
+            None => Some("--base FOLDER checks them against the model that training started from".into()),
+        };
+        err!(Map, "shapes were not checked: {why}").help_or_keep(help).into_warning()
     }
 
     /// Adds the tensors to keep, and proves the circuit whole and its inputs sound.
@@ -178,6 +259,12 @@ impl<'a> Route<'a> {
             unused(&options.drop, &leftovers.drop),
         ];
         self.warnings.extend(idle.concat());
+        let used: std::collections::HashSet<usize> =
+            self.filled.iter().flat_map(|name| leftovers.fill.matches(name)).collect();
+        for (_, glob) in options.fill.iter().enumerate().filter(|(index, _)| !used.contains(index)) {
+            self.warnings
+                .push(Diagnostic::warning(format!("--fill '{glob}' matches no tensor that the checkpoint lacks")));
+        }
 
         let kept: Vec<String> = self.left_out.extract_if(.., |name| !leftovers.drop.is_match(name)).collect();
         let listing = if kept.is_empty() { Default::default() } else { self.checkpoint.listing() };

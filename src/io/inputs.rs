@@ -61,13 +61,22 @@ impl Inputs {
         lock(&self.files).iter().map(|(location, _)| location.clone()).collect()
     }
 
-    /// The name and stamp of each file, in an order that does not depend on threads.
+    /// The path and stamp of each file.
     pub fn stamps(&self) -> Vec<String> {
-        let mut stamps: Vec<_> =
-            lock(&self.files).iter().map(|(at, file)| format!("{} {}", at.name(), file.stamp())).collect();
-        stamps.sort_unstable();
-        stamps.dedup();
-        stamps
+        self.describe(|file| file.stamp().into())
+    }
+
+    /// The path and [identity](File::identity) of each file.
+    pub fn identities(&self) -> Vec<String> {
+        self.describe(|file| file.identity())
+    }
+
+    /// The order does not depend on threads.
+    fn describe(&self, fact: impl Fn(&dyn File) -> String) -> Vec<String> {
+        let mut lines: Vec<_> = lock(&self.files).iter().map(|(at, file)| format!("{at} {}", fact(&**file))).collect();
+        lines.sort_unstable();
+        lines.dedup();
+        lines
     }
 
     pub fn coverage(&self) -> Coverage {

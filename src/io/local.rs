@@ -66,6 +66,7 @@ pub struct Reader {
     name: String,
     size: u64,
     stamp: String,
+    metadata: Metadata,
 }
 
 impl Reader {
@@ -79,6 +80,7 @@ impl Reader {
             name: path.display().to_string(),
             size: metadata.len(),
             stamp: stamp(&metadata),
+            metadata,
         })
     }
 }
@@ -112,8 +114,21 @@ impl File for Reader {
         &self.stamp
     }
 
+    fn identity(&self) -> String {
+        format!("{} {}.{:09}", self.metadata.ino(), self.metadata.ctime(), self.metadata.ctime_nsec())
+    }
+
+    fn modified(&self) -> f64 {
+        self.metadata.mtime() as f64 + self.metadata.mtime_nsec() as f64 / 1e9
+    }
+
     fn check_unchanged(&self) -> Result<()> {
-        let same = fs::metadata(&self.handle.path).is_ok_and(|now| stamp(&now) == self.stamp);
+        // Either alone proves nothing: `chmod` changes the time, and some file systems number files anew.
+        let is_another = |now: &Metadata| {
+            let then = &self.metadata;
+            now.ino() != then.ino() && (now.ctime(), now.ctime_nsec()) != (then.ctime(), then.ctime_nsec())
+        };
+        let same = fs::metadata(&self.handle.path).is_ok_and(|now| stamp(&now) == self.stamp && !is_another(&now));
         if same { Ok(()) } else { Err(changed(&self.name)) }
     }
 }

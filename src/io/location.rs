@@ -84,6 +84,19 @@ impl Location {
         }
     }
 
+    /// Whether this is `outer` or lies in it, by its name or by what that links to.
+    pub fn is_within(&self, outer: &Self) -> bool {
+        let outer = outer.spellings();
+        self.spellings().iter().any(|path| outer.iter().any(|outer| path.starts_with(outer)))
+    }
+
+    fn spellings(&self) -> Vec<PathBuf> {
+        let Some(path) = self.as_path() else { return vec![self.to_string().into()] };
+        let folder = local::parent(path).canonicalize().ok();
+        let by_name = folder.zip(path.file_name()).map(|(folder, name)| folder.join(name));
+        path.canonicalize().into_iter().chain(by_name).collect()
+    }
+
     pub fn is_file(&self) -> Result<bool> {
         match self {
             Self::Local(path) => Ok(path.is_file()),

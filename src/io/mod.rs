@@ -34,8 +34,14 @@ pub trait Blob: Send + Sync {
 
 /// A blob that is a whole file or object.
 pub trait File: Blob {
-    /// Differs after any change to its contents.
+    /// Its size and its time or tag, which change with its contents.
     fn stamp(&self) -> &str;
+
+    /// Tells it from another file of the same name and stamp. Machines with copies of their own disagree on it.
+    fn identity(&self) -> String;
+
+    /// When it was last written, in seconds since 1970.
+    fn modified(&self) -> f64;
 
     fn check_unchanged(&self) -> Result<()>;
 }
@@ -46,6 +52,14 @@ impl dyn Blob + '_ {
         let mut bytes = vec![0; length as usize];
         self.read_at(&mut bytes, offset)?;
         Ok(bytes)
+    }
+
+    pub fn crc32(&self) -> Result<u32> {
+        let mut hasher = crc32fast::Hasher::new();
+        for offset in (0..self.size()).step_by(1 << 20) {
+            hasher.update(&self.read_range(offset, (self.size() - offset).min(1 << 20))?);
+        }
+        Ok(hasher.finalize())
     }
 
     pub fn read_all(&self, limit: u64) -> Result<Vec<u8>> {

@@ -30,6 +30,10 @@ struct Bucket {
     recent: Mutex<Vec<(String, u64, Vec<u8>)>>,
 }
 
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty())
+}
+
 fn client(bucket: &str) -> Result<AmazonS3> {
     // The client's own settings give up on a 503 within seconds, and on completing a large upload within 30.
     let backoff = BackoffConfig { base: 3.0, ..BackoffConfig::default() };
@@ -43,6 +47,12 @@ fn client(bucket: &str) -> Result<AmazonS3> {
         if let (Some(setting), Some(value)) = (setting, value.to_str().map(str::trim).filter(|text| !text.is_empty())) {
             builder = builder.with_config(setting, value);
         }
+    }
+    // The client would go on without a word as the machine's own role, which is another identity.
+    let has_credentials = is_set("AWS_ACCESS_KEY_ID") || is_set("AWS_SKIP_SIGNATURE");
+    if is_set("AWS_PROFILE") && !has_credentials {
+        return Err(err!(Usage, "AWS_PROFILE is set, and mapc does not read profiles")
+            .help("run `eval \"$(aws configure export-credentials --format env)\"`, or unset AWS_PROFILE"));
     }
     if let Some(endpoint) =
         [Setting::S3Endpoint, Setting::Endpoint].iter().find_map(|key| builder.get_config_value(key))
@@ -139,7 +149,8 @@ impl Key {
     pub fn open(&self) -> Result<Object> {
         let found = self.call("open", async |store, path| store.head(path).await)?;
         let stamp = format!("{} {}", found.size, found.e_tag.as_deref().unwrap_or_default());
-        Ok(Object { name: self.to_string(), key: self.clone(), size: found.size, tag: found.e_tag, stamp })
+        let modified = found.last_modified.timestamp() as f64;
+        Ok(Object { name: self.to_string(), key: self.clone(), size: found.size, tag: found.e_tag, stamp, modified })
     }
 
     pub fn put(&self, bytes: Vec<u8>) -> Result<()> {
@@ -232,6 +243,7 @@ pub struct Object {
     size: u64,
     tag: Option<String>,
     stamp: String,
+    modified: f64,
 }
 
 impl Object {
@@ -304,6 +316,14 @@ impl Blob for Object {
 impl File for Object {
     fn stamp(&self) -> &str {
         &self.stamp
+    }
+
+    fn identity(&self) -> String {
+        self.stamp.clone()
+    }
+
+    fn modified(&self) -> f64 {
+        self.modified
     }
 
     /// Every read names the version that it wants.

@@ -11,7 +11,7 @@ use crate::convert::{Input, Options, Plan, Report, Route};
 use crate::error::{ErrorKind, Result};
 use crate::io::{Inputs, Location, local};
 use crate::output::Replace;
-use crate::store::save::{FINISHED, FOLDER, Save};
+use crate::store::save::{FINISHED, FOLDER, Save, finished};
 
 impl Plan {
     /// Leaves a Hugging Face folder at `path`, or fails after `options.timeout`, naming the ranks that have not saved.
@@ -88,22 +88,23 @@ impl Plan {
     }
 
     fn make_model(&self, path: &Path, save: &Save, options: &Options) -> Result<Report> {
-        if save.any_receipt().is_some_and(|receipt| receipt.plan != self.digest()) {
-            return Err(err!(Checkpoint, "{} has parts that were saved with another plan, and may be stale", save.folder)
-                .help("save again on every rank with this plan; `mapc convert` opens a save with the plan that it was made by"));
-        }
         let options = &Options { output: Some(path.into()), ..options.clone() };
+        let another = || {
+            err!(Checkpoint, "{} has parts that were saved with another plan, and may be stale", save.folder)
+                .help("save again on every rank with this plan; `mapc convert` opens a save with the plan that it was made by")
+        };
         let mut input = Input::open(save.folder.to_string().as_ref(), options, Inputs::default())?;
-        input.saved_plan()?;
-        input.checkpoint.companions.clear();
-        let route = Route::convert(&input.checkpoint, Some(self), IDENTITY, options)?;
+        let saved_with = input.saved_plan()?;
+        let saved_digest = save.any_receipt().map(|receipt| receipt.plan.clone());
+        let plan = match &saved_with {
+            _ if saved_digest == Some(self.digest()) => self,
+            Some(plan) if saved_digest == Some(plan.digest()) && plan.is_a_version_of(self) => plan,
+            _ => return Err(another()),
+        };
+        input.checkpoint.surroundings = Default::default();
+        let route = Route::convert(&input.checkpoint, Some(plan), IDENTITY, options)?;
         input.deliver(&route, options, Some(Replace::Weights))
     }
-}
-
-/// The name of the save that the model at `location` was made from.
-fn finished(location: &Location) -> Option<String> {
-    location.join(FINISHED).read_text(4096).ok().map(|name| name.trim().into())
 }
 
 /// Saves that were cut short before their first receipt. One that is under way has changed since `whole` had its first.

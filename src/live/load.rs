@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::{Live, matching};
 use crate::compile::{Facts, Hand, check_agreement};
-use crate::convert::{Input, Lowered, Options, Plan, Route, reading, route};
+use crate::convert::{Input, Lowered, Options, Plan, Route, encoded, reading, route};
 use crate::error::{Diagnostic, Result};
 use crate::io::Inputs;
 use crate::mesh::Rank;
@@ -23,6 +23,9 @@ impl Plan {
         rank: Rank,
         options: &Options,
     ) -> Result<Vec<Diagnostic>> {
+        if !options.fill.is_empty() {
+            return Err(err!(Usage, "`load` fills nothing from a base model").help("convert the checkpoint first"));
+        }
         let mut input = Input::open(path.as_ref(), options, Inputs::partial())?;
         let (saved_with, program) = (input.saved_plan()?, self.map.program()?);
         if input.checkpoint.config.is_null() {
@@ -34,7 +37,8 @@ impl Plan {
                     Some(plan) if plan.outward.is_some() => {
                         Some(route::read_with(&plan.map.program()?, &input.checkpoint, &plan.reading_options(options))?)
                     }
-                    _ => reading::choose(&self.map.library, &input.checkpoint, options, Some(layout))?,
+                    _ => reading::choose(&self.map.library, &input.checkpoint, options, Some(layout))
+                        .map_err(|error| encoded::explain(error, &input.checkpoint))?,
                 };
                 let reading = reading.ok_or_else(|| err!(Usage, "no map leads from that framework to {layout}"))?;
                 let mut warnings = [&reading.checkpoint.warnings[..], &reading.compiled.warnings].concat();

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::tensor::Description;
-use crate::convert::Options;
+use crate::convert::{Options, encoded};
 use crate::error::{Error, Result};
 use crate::mesh::{Rank, Slot};
 use crate::plan::{Circuit, Op, Wire};
@@ -80,8 +80,11 @@ pub fn pair(
             .then(|| err!(Map, "the plan gives {place} tensors that it does not have: {missing}").help(help)),
     );
     errors.extend((!extra.is_empty()).then(|| {
-        err!(Map, "{place} has tensors that the plan does not: {}", names(&extra))
-            .help("add rules for them, or leave them out with `drop`")
+        let advice = match encoded::lora(extra.iter().map(|&index| slots[index].name.as_str())) {
+            Some(_) => "these are a LoRA adapter's, which mapc does not merge; save it with PEFT",
+            None => "add rules for them; `drop` is only for what the model can do without",
+        };
+        err!(Map, "{place} has tensors that the plan does not: {}", names(&extra)).help(advice)
     }));
     errors.extend(misshapen.first().map(|&index| {
         let (found, wanted) = (&tensors[index].whole_shape, &circuit.shapes[expected[&slots[index]]]);

@@ -21,6 +21,9 @@ impl Plan {
     /// Binds the plan to the tensors of all ranks, each marked with [`Live::on`].
     pub fn transform<'a>(&self, inputs: &'a [Live<'a>], options: &Options) -> Result<Transform<'a>> {
         options.check()?;
+        if options.base.is_some() {
+            return Err(err!(Usage, "tensors in memory have no base model").help("leave `base` out"));
+        }
         let mesh = if self.gathers(options) { self.mesh } else { Mesh::WHOLE };
         let mut checkpoint = Checkpoint::in_memory(mesh, Default::default());
         for live in inputs {

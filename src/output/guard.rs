@@ -2,14 +2,26 @@
 
 use std::collections::HashSet;
 
-use super::{Job, PARTIAL, Replace};
+use super::{Earlier, Job, Replace};
 use crate::error::Result;
 use crate::format::Part;
-use crate::io::{Inputs, Listed, Location, local};
-use crate::store::{HUGGING_FACE, OutputFile, POINTERS, is_hugging_face_weights, is_part_of_checkpoint, is_step, save};
+use crate::io::Location;
+use crate::store::OutputFile;
+use crate::store::names::{Library, POINTERS, is_hugging_face_weights};
 use crate::text;
 
-pub fn check(destination: &Location, input: &Location, inputs: &Inputs, replace: Replace) -> Result<()> {
+/// Refuses an output that is, or holds, any of the files that the command has `read`.
+pub fn spare(output: &Location, read: &[Location]) -> Result<()> {
+    match read.iter().find(|file| file.is_within(output)) {
+        Some(file) => Err(err!(Usage, "the output {output} holds the input, which mapc never replaces")
+            .note(format!("the command reads {file}"))
+            .help("choose another place with -o")),
+        None => Ok(()),
+    }
+}
+
+/// What `new` would replace at `destination`, if they may.
+pub fn check(destination: &Location, read: &[Location], new: &[OutputFile], replace: Replace) -> Result<Earlier> {
     if destination.is_file()? {
         return Err(
             err!(Usage, "{destination} is a file, and the output is a folder").help("choose another place with -o")
@@ -21,64 +33,53 @@ pub fn check(destination: &Location, input: &Location, inputs: &Inputs, replace:
         return Err(err!(Usage, "{destination} has `..` after a folder that does not exist")
             .help("spell the output without it"));
     }
-    let mut entries = destination.list_if_present()?;
-    entries.retain(|entry| entry.name != PARTIAL && entry.name != "lost+found");
-    if entries.is_empty() || replace == Replace::Weights {
+    if replace == Replace::Weights || destination.list_if_present()?.is_empty() {
+        return Ok(Earlier::default());
+    }
+    spare(destination, read)?;
+    let earlier = Earlier::survey(destination, new)?;
+    if !earlier.foreign.is_empty() {
+        let names = text::list(&earlier.foreign, 4);
+        return Err(err!(
+            Usage,
+            "{destination} exists, and holds several saves or things that are no part of a checkpoint: {names}"
+        )
+        .help("not even --force replaces those; move them away, or choose another place with -o"));
+    }
+    if replace == Replace::Nothing && !earlier.is_empty() {
+        return Err(err!(Usage, "{destination} exists and is not empty")
+            .help("add --force to replace it, or choose another place with -o"));
+    }
+    Ok(earlier)
+}
+
+/// Refuses if anything has arrived at the destination, or changed there, since it was checked.
+pub fn check_again(destination: &Location, job: Job) -> Result<()> {
+    if job.replace == Replace::Weights {
         return Ok(());
     }
-    // A file is inside if its name is, or what its name links to.
-    let spellings = |location: &Location| match location.as_path() {
-        None => vec![location.to_string().into()],
-        Some(path) => {
-            let by_name =
-                local::parent(path).canonicalize().ok().zip(path.file_name()).map(|(folder, name)| folder.join(name));
-            path.canonicalize().into_iter().chain(by_name).collect()
-        }
-    };
-    let folders: Vec<std::path::PathBuf> = spellings(destination);
-    if inputs
-        .locations()
-        .iter()
-        .chain([input])
-        .flat_map(spellings)
-        .any(|file| folders.iter().any(|folder| file.starts_with(folder)))
-    {
-        return Err(err!(Usage, "the output {destination} holds the input, which mapc never replaces")
-            .help("choose another place with -o"));
+    let now = Earlier::survey(destination, job.files)?;
+    let changed = now.own.iter().filter(|(path, stamp)| job.earlier.own.get(*path) != Some(stamp));
+    let names = text::list(now.foreign.iter().chain(changed.map(|(path, _)| path)), 4);
+    if names.is_empty() {
+        return Ok(());
     }
-    let foreign = foreign(destination, &entries)?;
-    match (replace, foreign.is_empty()) {
-        (Replace::Nothing, true) => Err(err!(Usage, "{destination} exists and is not empty")
-            .help("add --force to replace it, or choose another place with -o")),
-        (_, false) => Err(err!(
-            Usage,
-            "{destination} exists, and holds things that are no part of a checkpoint: {}",
-            text::list(foreign, 4)
-        )
-        .help("not even --force replaces those; move them away, or choose another place with -o")),
-        _ => Ok(()),
-    }
+    Err(err!(Usage, "{destination} has changed while the output was being written: {names}")
+        .help("nothing there was replaced; move those away, and run again"))
 }
 
 /// Where files replace old ones one by one: removes what the job has no successor for.
 pub fn remove_stale(destination: &Location, job: Job) -> Result<()> {
-    fn visit(folder: &Location, prefix: &str, job: Job, new: &HashSet<&str>) -> Result<()> {
-        for entry in folder.list_if_present()? {
-            let (path, place) = (format!("{prefix}{}", entry.name), folder.join(&entry.name));
-            let is_weights = is_hugging_face_weights(&path) && !entry.is_folder;
-            match job.replace {
-                _ if new.contains(path.as_str()) => {}
-                Replace::Checkpoint if new.iter().any(|name| name.starts_with(&format!("{path}/"))) => {
-                    visit(&place, &format!("{path}/"), job, new)?
-                }
-                Replace::Checkpoint if !prefix.is_empty() || is_part_of_checkpoint(&path) => place.remove()?,
-                Replace::Weights if is_weights => place.remove()?,
-                _ => {}
-            }
-        }
-        Ok(())
+    let new: HashSet<&str> = job.files.iter().map(|file| file.name.as_str()).collect();
+    if job.replace != Replace::Weights {
+        return job.earlier.remove(destination, |path| new.contains(path));
     }
-    visit(destination, "", job, &job.files.iter().map(|file| file.name.as_str()).collect())
+    for entry in destination.list_if_present()? {
+        if !entry.is_folder && is_hugging_face_weights(&entry.name) && !new.contains(entry.name.as_str()) {
+            destination.join(&entry.name).remove()?;
+        }
+    }
+    Ok(())
 }
 
 /// Removes the old files that make the destination loadable, unless replacing one of them is all that changes.
@@ -90,29 +91,16 @@ pub fn unpublish(destination: &Location, job: Job) -> Result<()> {
         [Part::Bytes(new)] => destination.join(&file.name).read(new.len() as u64).is_ok_and(|old| old == *new),
         _ => false,
     };
-    let mut names = HashSet::from(HUGGING_FACE);
+    let mut names: HashSet<String> = Library::Transformers.loadable_names().collect();
     if job.replace == Replace::Checkpoint {
-        names.extend(POINTERS.into_iter().chain([".metadata"]));
+        names.extend(Library::ALL.into_iter().flat_map(Library::loadable_names));
+        names.extend(POINTERS.into_iter().chain([".metadata"]).map(String::from));
+        names.retain(|name| job.earlier.own.contains_key(name));
     }
     if others.iter().all(is_unchanged) {
         names.remove(last.name.as_str());
     } else {
-        names.insert(&last.name);
+        names.insert(last.name.clone());
     }
-    names.into_iter().try_for_each(|name| destination.join(name).remove())
-}
-
-/// What `entries` of `folder` have beyond one checkpoint such as mapc writes.
-fn foreign(folder: &Location, entries: &[Listed]) -> Result<Vec<String>> {
-    let has_several_steps = entries.iter().filter(|entry| is_step(&entry.name)).count() > 1;
-    let mut found = Vec::new();
-    for entry in entries {
-        if !is_part_of_checkpoint(&entry.name) || has_several_steps && is_step(&entry.name) {
-            found.push(entry.name.clone());
-        } else if entry.is_folder && entry.name != save::FOLDER {
-            let inner = folder.join(&entry.name);
-            found.extend(foreign(&inner, &inner.list()?)?.iter().map(|name| format!("{}/{name}", entry.name)));
-        }
-    }
-    Ok(found)
+    names.into_iter().try_for_each(|name| destination.join(&name).remove())
 }

@@ -1,5 +1,7 @@
 //! All or nothing: writes a job's files where nobody sees them, verifies, and only then puts them in place.
 
+mod earlier;
+mod folder;
 mod guard;
 mod staging;
 mod team;
@@ -9,7 +11,8 @@ mod write;
 
 use std::time::Duration;
 
-pub use guard::check;
+pub use earlier::{Earlier, manifest};
+pub use guard::{check, spare};
 pub use team::Worker;
 pub use write::write_file;
 
@@ -26,7 +29,7 @@ const PARTIAL: &str = ".mapc-partial";
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Replace {
     Nothing,
-    /// An earlier checkpoint, all of which goes.
+    /// One earlier checkpoint, all of which goes.
     Checkpoint,
     /// Anything. Only an earlier model's weights go.
     Weights,
@@ -40,6 +43,8 @@ pub struct Job<'a> {
     pub files: &'a [OutputFile],
     pub inputs: &'a Inputs,
     pub replace: Replace,
+    /// What was at the destination when the job began.
+    pub earlier: &'a Earlier,
     pub sync: bool,
     pub worker: Worker,
     pub timeout: Duration,
@@ -53,10 +58,9 @@ trait Destination {
     /// Writes those of the job's files out of sight, runs `checks`, and returns how many an earlier run had finished.
     fn write(&mut self, files: &[usize], checks: Vec<Task>) -> Result<usize>;
 
-    /// On the leader, once everything is verified: stops an old checkpoint from loading with new files.
-    fn make_way(&mut self) -> Result<()> {
-        Ok(())
-    }
+    /// On the leader, once everything is verified: sees that the destination is as it was, and stops an old
+    /// checkpoint there from loading with new files.
+    fn make_way(&mut self) -> Result<()>;
 
     /// Puts this worker's files where the leader can publish them.
     fn hand_over(&mut self) -> Result<()> {

@@ -10,16 +10,20 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::write::{Pending, write_all};
-use super::{Destination, Job, PARTIAL, Replace, guard};
+use super::{Destination, Job, PARTIAL, Replace, folder, guard};
 use crate::error::{Error, Result};
 use crate::io::local::{self, create_folder, parent, remove, rename, sync_folder};
 use crate::io::{Blob, Coverage, Location};
+use crate::plan::file::digest;
 use crate::runtime::Task;
 use crate::{text, threads};
 
 #[derive(Serialize, Deserialize)]
 struct Receipt {
     crc32: u32,
+    /// A digest of which files the inputs were. The job's id has only their paths, sizes and times.
+    #[serde(default)]
+    sources: String,
     /// What had been read of inputs whose own checksums were still open.
     inputs: Coverage,
 }
@@ -32,6 +36,9 @@ pub struct Staging<'a> {
     is_inside: bool,
     /// The folders that were made on the way to `root`, innermost first.
     created: Vec<PathBuf>,
+    sources: String,
+    /// The destination changed, so the finished files are worth keeping for when that is cleared up.
+    is_blocked: bool,
     _lock: File,
 }
 
@@ -41,14 +48,15 @@ impl<'a> Staging<'a> {
             .canonicalize()
             .or_else(|_| std::path::absolute(output))
             .map_err(|error| Error::io("use", output, error))?;
-        let is_inside = job.replace == Replace::Weights || output.is_dir() && !can_be_renamed(&output);
+        let is_inside = job.replace == Replace::Weights || output.is_dir() && !folder::can_be_swapped(&output);
         let name = output.file_name().unwrap_or_default().to_string_lossy();
         let root = if is_inside { output.join(PARTIAL) } else { parent(&output).join(format!(".{name}{PARTIAL}")) };
         let created: Vec<PathBuf> =
             root.ancestors().take_while(|folder| !folder.exists()).map(Path::to_owned).collect();
         let lock = create_folder(&root).and_then(|()| lock(&root.join(format!("lock-{}", job.worker.rank)), &output));
         let _lock = lock.inspect_err(|_| created.iter().for_each(|folder| drop(fs::remove_dir(folder))))?;
-        Ok(Self { job, output, root, is_inside, created, _lock })
+        let sources = digest(job.inputs.identities().join("\n").as_bytes());
+        Ok(Self { job, output, root, is_inside, created, sources, is_blocked: false, _lock })
     }
 
     fn folder(&self, name: &str) -> PathBuf {
@@ -81,6 +89,9 @@ impl<'a> Staging<'a> {
     /// The receipt of a file that is there and intact.
     fn verified(&self, index: usize) -> Option<Receipt> {
         let receipt: Receipt = serde_json::from_slice(&fs::read(self.receipt(index)).ok()?).ok()?;
+        if receipt.sources != self.sources {
+            return None;
+        }
         let (wanted, mut hasher) = (&self.job.files[index], crc32fast::Hasher::new());
         let file = local::Reader::open(&self.folder("files").join(&wanted.name))
             .ok()
@@ -125,16 +136,30 @@ impl<'a> Staging<'a> {
         guard::remove_stale(&destination, self.job)
     }
 
+    /// Empties the folder that was replaced. What is not the old checkpoint's, as it came at the last moment, goes back.
+    fn rescue(&self, old: &Path) -> Result<()> {
+        let old = Location::Local(old.into());
+        // What cannot be removed now goes with the rest of the staging folder.
+        if self.job.earlier.remove(&old, |_| false).is_ok() {
+            old.as_path().map_or(Ok(()), |old| folder::merge(old, &self.output))?;
+        }
+        Ok(())
+    }
+
     fn rename_folder(&self) -> Result<()> {
         // It leaves the job's folder first, so that what it replaces is never taken for finished files.
         let (new, replaced) = (self.root.join("new"), self.root.join("replaced"));
         self.folders_of_files(&self.folder("files")).iter().try_for_each(|folder| self.sync(folder))?;
         rename(&self.folder("files"), &new)?;
-        if self.job.replace == Replace::Nothing || !self.output.exists() {
+        let is_empty = || fs::read_dir(&self.output).map_or(true, |mut entries| entries.next().is_none());
+        if is_empty() {
             rename(&new, &self.output)?;
-        } else if !exchange(&new, &self.output) {
+        } else if folder::exchange(&new, &self.output) {
+            self.rescue(&new)?;
+        } else {
             rename(&self.output, &replaced)?;
             rename(&new, &self.output).inspect_err(|_| drop(rename(&replaced, &self.output)))?;
+            self.rescue(&replaced)?;
         }
         self.sync(parent(&self.output))
             .map_err(|error| error.note("the output is whole, but may not survive a power failure"))
@@ -150,6 +175,12 @@ impl Destination for Staging<'_> {
         let (job, rank) = (self.job, self.job.worker.rank);
         if rank == 0 {
             self.recover()?;
+            // Files take their group from their folder, and none may show to others what a private one hides.
+            if !self.is_inside && self.output.exists() {
+                create_folder(&self.folder("files"))?;
+                folder::copy_access(&self.output, &self.root)?;
+                folder::copy_access(&self.output, &self.folder("files"))?;
+            }
         }
         let writing = self.folder("writing").join(rank.to_string());
         remove(&if job.worker.count == 1 { self.folder("writing") } else { writing.clone() })?;
@@ -168,10 +199,12 @@ impl Destination for Staging<'_> {
         let sizes = job.files.iter().map(|file| file.size());
         let is_resumable = job.worker.count > 1 || sizes.clone().max().unwrap_or(0) < sizes.sum::<u64>() / 10 * 9;
         let pending = unfinished.iter().map(|&index| {
-            let (file, receipt) = (&job.files[index], self.receipt(index));
+            let (file, receipt, sources) = (&job.files[index], self.receipt(index), &self.sources);
             let finished = move |crc: Option<u32>| {
                 let Some(crc32) = crc.filter(|_| is_resumable) else { return Ok(()) };
-                let text = serde_json::json!(Receipt { crc32, inputs: job.inputs.coverage() }).to_string();
+                let text =
+                    serde_json::json!(Receipt { crc32, sources: sources.clone(), inputs: job.inputs.coverage() })
+                        .to_string();
                 fs::write(&receipt, text).map_err(|error| Error::io("write", &receipt, error))
             };
             let paths = [writing.join(index.to_string()), self.folder("files").join(&file.name)];
@@ -179,6 +212,10 @@ impl Destination for Staging<'_> {
         });
         write_all(&pending.collect::<Vec<_>>(), checks, job.resources)?;
         Ok(files.len() - unfinished.len())
+    }
+
+    fn make_way(&mut self) -> Result<()> {
+        guard::check_again(&Location::Local(self.output.clone()), self.job).inspect_err(|_| self.is_blocked = true)
     }
 
     fn publish(&mut self) -> Result<()> {
@@ -196,7 +233,7 @@ impl Destination for Staging<'_> {
     fn clean_up(&mut self, keep_finished: bool) -> Option<String> {
         let finished = fs::read_dir(self.folder("receipts")).map_or(0, Iterator::count);
         let holds_the_old = self.root.join("replaced").exists() && !self.output.exists();
-        if holds_the_old || keep_finished && (finished > 0 || self.job.worker.count > 1) {
+        if holds_the_old || (keep_finished || self.is_blocked) && (finished > 0 || self.job.worker.count > 1) {
             drop(remove(&self.folder("writing").join(self.job.worker.rank.to_string())));
             return Some(format!(
                 "{} keeps {} for the next run",
@@ -216,14 +253,6 @@ impl Destination for Staging<'_> {
     }
 }
 
-/// A mount point cannot be renamed, and whoever works in a folder would be left in the old one.
-fn can_be_renamed(folder: &Path) -> bool {
-    let device = |path: &Path| path.metadata().map(|metadata| metadata.dev()).ok();
-    device(folder) == device(parent(folder))
-        && rustix::fs::access(parent(folder), rustix::fs::Access::WRITE_OK).is_ok()
-        && !std::env::current_dir().is_ok_and(|here| here.starts_with(folder))
-}
-
 /// The lock ends with its process. File systems without locks go without.
 fn lock(path: &Path, output: &Path) -> Result<File> {
     let busy = || {
@@ -237,13 +266,4 @@ fn lock(path: &Path, output: &Path) -> Result<File> {
     let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
     let was_removed = path.metadata().map(|named| named.ino()).ok() != file.metadata().map(|open| open.ino()).ok();
     if is_held || was_removed { Err(busy()) } else { Ok(file) }
-}
-
-/// Swaps two folders in one step, where the system can.
-fn exchange(a: &Path, b: &Path) -> bool {
-    #[cfg(any(target_os = "linux", target_os = "macos"))]
-    return rustix::fs::renameat_with(rustix::fs::CWD, a, rustix::fs::CWD, b, rustix::fs::RenameFlags::EXCHANGE)
-        .is_ok();
-    #[cfg(not(any(target_os = "linux", target_os = "macos")))]
-    false
 }

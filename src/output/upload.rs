@@ -52,7 +52,9 @@ impl Destination for Uploads<'_> {
     }
 
     fn make_way(&mut self) -> Result<()> {
-        guard::unpublish(&Location::S3(self.folder.clone()), self.job)
+        let folder = Location::S3(self.folder.clone());
+        guard::check_again(&folder, self.job)?;
+        guard::unpublish(&folder, self.job)
     }
 
     fn hand_over(&mut self) -> Result<()> {

@@ -141,6 +141,13 @@ impl Circuit {
         self.gates.push(Gate { op: Op::Repeat, from: middle, to: outputs, rule });
     }
 
+    /// Takes in a tensor, and leaves it out.
+    pub fn discard(&mut self, slot: Slot, shape: &[u64], why: &str) {
+        let (rule, wire) = (self.rule(why), self.wire(shape.to_vec()));
+        self.inputs.tensors.push((slot, wire));
+        self.gates.push(Gate { op: Op::Drop(None), from: vec![wire], to: vec![], rule });
+    }
+
     /// The index of a rule that comes from an option and not from a map.
     fn rule(&mut self, why: &str) -> usize {
         self.rules.iter().position(|rule| rule.text == why).unwrap_or_else(|| {

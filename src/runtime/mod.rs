@@ -9,6 +9,7 @@ mod cuda;
 pub mod overflow;
 #[cfg(test)]
 mod properties;
+pub mod sample;
 mod task;
 mod tiling;
 

@@ -1,84 +1,284 @@
-//! The config, the tokenizer and the other small files that belong with a model's weights.
+//! Accounts for every file around a model's weights: it is read, carried, a trainer's clutter, or left and named.
 
-use super::folder::has_weights_extension;
-use super::{dcp, megatron, save};
-use crate::error::Result;
-use crate::io::Location;
+use std::collections::HashSet;
+
+use indexmap::IndexMap;
+use serde_json::Value;
+
+use super::names::{self, ARGS_FILE, Library, POINTERS};
+use super::{Checkpoint, dcp, deepspeed, megatron, save};
+use crate::error::{Diagnostic, Result};
+use crate::format::config;
+use crate::io::{Inputs, Listed, Location};
 
 const CONFIGS: [&str; 3] = ["config.json", "config.yaml", "config.yml"];
+/// Where verl and Megatron-Bridge keep what belongs beside the weights.
+const SIDE_FOLDERS: [&str; 2] = ["huggingface", "tokenizer"];
+/// The most that is carried of a file or folder whose name says nothing.
+const SMALL_BYTES: u64 = 64 << 20;
+const FEW_FILES: usize = 256;
 
-fn is_companion(name: &str) -> bool {
-    const STARTS: [&str; 13] = [
-        "tokenizer",
-        "vocab.",
-        "merges.",
-        "special_tokens_map.",
-        "added_tokens.",
-        "generation_config.",
-        "chat_template.",
-        "adapter_config.",
-        "modeling_",
-        "configuration_",
-        "tokenization_",
-        "LICENSE",
-        "quantization.",
-    ];
-    let has_known_end = [".model", ".tiktoken", ".spm", "processor_config.json"].iter().any(|end| name.ends_with(end));
-    !name.starts_with('.')
-        && !has_weights_extension(name)
-        && (has_known_end || STARTS.iter().any(|start| name.starts_with(start)))
+/// A folder in which a model's files are looked for.
+#[derive(Clone)]
+pub struct Place {
+    folder: Location,
+    entries: Vec<Listed>,
+    /// Its path within the input, ending in `/` unless it is empty. Nothing, if it lies outside the input.
+    within: Option<String>,
 }
 
-pub fn is_step(name: &str) -> bool {
-    ["global_step#", "iter_#"].iter().any(|pattern| crate::text::numbers_in::<1>(name, pattern).is_some())
+impl Place {
+    fn list(folder: Location, within: Option<String>) -> Result<Self> {
+        Ok(Self { entries: folder.list()?, folder, within })
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.entries.iter().any(|entry| entry.name == name)
+    }
+
+    /// A YAML file is the trainer's, unless it lies with the weights and describes a model.
+    fn config(&self, has_weights: bool) -> Option<Location> {
+        let describes_model =
+            |name: &str| self.folder.join(name).read_text(1 << 20).is_ok_and(|text| text.contains("model_type"));
+        let mut present = CONFIGS.into_iter().filter(|name| self.has(name));
+        let name = present.find(|name| *name == CONFIGS[0] || has_weights && describes_model(name));
+        name.map(|name| self.folder.join(name))
+    }
+
+    /// Whether it is a model's own folder, all of whose small files are the model's.
+    fn is_models(&self) -> bool {
+        let has_config = [CONFIGS[0], "adapter_config.json", "open_clip_config.json"].iter().any(|name| self.has(name));
+        self.within.is_some() && has_config
+    }
 }
 
-/// Whether a file or folder of this name is one that a conversion writes, and so may replace.
-pub fn is_part_of_checkpoint(name: &str) -> bool {
-    const WEIGHTS: [&str; 7] = ["model", "pytorch_model", "rank_", "consolidated.", "optimizer", "mp_rank_", "layer_"];
-    const NAMES: [&str; 10] = [
-        "common.pt",
-        super::ARGS_FILE,
-        "params.json",
-        "metadata.json",
-        "latest",
-        "latest_checkpointed_iteration.txt",
-        "release",
-        ".DS_Store",
-        save::FOLDER,
-        save::FINISHED,
-    ];
-    is_step(name)
-        || is_companion(name)
-        || (has_weights_extension(name) || name.ends_with(".index.json"))
-            && WEIGHTS.iter().any(|start| name.starts_with(start))
-        || dcp::is_member(name)
+/// The folders around a model's weights, the nearest first.
+#[derive(Clone, Default)]
+pub struct Surroundings {
+    places: Vec<Place>,
+    pub config: Option<Location>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+impl Surroundings {
+    /// From the weights' `folder` out to the folder `input`, or to the one around them if that is the model's.
+    pub fn find(folder: &Location, input: Option<&Location>) -> Result<Self> {
+        let mut found = Self::default();
+        let (mut folder, mut within) = (folder.clone(), input.and_then(|input| path_within(folder, input)));
+        loop {
+            found.add(Place::list(folder.clone(), within.clone())?)?;
+            let Some(path) = within.filter(|path| !path.is_empty()) else { break };
+            let end = path.trim_end_matches('/').rfind('/').map_or(0, |slash| slash + 1);
+            (folder, within) = (folder.parent(), Some(path[..end].into()));
+        }
+        let is_innermost = found.places[0].folder.to_string() == folder.to_string();
+        if found.config.is_none() && is_innermost {
+            found.add_outer(folder.parent())?;
+        }
+        Ok(found)
+    }
+
+    fn add(&mut self, place: Place) -> Result<()> {
+        let mut sides = Vec::new();
+        for entry in place.entries.iter().filter(|entry| entry.is_folder && SIDE_FOLDERS.contains(&&*entry.name)) {
+            let folder = place.folder.join(&entry.name);
+            if self.places.iter().all(|known| known.folder.to_string() != folder.to_string()) {
+                sides.push(Place::list(folder, place.within.as_ref().map(|path| format!("{path}{}/", entry.name)))?);
+            }
+        }
+        for place in [place].into_iter().chain(sides) {
+            self.config = self.config.take().or_else(|| place.config(self.places.is_empty()));
+            self.places.push(place);
+        }
+        Ok(())
+    }
+
+    fn add_outer(&mut self, folder: Location) -> Result<()> {
+        match Place::list(folder, None) {
+            Ok(place) => {
+                let mut marks = [CONFIGS[0], SIDE_FOLDERS[0], "trainer_state.json"].into_iter().chain(POINTERS);
+                if marks.any(|name| place.has(name)) {
+                    self.add(place)?;
+                }
+            }
+            Err(error) => self.warnings.push(error.help("a config or tokenizer there is not found").into_warning()),
+        }
+        Ok(())
+    }
+
+    /// The nearest file of this name.
+    pub fn file(&self, name: &str) -> Option<Location> {
+        self.places.iter().find(|place| place.has(name)).map(|place| place.folder.join(name))
+    }
+}
+
+fn path_within(folder: &Location, input: &Location) -> Option<String> {
+    let (folder, input) = (folder.to_string(), input.to_string());
+    let path = std::path::Path::new(&folder).strip_prefix(input).ok()?;
+    Some(path.iter().map(|part| format!("{}/", part.to_string_lossy())).collect())
+}
+
+/// What becomes of the files that are not converted.
+#[derive(Default)]
+pub struct Companions {
+    /// By their paths in the output.
+    pub carried: IndexMap<String, Location>,
+    /// Their paths in the input.
+    pub left: Vec<String>,
+}
+
+impl Companions {
+    /// `inputs` has the files that were read for the weights.
+    pub fn of(checkpoint: &Checkpoint, inputs: &Inputs) -> Result<Self> {
+        let tensors = checkpoint.weights.tensors.values();
+        let weights = tensors.fold(0u64, |sum, tensor| sum.saturating_add(tensor.bytes()));
+        Self::around(&checkpoint.surroundings, &checkpoint.config, weights, inputs)
+    }
+
+    /// Those in `surroundings`, for a model with `config` whose weights take `weights` bytes.
+    pub fn around(surroundings: &Surroundings, config: &Value, weights: u64, inputs: &Inputs) -> Result<Self> {
+        let mut accounted: HashSet<String> = inputs.locations().iter().map(Location::to_string).collect();
+        accounted.extend(surroundings.places.iter().map(|place| place.folder.to_string()));
+        accounted.extend(surroundings.config.iter().map(Location::to_string));
+        let mut all = Self::default();
+        for place in &surroundings.places {
+            let sorter = Sorter { place, weights, has_code: config["auto_map"].is_object(), modules: modules(place)? };
+            let mut own = Self::default();
+            for entry in &place.entries {
+                let location = place.folder.join(&entry.name);
+                if !accounted.contains(&location.to_string()) && !is_the_stores(&entry.name) {
+                    sorter.sort(entry, location, &mut own)?;
+                }
+            }
+            let unused = all.add(own.carried);
+            if let Some(path) = &place.within {
+                all.left.extend(own.left.iter().chain(&unused).map(|name| format!("{path}{name}")));
+            }
+        }
+        Ok(all)
+    }
+
+    /// Takes those of `files` that are new, and returns the names of the others. Two tokenizers are never mixed.
+    pub fn add(&mut self, files: IndexMap<String, Location>) -> Vec<String> {
+        let is_vocabulary = |name: &str| names::is_tokenizer(name) && !name.ends_with("_config.json");
+        let has_tokenizer = self.carried.keys().any(|name| is_vocabulary(name));
+        let mut unused = Vec::new();
+        for (name, location) in files {
+            if self.carried.contains_key(&name) || has_tokenizer && names::is_tokenizer(&name) {
+                unused.push(name);
+            } else {
+                self.carried.insert(name, location);
+            }
+        }
+        unused
+    }
+}
+
+/// Whether it is a part of a store, though a conversion need not read it.
+fn is_the_stores(name: &str) -> bool {
+    const NAMES: [&str; 5] = ["metadata.json", "zero", save::FOLDER, save::PLAN, CONFIGS[0]];
+    NAMES.contains(&name)
+        || POINTERS.contains(&name)
+        || name == ".metadata"
+        || deepspeed::is_member(name)
         || megatron::is_rank_folder(name)
-        || NAMES.iter().chain(&CONFIGS).any(|known| *known == name)
 }
 
-/// The config, in `folder` or else in the one around it, and the companions of both that and the weights.
-pub fn find(folder: &Location) -> Result<(Option<Location>, Vec<Location>)> {
-    let mut companions: Vec<Location> = Vec::new();
-    for (is_outer, place) in [(false, folder.clone()), (true, folder.parent())] {
-        let entries = place.list().unwrap_or_default();
-        let names = || entries.iter().filter(|entry| !entry.is_folder).map(|entry| entry.name.as_str());
-        // A YAML file around the checkpoint is the trainer's, and so is one that does not describe a model.
-        let describes_model = |name: &str| {
-            name == CONFIGS[0]
-                || !is_outer && place.join(name).read_text(1 << 20).is_ok_and(|text| text.contains("model_type"))
+/// The folders of a sentence model's modules.
+fn modules(place: &Place) -> Result<Vec<String>> {
+    if !place.has("modules.json") {
+        return Ok(vec![]);
+    }
+    let listed = config::read_list(&place.folder.join("modules.json"))?;
+    Ok(listed.iter().filter_map(|module| Some(module["path"].as_str()?.split('/').next()?.to_owned())).collect())
+}
+
+/// Decides for the entries of one folder.
+struct Sorter<'a> {
+    place: &'a Place,
+    weights: u64,
+    /// The model brings its own Python code, which may import any module beside it.
+    has_code: bool,
+    modules: Vec<String>,
+}
+
+impl Sorter<'_> {
+    fn sort(&self, entry: &Listed, location: Location, into: &mut Companions) -> Result<()> {
+        let name = entry.name.as_str();
+        let is_needed = self.modules.contains(&entry.name)
+            || names::is_companion(name) && (!entry.is_folder || name == "additional_chat_templates")
+            || self.has_code && name.ends_with(".py") && !names::is_clutter(name);
+        if is_needed {
+            into.carried.extend(files_in(entry, location, usize::MAX)?);
+        } else if !names::is_clutter(name) {
+            // What cannot be read is named like the rest, since nothing shows that the model needs it.
+            match self.harmless(entry, location).unwrap_or_default() {
+                Some(files) => into.carried.extend(files),
+                None => into.left.push(format!("{name}{}", if entry.is_folder { "/" } else { "" })),
+            }
+        }
+        Ok(())
+    }
+
+    /// Its files, if they are small and cannot be taken for the model's weights or for a record of them.
+    fn harmless(&self, entry: &Listed, location: Location) -> Result<Option<Vec<(String, Location)>>> {
+        let name = entry.name.as_str();
+        let is_record = [ARGS_FILE, "params.json", "run_config.yaml", "checklist.chk"].contains(&name)
+            || CONFIGS.contains(&name)
+            || dcp::is_member(name)
+            || names::is_step(name);
+        if !self.place.is_models() || name.starts_with('.') || is_record {
+            return Ok(None);
+        }
+        if names::is_weights(name) {
+            return Ok(self.is_side_weights(name, &location)?.then(|| vec![(name.into(), location)]));
+        }
+        let files = files_in(entry, location, FEW_FILES)?;
+        if files.len() > FEW_FILES || files.iter().any(|(path, _)| names::is_weights(path)) {
+            return Ok(None);
+        }
+        let mut bytes = 0u64;
+        for (_, file) in &files {
+            bytes = bytes.saturating_add(file.open()?.size());
+        }
+        Ok((bytes <= SMALL_BYTES).then_some(files))
+    }
+
+    /// Whether it adds to the model, as an adapter or a value head does, and is no other copy of it.
+    fn is_side_weights(&self, name: &str, location: &Location) -> Result<bool> {
+        let is_numbered = names::is_index(name) || names::shard_of(name).is_some() || name.contains("rank");
+        Ok(match Library::of_file(name) {
+            Some(library) => library == Library::Peft && self.place.has("adapter_config.json"),
+            None => {
+                let is_model = name.starts_with("consolidated") || name.contains("model");
+                names::has_weights_extension(name)
+                    && !is_numbered
+                    && !is_model
+                    && location.open()?.size() < self.weights / 2
+            }
+        })
+    }
+}
+
+/// The files at or under `location`, by their paths from `entry` on. It gives up once it has seen more than `most`.
+fn files_in(entry: &Listed, location: Location, most: usize) -> Result<Vec<(String, Location)>> {
+    let (mut files, mut pending) = (Vec::new(), vec![(entry.clone(), location)]);
+    // Folders count too, since links can make them endless.
+    for _ in 0..most.min(crate::limits::TENSORS / 16).saturating_mul(2) {
+        let Some((entry, location)) = pending.pop() else {
+            files.reverse();
+            return Ok(files);
         };
-        let config = CONFIGS.into_iter().find(|config| names().any(|name| name == *config) && describes_model(config));
-        let is_new = |name: &&str| {
-            (config.is_some() || !is_outer)
-                && is_companion(name)
-                && companions.iter().all(|known| known.name() != *name)
-        };
-        let new: Vec<Location> = names().filter(is_new).map(|name| place.join(name)).collect();
-        companions.extend(new);
-        if let Some(config) = config {
-            return Ok((Some(place.join(config)), companions));
+        if !entry.is_folder {
+            files.push((entry.name, location));
+            continue;
+        }
+        for inner in location.list()?.into_iter().filter(|inner| !inner.name.starts_with('.')) {
+            if inner.name != "__pycache__" {
+                let place = location.join(&inner.name);
+                pending.push((Listed { name: format!("{}/{}", entry.name, inner.name), ..inner }, place));
+            }
         }
     }
-    Ok((None, companions))
+    Err(err!(Checkpoint, "{} has too many files to carry", entry.name).help("move what the model does not need"))
 }

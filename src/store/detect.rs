@@ -1,28 +1,21 @@
 //! Tells what kind of checkpoint a path is, from the names of the files around it.
 
+use super::names::{self, ARGS_FILE, Library, POINTERS};
 use super::ranks::Series;
-use super::{ARGS_FILE, Checkpoint, Request, dcp, deepspeed, folder, megatron, save};
+use super::{Checkpoint, Request, dcp, deepspeed, folder, megatron, rivals, save};
 use crate::error::Result;
 use crate::format::config;
-use crate::io::{Listed, Location};
+use crate::io::{Inputs, Listed, Location};
 use crate::text;
 
-/// In the order in which transformers prefers them.
-pub const HUGGING_FACE: [&str; 4] =
-    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
-/// In a config, it names the file that transformers loads before any of those.
+/// In a config, it names the file that transformers loads before any other.
 pub const WEIGHTS_FIELD: &str = "transformers_weights";
-pub const POINTERS: [&str; 3] = ["latest", "latest_checkpointed_iteration.txt", "latest_universal"];
-
-/// Whether it is a file of weights, or their index, under the name that transformers gives it.
-pub fn is_hugging_face_weights(name: &str) -> bool {
-    HUGGING_FACE.contains(&folder::shard_of(name).map_or(name.into(), |(whole, _)| whole).as_str())
-}
+/// How far below the given folder a checkpoint is looked for: verl has `global_step_N/actor/model/dist_ckpt`.
+const DEPTH: usize = 4;
 
 /// The checkpoint, and the folder that its files are in.
 pub fn open(location: &Location, request: Request) -> Result<(Checkpoint, Location)> {
-    let (mut checkpoint, folder) =
-        if location.is_file()? { open_file(location, request)? } else { open_folder(location, request, 0)? };
+    let (mut checkpoint, folder) = open_at(location, request, 0)?;
     let params = folder.join("params.json");
     if (checkpoint.store == "meta" || checkpoint.description.starts_with("consolidated.")) && params.is_file()? {
         checkpoint.args = config::read(&params, request.inputs)?;
@@ -33,45 +26,46 @@ pub fn open(location: &Location, request: Request) -> Result<(Checkpoint, Locati
     Ok((checkpoint, folder))
 }
 
+fn open_at(location: &Location, request: Request, depth: usize) -> Result<(Checkpoint, Location)> {
+    if location.is_file()? { open_file(location, request, depth) } else { open_folder(location, request, depth) }
+}
+
 /// Files that may hold weights, as opposed to a trainer's other state.
-fn weight_files(entries: &[Listed]) -> Vec<&str> {
-    let is_clutter = |name: &str| {
-        name.starts_with('.')
-            || ["optim", "rng_state", "random_states", "scheduler", "training_args", "scaler", "extra_state"]
-                .iter()
-                .any(|word| name.contains(word))
-    };
-    let names = entries.iter().filter(|entry| !entry.is_folder).map(|entry| entry.name.as_str());
-    names
-        .filter(|name| !is_clutter(name) && (folder::has_weights_extension(name) || name.ends_with(".index.json")))
-        .collect()
+pub fn weight_files(entries: &[Listed]) -> Vec<&str> {
+    let files = entries.iter().filter(|entry| !entry.is_folder).map(|entry| entry.name.as_str());
+    let is_weights = |name: &&str| names::has_weights_extension(name) || names::is_index(name);
+    files.filter(is_weights).filter(|name| !name.starts_with('.') && !names::is_training_state(name)).collect()
 }
 
 /// A file that is one of a set stands for the set.
-fn open_file(location: &Location, request: Request) -> Result<(Checkpoint, Location)> {
+fn open_file(location: &Location, request: Request, depth: usize) -> Result<(Checkpoint, Location)> {
     let (folder, name) = (location.parent(), location.name());
     if deepspeed::is_member(&name) || dcp::is_member(&name) {
         return open_step(&folder, &folder.list()?, request)?
             .ok_or_else(|| err!(Checkpoint, "{location} is only one file of a checkpoint"));
     }
-    if megatron::is_rank_folder(&folder.name()) {
-        return open_folder(&folder.parent(), request, 0);
+    if megatron::is_rank_folder(&folder.name()) && depth < DEPTH {
+        return open_folder(&folder.parent(), request, depth + 1);
     }
-    let entries = folder.list().unwrap_or_default();
+    let entries = folder.list().map_err(|error| error.note("other files there may belong to the same checkpoint"))?;
     let names = weight_files(&entries);
     let indexes = |index: &&&str| {
-        index.strip_suffix(".index.json").and_then(|file| file.rsplit_once('.')).is_some_and(|(stem, extension)| {
-            name.starts_with(&format!("{stem}-"))
-                && name.ends_with(extension)
-                && name.contains(|c: char| c.is_ascii_digit())
-        })
+        let whole = names::whole_of(index);
+        let is_its_shard = names::shard_of(&name).is_some_and(|(own, _)| own == whole);
+        names::is_index(index)
+            && whole.rsplit_once('.').is_some_and(|(stem, extension)| {
+                is_its_shard
+                    || name.starts_with(&format!("{stem}-"))
+                        && name.ends_with(extension)
+                        && name.contains(|c: char| c.is_ascii_digit())
+            })
     };
-    let set = folder::shard_of(&name);
+    let set = names::shard_of(&name);
     let shards: Vec<&str> =
-        names.iter().copied().filter(|other| set.is_some() && folder::shard_of(other) == set).collect();
+        names.iter().copied().filter(|other| set.is_some() && names::shard_of(other) == set).collect();
     let checkpoint =
         match (names.iter().find(indexes), Series::find(&names).iter().find(|series| series.contains(&name))) {
-            _ if name.ends_with(".index.json") => folder::open_index(&folder, &name, request)?,
+            _ if names::is_index(&name) => folder::open_index(&folder, &name, request)?,
             (Some(index), _) => folder::open_index(&folder, index, request)?,
             (None, Some(series)) => series.open(&folder, request)?,
             (None, None) if !shards.is_empty() => unindexed(&folder, &shards, request)?,
@@ -104,19 +98,34 @@ fn open_step(folder: &Location, entries: &[Listed], request: Request) -> Result<
 fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Checkpoint, Location)> {
     let entries = folder.list()?;
     let has = |name: &str| entries.iter().any(|entry| entry.name == name);
-    if let Some(checkpoint) = save::open_if_present(folder, &entries, request)? {
-        return Ok((checkpoint, folder.clone()));
-    }
+    let passed_over = match save::look(folder, &entries)? {
+        save::Found::Whole(save) => return Ok((save.open(request)?, folder.clone())),
+        save::Found::Unfinished(warning) => Some(warning),
+        save::Found::Nothing => None,
+    };
     let config = folder.join("config.json");
     if let Some(Ok(fields)) = has("config.json").then(|| config::read(&config, request.inputs))
         && let Some(name) = fields[WEIGHTS_FIELD].as_str()
     {
-        return open_file(&folder.join_untrusted(name, &config)?, request);
+        return open_file(&folder.join_untrusted(name, &config)?, request, depth);
     }
-    let pointer = POINTERS.into_iter().find(|name| has(name) && depth < 3);
-    // Beside DeepSpeed's partitions, the Hugging Face Trainer saves the weights but not the moments.
-    if let Some(name) = HUGGING_FACE.into_iter().find(|name| has(name) && !(request.optimizer && pointer.is_some())) {
-        return open_file(&folder.join(name), request);
+    let pointer = POINTERS.into_iter().find(|name| has(name) && depth < DEPTH);
+    let libraries = Library::ALL.into_iter().filter(|library| *library != Library::Peft);
+    if let Some(name) = libraries.flat_map(Library::loadable_names).find(|name| has(name)) {
+        let (file, shards) = (folder.join(&name), shards_among(folder, &entries).filter(|_| depth < DEPTH));
+        // Beside the shards, the Hugging Face Trainer saves the weights but not the moments.
+        let has_moments = pointer.is_some() || has("optimizer_0");
+        if let Some(shards) = shards.as_ref().filter(|_| request.optimizer && has_moments) {
+            return open_at(shards, request, depth + 1);
+        }
+        let (mut checkpoint, folder) = open_file(&file, request, depth)?;
+        checkpoint.warnings.extend(passed_over);
+        if let Some(shards) = shards {
+            let plain = Request { inputs: &Inputs::partial(), optimizer: false, select: None, stated: [None; 3] };
+            let theirs = open_at(&shards, plain, depth + 1).ok().map(|(theirs, _)| theirs);
+            checkpoint.warnings.extend(rivals::compare(&checkpoint, theirs, [&file, &shards])?);
+        }
+        return Ok((checkpoint, folder));
     }
     if let Some(found) = open_step(folder, &entries, request)? {
         return Ok(found);
@@ -126,7 +135,7 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
     }
     let names = weight_files(&entries);
     let (series, indexes): (_, Vec<&str>) =
-        (Series::find(&names), names.iter().copied().filter(|name| name.ends_with(".index.json")).collect());
+        (Series::find(&names), names.iter().copied().filter(|name| names::is_index(name)).collect());
     let checkpoint = match (&indexes[..], &series[..], &names[..]) {
         ([index], ..) => folder::open_index(folder, index, request)?,
         ([], [series], _) if !series.before.contains("-stage-") => series.open(folder, request)?,
@@ -134,13 +143,33 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
             unindexed(folder, &names, request)?
         }
         ([], [], [name]) => folder::open_files(&[folder.join(name)], request)?,
-        (_, _, [first, ..]) => {
-            return Err(err!(Usage, "{folder} holds several checkpoints: {}", text::list(&names, 6))
-                .help(format!("name one of them, as in {}", folder.join(first))));
+        (_, _, [_, ..]) if names.iter().all(|name| Library::Peft.file_names().contains(name)) => {
+            folder::open_files(&[folder.join(Library::Peft.file_names()[0])], request)?
         }
+        (_, _, [_, ..]) => return Err(several(folder, if indexes.is_empty() { &names } else { &indexes })),
         _ => return open_only_subfolder(folder, &entries, request, depth),
     };
     Ok((checkpoint, folder.clone()))
+}
+
+/// No example is given, because whichever came first would be taken for advice.
+fn several(folder: &Location, names: &[&str]) -> crate::Error {
+    err!(Usage, "{folder} holds several checkpoints: {}", text::list(names, 8))
+        .help(format!("give the one that you mean, as {}", folder.join("NAME")))
+}
+
+/// A trainer's own form of the model, where that lies beside a library's.
+fn shards_among(folder: &Location, entries: &[Listed]) -> Option<Location> {
+    let find = |test: &dyn Fn(&str) -> bool| Some(folder.join(&entries.iter().find(|entry| test(&entry.name))?.name));
+    let is_shard = |name: &str| {
+        deepspeed::is_member(name)
+            || dcp::is_member(name)
+            || name.starts_with("pytorch_model_fsdp")
+            || name.starts_with("model_world_size_")
+    };
+    let steps: Vec<_> = entries.iter().filter(|entry| entry.is_folder && names::is_step(&entry.name)).collect();
+    let pointed_to = find(&|name| POINTERS.contains(&name)).and_then(|pointer| follow(&pointer).ok());
+    pointed_to.or_else(|| find(&is_shard)).or(if let [step] = steps[..] { Some(folder.join(&step.name)) } else { None })
 }
 
 fn follow(pointer: &Location) -> Result<Location> {
@@ -149,23 +178,53 @@ fn follow(pointer: &Location) -> Result<Location> {
     }
     let text = pointer.read_text(4096)?;
     let iteration = text.trim().parse::<u64>().ok().filter(|_| pointer.name().ends_with(".txt"));
-    let name = iteration.map_or(text.trim().into(), |iteration| format!("iter_{iteration:07}"));
-    let folder = pointer.parent().join_untrusted(&name, pointer)?;
-    if folder.list_if_present()?.is_empty() {
-        return Err(err!(Checkpoint, "{pointer} points to {name}, which is missing or empty")
-            .help("give the folder of a step that is there"));
+    // verl uses Megatron's pointer, with folders of its own.
+    let names = iteration
+        .map_or(vec![text.trim().into()], |step| vec![format!("iter_{step:07}"), format!("global_step_{step}")]);
+    for name in &names {
+        let folder = pointer.parent().join_untrusted(name, pointer)?;
+        if !folder.list_if_present()?.is_empty() {
+            return Ok(folder);
+        }
     }
-    Ok(folder)
+    Err(err!(Checkpoint, "{pointer} points to {}, which is missing or empty", names.join(" or "))
+        .help("give the folder of a step that is there"))
 }
 
 /// Numbered shards without their index. They are whole only if their names say how many there are.
 fn unindexed(folder: &Location, names: &[&str], request: Request) -> Result<Checkpoint> {
     let checkpoint = folder::open_files(&names.iter().map(|name| folder.join(name)).collect::<Vec<_>>(), request)?;
-    if names.iter().all(|name| folder::shard_of(name).is_some_and(|(_, count)| count == names.len())) {
+    if names.iter().all(|name| names::shard_of(name).is_some_and(|(_, count)| count == names.len())) {
         return Ok(checkpoint);
     }
     Err(err!(Checkpoint, "{folder} has {} but no index, so other shards may be missing", text::list(names, 3))
         .help("the save or the download did not finish; repeat it"))
+}
+
+fn subfolders(entries: &[Listed]) -> impl Iterator<Item = &str> {
+    let folders = entries.iter().filter(|entry| entry.is_folder).map(|entry| entry.name.as_str());
+    folders.filter(|name| !name.starts_with('.') && !name.contains("optim") && !names::is_clutter(name)).take(256)
+}
+
+/// Whether there are weights in or below `folder`. It looks into at most `budget` folders.
+fn leads_to_weights(folder: &Location, depth: usize, budget: &mut usize) -> Result<bool> {
+    if depth > DEPTH || *budget == 0 {
+        return Ok(false);
+    }
+    *budget -= 1;
+    let entries = folder.list()?;
+    let is_marker = |name: &str| {
+        dcp::is_member(name) || megatron::is_rank_folder(name) || POINTERS.contains(&name) || name == save::FOLDER
+    };
+    if !weight_files(&entries).is_empty() || entries.iter().any(|entry| is_marker(&entry.name)) {
+        return Ok(true);
+    }
+    for name in subfolders(&entries) {
+        if leads_to_weights(&folder.join(name), depth + 1, budget)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn open_only_subfolder(
@@ -175,28 +234,23 @@ fn open_only_subfolder(
     depth: usize,
 ) -> Result<(Checkpoint, Location)> {
     let mut candidates = Vec::new();
-    for entry in entries
-        .iter()
-        .filter(|entry| entry.is_folder && !entry.name.starts_with('.') && !entry.name.contains("optim") && depth < 2)
-        .take(256)
-    {
-        let inside = folder.join(&entry.name).list().unwrap_or_default();
-        let is_marker = |name: &str| {
-            dcp::is_member(name) || megatron::is_rank_folder(name) || POINTERS.contains(&name) || name == save::FOLDER
-        };
-        if !weight_files(&inside).is_empty()
-            || inside.iter().any(|entry| is_marker(&entry.name))
-            || entry.name == "snapshots"
-        {
-            candidates.push(entry.name.as_str());
+    for name in subfolders(entries) {
+        if leads_to_weights(&folder.join(name), depth + 1, &mut 64)? {
+            candidates.push(name);
         }
     }
     candidates.sort_by_key(|name| (name.len(), *name));
-    match candidates[..] {
-        [only] => open_folder(&folder.join(only), request, depth + 1),
-        [.., last] => Err(err!(Usage, "{folder} holds several checkpoints: {}", text::list(&candidates, 8))
-            .help(format!("name one of them, as in {}", folder.join(last)))),
-        [] => Err(err!(Checkpoint, "there is no checkpoint in {folder}")
+    // verl keeps the critic beside the model, and a copy in Hugging Face's form beside Megatron's shards.
+    let preferred = match candidates[..] {
+        ["actor", "critic"] => Some("actor"),
+        ["dist_ckpt", "huggingface"] => Some("huggingface"),
+        [only] => Some(only),
+        _ => None,
+    };
+    match (preferred, &candidates[..]) {
+        (Some(name), _) => open_folder(&folder.join(name), request, depth + 1),
+        (None, [_, ..]) => Err(several(folder, &candidates)),
+        (None, []) => Err(err!(Checkpoint, "there is no checkpoint in {folder}")
             .note(if entries.is_empty() {
                 "it is empty".into()
             } else {

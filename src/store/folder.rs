@@ -3,6 +3,7 @@
 use indexmap::IndexSet;
 use serde_json::{Value, json};
 
+use super::names::Library;
 use super::state::{self, StateFile};
 use super::write::{Container, OutputFile};
 use super::{Checkpoint, Request};
@@ -11,18 +12,6 @@ use crate::format::{Stored, config};
 use crate::io::{Inputs, Location};
 use crate::mesh::{Mesh, Rank};
 use crate::text;
-
-pub fn has_weights_extension(name: &str) -> bool {
-    [".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pth.tar"].iter().any(|extension| name.ends_with(extension))
-}
-
-/// From `model-00001-of-00003.bin`: the whole's name, `model.bin`, and the number of shards.
-pub fn shard_of(name: &str) -> Option<(String, usize)> {
-    let (start, end) = name.rsplit_once("-of-")?;
-    let (stem, (count, extension)) = (start.trim_end_matches(|c: char| c.is_ascii_digit()), end.split_once('.')?);
-    let whole = format!("{}.{extension}", stem.strip_suffix('-').unwrap_or(stem));
-    Some((whole, count.parse().ok().filter(|_| stem != start)?))
-}
 
 pub struct Index {
     pub location: Location,
@@ -77,13 +66,21 @@ pub fn open_files(files: &[Location], request: Request) -> Result<Checkpoint> {
     } else {
         format!("{} and {} more", files[0].name(), text::count(files.len() - 1, "file"))
     };
-    state::combine("hf", description, Mesh::WHOLE, StateFile::read_all(files, request, true)?, |_| Rank::default())
+    let states = StateFile::read_all(files, request, true)?;
+    let checkpoint = state::combine("hf", description, Mesh::WHOLE, states, |_| Rank::default())?;
+    Ok(Checkpoint { library: Library::of_file(&files[0].name()).unwrap_or_default(), ..checkpoint })
 }
 
 /// Shards split between tensors. The file that makes the folder loadable is last.
-pub fn write(tensors: Vec<(String, Stored)>, container: Container, largest: u64) -> Result<Vec<OutputFile>> {
-    let (stem, extension) =
-        if container == Container::Torch { ("pytorch_model", "bin") } else { ("model", "safetensors") };
+pub fn write(
+    tensors: Vec<(String, Stored)>,
+    container: Container,
+    library: Library,
+    largest: u64,
+) -> Result<Vec<OutputFile>> {
+    let whole = library.file_names()[usize::from(container == Container::Torch)];
+    let (stem, extension) = whole.split_once('.').unwrap_or_default();
+    let largest = if library.loads_shards() { largest } else { u64::MAX };
     let (mut shards, mut size, mut total) = (vec![Vec::new()], 0u64, 0);
     for (name, tensor) in tensors {
         if size > 0 && size + tensor.bytes() > largest {

@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 
 use super::dcp::{self, Dcp};
 use super::optimizer::unusable;
-use super::{Checkpoint, Content, MOMENTS, Optimizer, OutputFile, Request, Tensors, missing_files, one_step, state};
+use super::{
+    Checkpoint, Content, MOMENTS, Optimizer, OutputFile, Request, Tensors, missing_files, one_step, state, unused,
+};
 use crate::error::Result;
 use crate::format::pickle::{Py, Ref};
 use crate::format::torch::TorchFile;
@@ -32,6 +34,13 @@ fn rank_folder(rank: Rank, mesh: Mesh) -> String {
     format!("mp_rank_{:02}{}{}", rank.tp, suffix(mesh.pp, rank.pp), suffix(mesh.ep, rank.ep))
 }
 
+fn is_in_mesh(name: &str, mesh: Mesh) -> bool {
+    let degrees: Vec<u32> = [mesh.tp].into_iter().chain([mesh.pp, mesh.ep].into_iter().filter(|n| *n > 1)).collect();
+    rank_numbers(name).is_some_and(|numbers| {
+        numbers.len() == degrees.len() && numbers.iter().zip(degrees).all(|(number, degree)| *number < degree)
+    })
+}
+
 /// `args`, after refusing files from before the present order of q, k and v.
 fn read_args(file: &TorchFile, state: Ref) -> Result<Value> {
     let version = state.get("checkpoint_version").plain().and_then(|version| version.as_f64());
@@ -53,13 +62,28 @@ fn recorded_degrees(args: &Value) -> [Option<u32>; 3] {
 
 pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Result<Checkpoint> {
     let open = |name: &str| TorchFile::open(request.inputs.open(&folder.join(name).join(RANK_FILE))?, request.inputs);
-    let names: Vec<&str> = entries
+    let mut names: Vec<&str> = entries
         .iter()
         .filter(|entry| entry.is_folder && is_rank_folder(&entry.name))
         .map(|entry| entry.name.as_str())
         .collect();
+    // A folder of the other spelling, with or without a stage, can sort first.
+    while names.len() > 1 && folder.join(names[0]).list()?.is_empty() && names[1].starts_with(names[0]) {
+        names.remove(0);
+    }
     let first = open(names[0])?;
     let args = read_args(&first, first.root())?;
+
+    // Where an earlier save had more ranks, their empty folders may stay behind, as S3's folder markers do.
+    let is_recorded = |name: &str| {
+        let [tp, pp, ep] = recorded_degrees(&args).map(|degree| degree.unwrap_or(1));
+        Mesh { tp, pp, ep, vp: 1 }.checked().is_ok_and(|mesh| is_in_mesh(name, mesh))
+    };
+    for name in names.clone().into_iter().skip(1).filter(|name| args.is_object() && !is_recorded(name)) {
+        if folder.join(name).list()?.is_empty() {
+            names.retain(|other| *other != name);
+        }
+    }
 
     // A second number is the stage or the expert rank, and only `args` tells which.
     let seen = |position: usize| {
@@ -96,6 +120,8 @@ pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Re
     let mut checkpoint = Checkpoint::new("megatron", "Megatron's rank files", mesh, Tensors::default());
     checkpoint.step = one_step(files.iter().map(|(name, iteration, _)| (name.as_str(), *iteration)), "the iteration")?;
     checkpoint.args = args;
+    let keys = first.root().pairs().filter_map(|(key, _)| key.key());
+    checkpoint.unused = keys.filter(|key| !is_read(key) && !unused::is_clutter(key)).collect();
     for ((rank, _), (file, _, sections)) in ranks.iter().zip(files) {
         for (vp, entries) in (0..).zip(sections) {
             entries.into_iter().try_for_each(|(name, entry)| {
@@ -104,6 +130,10 @@ pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Re
         }
     }
     Ok(checkpoint)
+}
+
+fn is_read(key: &str) -> bool {
+    key == "args" || key.trim_end_matches(|c: char| c.is_ascii_digit()) == "model"
 }
 
 pub fn open_distributed(folder: &Location, request: Request) -> Result<Checkpoint> {

@@ -7,18 +7,22 @@ mod deepspeed;
 mod detect;
 mod folder;
 mod megatron;
+pub mod names;
 mod optimizer;
 mod ranks;
+mod rivals;
 pub mod save;
 mod state;
+mod unused;
 mod write;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
 
 pub use assembly::Tensors;
-pub use companions::{is_part_of_checkpoint, is_step};
-pub use detect::{HUGGING_FACE, POINTERS, WEIGHTS_FIELD, is_hugging_face_weights};
+pub use companions::{Companions, Surroundings};
+pub use detect::{WEIGHTS_FIELD, weight_files};
+pub use megatron::is_rank_folder;
 pub use optimizer::{Group, MOMENTS, Optimizer};
 pub use write::{Content, Kind, OutputFile};
 
@@ -56,15 +60,21 @@ pub struct Checkpoint {
     pub step: Option<u64>,
     pub config: Value,
     pub args: Value,
-    /// The tokenizer's files and their like.
-    pub companions: Vec<Location>,
+    /// Where its config, tokenizer and other files are.
+    pub surroundings: Surroundings,
+    pub library: names::Library,
+    /// The keys of what its files of weights hold besides those.
+    pub unused: IndexSet<String>,
+    /// Every name begins with an attribute of a LightningModule.
+    pub is_lightning: bool,
+    /// How DeepSpeed's AutoTP has split it, if it has.
+    pub placements: Option<deepspeed::Placements>,
+    /// The model that it was trained from. Its weights may be absent.
+    pub base: Option<std::sync::Arc<Checkpoint>>,
     /// The plan that a trainer saved it with.
     pub plan: Option<Vec<u8>>,
     pub warnings: Vec<Diagnostic>,
 }
-
-/// Holds `args` beside a store that has no place of its own for them.
-pub const ARGS_FILE: &str = "framework_args.json";
 
 impl Checkpoint {
     fn new(store: &'static str, description: impl Into<String>, mesh: Mesh, weights: Tensors) -> Self {
@@ -88,12 +98,31 @@ impl Checkpoint {
         checkpoint.remove_wrappers()?;
         checkpoint.weights.mark_placeholders(Some(&folder));
         checkpoint.check_stated(request.stated)?;
-        let config;
-        (config, checkpoint.companions) = companions::find(&folder)?;
-        if let Some(config) = config.filter(|_| !own_config && checkpoint.plan.is_none()) {
-            checkpoint.config = format::config::read(&config, request.inputs)?;
+        // A library's own file of weights stands for its folder.
+        let is_file = location.is_file()?;
+        let is_models = names::Library::of_file(&location.name()).is_some();
+        let input = if is_file { is_models.then_some(&folder) } else { Some(location) };
+        checkpoint.surroundings = Surroundings::find(&folder, input)?;
+        checkpoint.warnings.append(&mut checkpoint.surroundings.warnings);
+        // A config near an adapter is that of its base model.
+        let needs_config = !own_config && checkpoint.plan.is_none() && checkpoint.library != names::Library::Peft;
+        if let Some(config) = checkpoint.surroundings.config.as_ref().filter(|_| needs_config) {
+            checkpoint.config = format::config::read(config, request.inputs)?;
         }
+        checkpoint.warn_of_unread_records();
         Ok(checkpoint)
+    }
+
+    fn warn_of_unread_records(&mut self) {
+        let is_megatrons = ["megatron", "torch_dist"].contains(&self.store) && self.args.is_null();
+        for name in ["run_config.yaml", "transformer_config.json"] {
+            if let Some(record) = self.surroundings.file(name).filter(|_| is_megatrons) {
+                let warning = err!(Checkpoint, "the run's settings in {record} are not read").help(
+                    "see that the config has what the run changed, such as the rotary base or zero-centred norms",
+                );
+                self.warnings.push(warning.into_warning());
+            }
+        }
     }
 
     fn check_stated(&mut self, stated: [Option<u32>; 3]) -> Result<()> {
@@ -127,6 +156,20 @@ impl Checkpoint {
         Ok(Self { mesh, degrees: mesh, tp_is_open: false, weights, ..self.clone() })
     }
 
+    /// With its tensor-parallel ranks joined, if its files record how.
+    pub fn joined(&self) -> Result<Option<Self>> {
+        let Some(placements) = self.placements.as_ref().filter(|placements| !placements.is_empty()) else {
+            return Ok(None);
+        };
+        let mut whole = Self { mesh: Mesh::WHOLE, placements: None, ..self.clone() };
+        whole.weights = deepspeed::join(&self.weights, placements)?;
+        if let Some(optimizer) = &mut whole.optimizer {
+            optimizer.moments = deepspeed::join(&optimizer.moments, placements)?;
+        }
+        whole.degrees = Mesh::WHOLE;
+        Ok(Some(whole))
+    }
+
     /// The first part of every name, as a trainer's own module adds it, and the checkpoint without it.
     pub fn without_common_prefix(&self) -> Option<(String, Self)> {
         let prefix = format!("{}.", self.weights.tensors.first()?.0.name.split_once('.')?.0);
@@ -148,8 +191,11 @@ impl Checkpoint {
         Ok(())
     }
 
-    fn rename(&mut self, rename: &dyn Fn(&str) -> String) -> Result<()> {
+    pub fn rename(&mut self, rename: &dyn Fn(&str) -> String) -> Result<()> {
         self.weights.rename(rename)?;
+        if let Some(placements) = &mut self.placements {
+            *placements = placements.drain().map(|(name, placement)| (rename(&name), placement)).collect();
+        }
         self.optimizer.as_mut().map_or(Ok(()), |optimizer| optimizer.rename(rename))
     }
 

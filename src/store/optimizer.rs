@@ -5,6 +5,8 @@ use std::collections::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::dcp::Dcp;
+use super::names::has_weights_extension;
 use super::state::StateFile;
 use super::{Checkpoint, Request, Tensors, agreed_step, folder, one_step, ranks};
 use crate::error::{Diagnostic, Error, Result};
@@ -202,6 +204,14 @@ pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> R
             return Ok(optimizer);
         }
     }
+    // accelerate keeps it beside the weights' folder, as a distributed checkpoint of its own.
+    if let Some(number) = folder.name().strip_prefix("pytorch_model_fsdp_")
+        && let sibling = folder.parent().join(&format!("optimizer_{number}"))
+        && !sibling.list_if_present()?.is_empty()
+        && let Some(optimizer) = Dcp::read(&sibling, request.inputs)?.optimizer()?
+    {
+        return Ok(optimizer);
+    }
     let below = about_optimizer(folder)?.filter(|entry| entry.is_folder).map(|entry| folder.join(&entry.name));
     for place in [folder.clone()].into_iter().chain(below) {
         let names: Vec<String> =
@@ -216,7 +226,7 @@ pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> R
             index.files
         } else {
             let names: Vec<&str> =
-                names.iter().map(String::as_str).filter(|name| folder::has_weights_extension(name)).collect();
+                names.iter().map(String::as_str).filter(|name| has_weights_extension(name)).collect();
             match (ranks::Series::find(&names).first(), &names[..]) {
                 (Some(series), _) => series.files(&place)?,
                 (None, [name]) => vec![place.join(name)],

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+use super::names::HUGGING_FACE;
 use super::{Checkpoint, Request, Tensors};
 use crate::error::{Diagnostic, Error, Result};
 use crate::format::{Shard, safetensors};
@@ -103,6 +104,12 @@ impl Save {
     /// Nothing, if it has no part yet.
     pub fn any_receipt(&self) -> Option<&Receipt> {
         self.receipts.values().next()
+    }
+
+    /// When one of its parts was finished.
+    fn modified(&self) -> Result<f64> {
+        let Some(stem) = self.stems.first() else { return Ok(0.0) };
+        Ok(self.folder.join(&format!("{stem}.json")).open()?.modified())
     }
 
     fn all_receipts(&self) -> Result<Vec<Receipt>> {
@@ -264,21 +271,50 @@ fn read_receipt(folder: &Location, expected_stem: &str) -> Result<Receipt> {
     Ok(receipt)
 }
 
-/// The latest save at `folder`, or the one that `folder` is. Parts are newer than any finished model beside them.
-pub fn open_if_present(folder: &Location, entries: &[Listed], request: Request) -> Result<Option<Checkpoint>> {
+/// What a folder's parts come to.
+pub enum Found {
+    Nothing,
+    Whole(Save),
+    /// The model beside them is to be read, with this warning.
+    Unfinished(Diagnostic),
+}
+
+/// The latest save at `folder`, or the one that `folder` is, unless a model beside it is the better answer.
+pub fn look(folder: &Location, entries: &[Listed]) -> Result<Found> {
     let has = |name: &str| entries.iter().any(|entry| entry.name == name);
     let is_save = has(PLAN) && entries.iter().any(|entry| entry.name.ends_with("-shard0.json"));
-    let saves = if is_save {
+    let mut saves = if is_save {
         vec![Save::read(folder.clone())?]
     } else if has(FOLDER) {
         Save::all(folder)?
     } else {
         vec![]
     };
-    match saves.last() {
-        Some(save) if !save.missing(Mesh::WHOLE).is_empty() => {
-            Err(save.incomplete(crate::ErrorKind::Checkpoint, Mesh::WHOLE, &saves))
-        }
-        latest => latest.map(|save| save.open(request)).transpose(),
+    let Some(save) = saves.pop() else { return Ok(Found::Nothing) };
+    let is_whole = save.missing(Mesh::WHOLE).is_empty();
+    let incomplete = || save.incomplete(crate::ErrorKind::Checkpoint, Mesh::WHOLE, &saves);
+    let Some(model) = HUGGING_FACE.into_iter().find(|name| has(name)).map(|name| folder.join(name)) else {
+        return if is_whole { Ok(Found::Whole(save)) } else { Err(incomplete()) };
+    };
+    let is_newer = model.open()?.modified() > save.modified()?;
+    let made_from = finished(folder);
+    if is_whole && is_newer && made_from != Some(save.folder.name()) {
+        return Err(err!(Usage, "{folder} holds a save that was never finished, and a model that is newer")
+            .help(format!("give the one that you mean: {model} or {}", save.folder)));
     }
+    if is_whole {
+        return Ok(Found::Whole(save));
+    }
+    // Otherwise the model may be the one that training began with, or older than a whole save.
+    let has_whole_save = saves.iter().any(|other| other.missing(Mesh::WHOLE).is_empty());
+    if is_newer || made_from.is_some() && !has_whole_save {
+        let warning = incomplete().help(format!("{model} is read instead"));
+        return Ok(Found::Unfinished(warning.into_warning()));
+    }
+    Err(incomplete().note(format!("{model} is older, and can be read by that path")))
+}
+
+/// The name of the save that the model in `folder` was made from.
+pub fn finished(folder: &Location) -> Option<String> {
+    folder.join(FINISHED).read_text(4096).ok().map(|name| name.trim().into())
 }

@@ -3,6 +3,7 @@
 use indexmap::IndexSet;
 
 use super::optimizer::{Group, common_step, moment_name};
+use super::unused::{self, is_training_state};
 use super::{Checkpoint, Optimizer, Request, Tensors, one_step};
 use crate::error::{Diagnostic, Result};
 use crate::format::pickle::Ref;
@@ -15,16 +16,11 @@ use crate::{text, threads};
 const USUAL_KEYS: [&str; 9] =
     ["state_dict", "model", "module", "model_state_dict", "model_state", "model_weights", "weights", "net", "app"];
 
-/// Whether a key holds a trainer's state, and so no weights.
-fn is_training_state(key: &str) -> bool {
-    const STARTS: [&str; 7] = ["optim", "rng", "scheduler", "scaler", "dataloader", "callbacks", "loops"];
-    let is_telling = |word: &str| STARTS.iter().any(|start| word.starts_with(start));
-    !key.contains('.') && key.to_lowercase().split(|c: char| !c.is_alphabetic()).any(is_telling)
-}
-
 pub struct Selection {
     /// An index into the paths, and the weight's name.
     pub weights: Vec<(usize, String)>,
+    /// The keys that lead to them all.
+    pub keys: Vec<String>,
     pub warning: Option<Diagnostic>,
 }
 
@@ -41,7 +37,9 @@ pub fn select(paths: &[&[String]], wanted: Option<&str>, has_a_say: impl Fn(usiz
             let keys: IndexSet<&str> = paths.iter().filter_map(|path| path.first()?.split('.').next()).collect();
             return Err(err!(Usage, "no tensor is under `{wanted}`").help(text::suggest(wanted, keys)));
         }
-        return Ok(Selection { weights, warning: None });
+        let first = paths[weights[0].0];
+        let depth = (0..first.len()).take_while(|&end| first[..end].join(".").len() < prefix.len()).last();
+        return Ok(Selection { weights, keys: first[..depth.unwrap_or(0)].to_vec(), warning: None });
     }
     let (mut depth, mut warning) = (0, None);
     loop {
@@ -59,9 +57,9 @@ pub fn select(paths: &[&[String]], wanted: Option<&str>, has_a_say: impl Fn(usiz
             [key] => key,
             [] if nested.len() == 1 && telling().all(|path| path.len() > depth + 1) => nested[0],
             _ => {
-                return Err(err!(Usage, "there are several sets of tensors, under {}", text::list(&nested, 8)).help(
-                    format!("say which holds the weights, as in --select {}; `--select .` takes all", nested[0]),
-                ));
+                let flags = text::list(nested.iter().map(|key| format!("--select {key}")), 4);
+                return Err(err!(Usage, "there are several sets of tensors, under {}", text::list(&nested, 8))
+                    .help(format!("say which holds the model: {flags}; `--select .` takes all, with those prefixes")));
             }
         };
         let beside = kept.iter().map(|&at| paths[at][depth].as_str());
@@ -74,7 +72,8 @@ pub fn select(paths: &[&[String]], wanted: Option<&str>, has_a_say: impl Fn(usiz
         kept.retain(|&at| paths[at][depth] == key);
         depth += 1;
     }
-    Ok(Selection { weights: kept.into_iter().map(|at| (at, paths[at][depth..].join("."))).collect(), warning })
+    let keys = kept.first().map_or(vec![], |&at| paths[at][..depth].to_vec());
+    Ok(Selection { weights: kept.into_iter().map(|at| (at, paths[at][depth..].join("."))).collect(), keys, warning })
 }
 
 /// All the tensors in `value`, under their keys joined by dots.
@@ -87,6 +86,9 @@ pub struct StateFile {
     pub name: String,
     pub weights: Vec<(String, Entry)>,
     keeps_order: bool,
+    is_lightning: bool,
+    /// The keys of what else it holds.
+    unused: Vec<String>,
     /// Under the names that [`moment_name`] gives.
     pub moments: Vec<(String, Entry)>,
     pub groups: Vec<Group>,
@@ -117,6 +119,8 @@ impl StateFile {
             let paths: Vec<&[String]> = contents.tensors.iter().map(|(name, _)| std::slice::from_ref(name)).collect();
             let selected = select(&paths, request.select, |_| true)?.weights.into_iter();
             state.weights = selected.map(|(at, name)| (name, Entry::Whole(contents.tensors[at].1.clone()))).collect();
+            let notes = contents.metadata.keys().filter(|key| *key != "format");
+            state.unused = notes.map(|key| format!("__metadata__.{key}")).collect();
             return Ok(state);
         }
         let file = TorchFile::open(blob, request.inputs)?;
@@ -129,6 +133,8 @@ impl StateFile {
             let selection =
                 select(&paths, request.select.or(is_module.then_some(".")), |at| !torch::is_array(found[at].1))
                     .map_err(|error| error.context(location))?;
+            state.unused = unused::entries(root, &selection.keys);
+            state.is_lightning = request.select.is_none() && !root.get("pytorch-lightning_version").is_none();
             state.weights = selection
                 .weights
                 .into_iter()
@@ -175,6 +181,8 @@ pub fn combine(
     let mut checkpoint = Checkpoint::new(store, description, mesh.checked()?, Tensors::default());
     checkpoint.step = one_step(files.iter().map(|file| (file.name.as_str(), file.step)), "the step")?;
     checkpoint.keeps_order = files.iter().all(|file| file.keeps_order);
+    checkpoint.is_lightning = files.iter().all(|file| file.is_lightning);
+    checkpoint.unused = files.iter().flat_map(|file| file.unused.clone()).collect();
     checkpoint.warnings.extend(files.iter_mut().find_map(|file| file.warning.take()));
     if files.iter().any(|file| !file.moments.is_empty()) {
         checkpoint.optimizer = Some(Optimizer::from_files("torch", &mut files, mesh)?);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use super::names::{ARGS_FILE, Library};
 use super::{Optimizer, dcp, deepspeed, folder, megatron, ranks};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -35,10 +36,10 @@ impl OutputFile {
         Self { name: name.into(), parts: torch::save(object) }
     }
 
-    pub fn copy(location: &Location, inputs: &Inputs) -> Result<Self> {
+    pub fn copy(name: &str, location: &Location, inputs: &Inputs) -> Result<Self> {
         let blob = inputs.open(location)?;
         let bytes = Tensor::dense(Source::Stored(blob.clone(), 0), DType::U8, &[blob.size()]);
-        Ok(Self { name: location.name(), parts: vec![Part::Tensor(bytes, None)] })
+        Ok(Self { name: name.into(), parts: vec![Part::Tensor(bytes, None)] })
     }
 
     pub fn size(&self) -> u64 {
@@ -135,14 +136,16 @@ impl Kind {
         let args_file = match self {
             Self::Megatron | Self::TorchDist => None,
             Self::Meta => Some("params.json"),
-            _ => Some(super::ARGS_FILE),
+            _ => Some(ARGS_FILE),
         };
         files.extend(args_file.filter(|_| content.args.is_object()).map(|name| OutputFile::json(name, &content.args)));
         if let Some(optimizer) = content.optimizer.as_ref().filter(|_| self != Self::Dcp) {
             files.extend(optimizer_files(optimizer, content.mesh)?);
         }
         files.extend(match self {
-            Self::Folder(container) => folder::write(content.tensors_of(Rank::default()), container, largest)?,
+            Self::Folder(container) => {
+                folder::write(content.tensors_of(Rank::default()), container, content.library, largest)?
+            }
             Self::Ranks(Container::Torch) => ranks::write(content, Container::Torch, |rank| format!("rank_{rank}.pt"))?,
             Self::Ranks(container) => ranks::write(content, container, |rank| format!("rank_{rank}.safetensors"))?,
             Self::Meta => ranks::write(content, Container::Torch, |rank| format!("consolidated.{rank:02}.pth"))?,
@@ -183,6 +186,7 @@ pub struct Content {
     pub args: Value,
     pub step: Option<u64>,
     pub optimizer: Option<Optimizer>,
+    pub library: Library,
 }
 
 impl Content {

@@ -5,7 +5,6 @@
 
 use std::fmt;
 
-use super::compare::{in_one_dtype, sampled_similarity, similarity};
 use crate::compile::{self, Facts, Hand, Leftovers, Listing};
 use crate::convert::Map;
 use crate::error::Result;
@@ -13,9 +12,8 @@ use crate::format::Stored;
 use crate::mesh::{Mesh, Slot};
 use crate::plan::{Casting, Role};
 use crate::runtime;
+use crate::runtime::sample::{RELATED, in_one_dtype, sampled_similarity, similarity};
 
-/// Less similar than this, two tensors are taken to be unrelated.
-pub const RELATED: f64 = 0.7;
 const SIGNATURE: u64 = 32;
 const LONGEST_AXIS: u64 = 1 << 19;
 

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use crate::compile::Library;
-use crate::convert::{Equality, Input, Lowered, Options, reading, route, row_order};
+use crate::compile::{IDENTITY, Library};
+use crate::convert::{Equality, Input, Options, Route, reading, route, row_order};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, ErrorKind, Result};
 use crate::io::Inputs;
@@ -36,6 +36,31 @@ impl Findings {
             }
             other => other.map(Some),
         }
+    }
+
+    /// Takes in what a conversion by `route` would refuse or warn of, and the comparisons that it would make.
+    fn absorb_route(
+        &mut self,
+        input: &Input,
+        route: Result<Route>,
+        options: &Options,
+        equalities: &mut Vec<Equality>,
+    ) -> Result<()> {
+        let lowered = route.and_then(|route| Ok((input.lower(&route, options)?.0, route.warnings)));
+        let warnings = match lowered {
+            // What needs an option is no fault of the files.
+            Err(error) if error.kind() == ErrorKind::Usage => vec![error.into_warning()],
+            outcome => self.absorb(outcome)?.map_or(vec![], |(lowered, warnings)| {
+                *equalities = lowered.equalities;
+                [warnings, lowered.warnings].concat()
+            }),
+        };
+        for warning in warnings {
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -78,16 +103,15 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
             );
         }
         Ok(None) if findings.faults.is_empty() => {
-            findings.warnings.push(Diagnostic::warning("shapes were not checked: no layout is known for this model"))
+            let route = Route::convert(checkpoint, plan.as_ref(), IDENTITY, options);
+            findings.absorb_route(&input, route, options, &mut equalities)?;
         }
         outcome => {
             if let Some(reading) = findings.absorb(outcome)?.flatten() {
                 findings.subject += &format!(" as {}", reading.program.name());
-                findings.warnings.extend(reading.compiled.warnings.clone());
-                equalities = findings
-                    .absorb(Lowered::weights(&reading.compiled.circuit, &reading.checkpoint, options))?
-                    .map_or(equalities, |lowered| lowered.equalities);
                 findings.warnings.extend(row_order::warning(&reading, &options.resources).ok().flatten());
+                let route = Route::convert(checkpoint, plan.as_ref(), IDENTITY, options);
+                findings.absorb_route(&input, route, options, &mut equalities)?;
             }
         }
     }

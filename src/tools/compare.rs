@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::error::Result;
 use crate::format::Stored;
+use crate::runtime::sample::in_one_dtype;
 use crate::runtime::{self, Resources, Task, cpu};
 use crate::threads::lock;
 
@@ -34,13 +35,6 @@ impl Distance {
     }
 }
 
-/// Both in the narrower of their dtypes, in which a cast leaves them equal. Nothing if they have none in common.
-pub fn in_one_dtype(a: &Stored, b: &Stored) -> Option<[Stored; 2]> {
-    let dtype = if a.dtype.size() < b.dtype.size() { a.dtype } else { b.dtype };
-    (a.dtype == b.dtype || a.dtype.is_castable() && b.dtype.is_castable())
-        .then(|| [a, b].map(|tensor| tensor.clone().cast(dtype)))
-}
-
 pub fn distance(a: &Stored, b: &Stored, tolerance: Tolerance, resources: &Resources) -> Result<Distance> {
     let Some(tensors) = in_one_dtype(a, b).filter(|_| a.shape() == b.shape()) else {
         return Ok(Distance { unequal: b.view.elements(), beyond: b.view.elements(), largest: f64::NAN });
@@ -62,46 +56,4 @@ pub fn distance(a: &Stored, b: &Stored, tolerance: Tolerance, resources: &Resour
     };
     runtime::run(&[Task::Compare { tensors, differs: Box::new(differs) }], resources)?;
     Ok(*lock(&total))
-}
-
-/// The values in a few lines along the last axis, spread over the tensor. They are cheap to read.
-pub fn sample(tensor: &Stored) -> Result<Vec<f64>> {
-    const LINES: u64 = 24;
-    let Some((&width, outer)) = tensor.shape().split_last() else { return runtime::read_numbers(tensor) };
-    let lines: u64 = outer.iter().product();
-    if tensor.view.elements() <= 1 << 14 {
-        return runtime::read_numbers(tensor);
-    }
-    let mut values = Vec::new();
-    for index in 0..LINES.min(lines) {
-        // An odd offset keeps the lines from all being first in their heads.
-        let line = (lines / LINES * index + 7 * index + 1) % lines;
-        let start = [crate::view::unravel(line, outer), vec![0]].concat();
-        let shape = [vec![1; outer.len()], vec![width.min(1 << 16)]].concat();
-        values.extend(runtime::read_numbers(&tensor.with_view(tensor.view.window(&start, &shape)))?);
-    }
-    Ok(values)
-}
-
-/// 1 for equal values, near 0 for unrelated ones. It is their correlation, less any difference in mean or scale.
-pub fn similarity(pairs: impl IntoIterator<Item = (f64, f64)>) -> f64 {
-    let (mut n, mut sums, mut squares, mut error) = (0.0, (0.0, 0.0), 0.0, 0.0);
-    for (a, b) in pairs.into_iter().filter(|(a, b)| a.is_finite() && b.is_finite()) {
-        (n, sums, squares, error) =
-            (n + 1.0, (sums.0 + a, sums.1 + b), squares + a * a + b * b, error + (a - b) * (a - b));
-    }
-    let spread: f64 = squares - (sums.0 * sums.0 + sums.1 * sums.1) / n;
-    if error == 0.0 && n > 0.0 {
-        1.0
-    } else if spread > 0.0 {
-        (1.0 - error / spread).max(-1.0)
-    } else {
-        0.0
-    }
-}
-
-/// The similarity of two tensors' samples.
-pub fn sampled_similarity(a: &Stored, b: &Stored) -> Result<f64> {
-    let Some([a, b]) = in_one_dtype(a, b).filter(|_| a.shape() == b.shape()) else { return Ok(0.0) };
-    Ok(similarity(sample(&a)?.into_iter().zip(sample(&b)?)))
 }

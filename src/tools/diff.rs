@@ -7,14 +7,15 @@ use std::path::Path;
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
-use super::arrangement::{self, RELATED, Repair};
-use super::compare::{Distance, Tolerance, distance, sampled_similarity};
-use crate::convert::{Input, Lowered, Map, Options, Route};
+use super::arrangement::{self, Repair};
+use super::compare::{Distance, Tolerance, distance};
+use crate::convert::{Equality, Input, Lowered, Map, Options, Route};
 use crate::error::{Diagnostic, Result, printable};
 use crate::format::Stored;
 use crate::io::Inputs;
 use crate::mesh::Slot;
 use crate::runtime;
+use crate::runtime::sample::{RELATED, sampled_similarity};
 use crate::text;
 
 /// Searches for a repair that may fail for one kind of tensor, before the rest of that kind are not searched.
@@ -78,7 +79,7 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
     let (plan, options) = (a.saved_plan()?, &Options { mesh: b.checkpoint.mesh, ..options.clone() });
     let route = match map {
         Some(map) => Some(Route::apply(&a.checkpoint, map, options)?),
-        None if options.from.is_some() || plan.is_some() => {
+        None if options.from.is_some() || options.base.is_some() || plan.is_some() => {
             Some(Route::convert(&a.checkpoint, plan.as_ref(), crate::compile::IDENTITY, options)?)
         }
         None if a.checkpoint.mesh == b.checkpoint.mesh => None,
@@ -96,11 +97,15 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
         Comparer { tolerance, options, found: IndexMap::new(), repairs: HashMap::new(), diff: Diff::default() };
     let mut ours: Tensors = a.checkpoint.weights.tensors.clone();
     if let Some(route) = route {
-        let lowered = Lowered::new(&route, options)?;
-        runtime::run(&lowered.checks(true), &options.resources)?;
-        comparer.diff.warnings = route.warnings.iter().cloned().chain(lowered.drift()).collect();
+        let (lowered, _) = a.lower(&route, options)?;
+        runtime::run(&lowered.checks(options.first_replica), &options.resources)?;
+        comparer.diff.warnings =
+            route.warnings.iter().chain(&lowered.warnings).cloned().chain(lowered.drift()).collect();
         ours = lowered.outputs.into_iter().collect();
+    } else {
+        comparer.diff.warnings.extend(compare_copies(&a, options)?);
     }
+    comparer.diff.warnings.extend(compare_copies(&b, options)?);
     options.resources.progress.expect(ours.values().fold(0, |sum, tensor| tensor.bytes().saturating_add(sum)));
     comparer.compare(&ours, &b.checkpoint.weights.tensors)?;
     [&a, &b]
@@ -110,6 +115,14 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
     let mut differences: Vec<Difference> = comparer.found.into_values().collect();
     differences.sort_by_key(|difference| difference.kind);
     Ok(Diff { equal: differences.is_empty(), differences, ..comparer.diff })
+}
+
+/// Refuses a checkpoint whose own copies of a tensor differ, as a conversion would, and returns its warnings.
+fn compare_copies(input: &Input, options: &Options) -> Result<Vec<Diagnostic>> {
+    let mut lowered = Lowered::default();
+    lowered.equalities.extend(Equality::of_replicas(&input.checkpoint.weights, |_| true));
+    runtime::run(&lowered.checks(options.first_replica), &options.resources)?;
+    Ok(input.checkpoint.warnings.iter().cloned().chain(lowered.drift()).collect())
 }
 
 struct Comparer<'a> {

@@ -90,7 +90,7 @@ impl<'b, 'a> Binder<'b, 'a> {
             });
         }
         if let Some(first) = spare.first() {
-            let mut error = faults::unclaimed(&spare);
+            let mut error = faults::unclaimed(&spare, self.observed.unwrap_or(&self.known));
             if let Some(rule) = misspelt_rule(first, &idle, self.hand).filter(|_| self.layout.is_none()) {
                 error = error.at(rule.span, "this rule matches nothing").help(format!("did you mean {first}?"));
             }
@@ -127,7 +127,8 @@ impl<'b, 'a> Binder<'b, 'a> {
                         error.help(format!("the checkpoint has {near}: is that the one?"))
                     }
                     _ => error.help(
-                        "the save may be incomplete, or the config another model's; `mapc inspect` lists what is there",
+                        "the save may be incomplete, or the config another model's; `mapc inspect` lists what is there. \
+                         Tensors that were frozen can be taken from the base model, with --base and --fill",
                     ),
                 }
             });

@@ -148,11 +148,15 @@ impl Binder<'_, '_> {
         Ok(())
     }
 
+    /// Whether the checkpoint has nothing of one use of a rule.
+    pub(super) fn is_absent(&self, ends: &Ends) -> bool {
+        self.observed.is_some_and(|observed| ends.derived.iter().all(|(slot, _)| observed.shape(slot).is_none()))
+    }
+
     /// Whether this is one of several names for a tensor, and the checkpoint does without it.
     pub(super) fn is_absent_tie(&self, items: &[Item], ends: &Ends) -> bool {
-        let (Some(layout), Some(observed), [item]) = (self.layout, self.observed, items) else { return false };
-        ends.derived.iter().all(|(slot, _)| observed.shape(slot).is_none())
-            && (layout[item.name].tied_to.is_some() || self.tie_owners.contains(item.name))
+        let (Some(layout), [item]) = (self.layout, items) else { return false };
+        self.is_absent(ends) && (layout[item.name].tied_to.is_some() || self.tie_owners.contains(item.name))
     }
 
     /// Makes one tensor of each tie, which feeds the rules of all its names.
@@ -166,7 +170,9 @@ impl Binder<'_, '_> {
         for &owner in &self.tie_owners {
             let Some(to) = copies.remove(owner) else {
                 let error = || err!(Map, "{owner} is missing from the checkpoint, under each of its tied names");
-                if !self.faulty.contains(owner) {
+                if self.observed.is_some() && self.fill.is_match(owner) {
+                    self.unfilled.push((owner.into(), layout[owner].shape.clone()));
+                } else if !self.faulty.contains(owner) {
                     self.faults.add(&layout[owner].statement.span, "missing", owner, error);
                 }
                 continue;

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
+use globset::GlobSet;
+
 use super::bundle::{Bundle, degree};
 use super::claims::{Item, claim, one_sided};
 use super::faults::Faults;
@@ -51,6 +53,9 @@ pub struct Binder<'b, 'a> {
     constant_ops: HashMap<usize, Rc<Vec<Located<'a>>>>,
     /// Derived names that the checkpoint lacks, each with its rule.
     missing: Vec<(usize, Slot)>,
+    /// The layout's tensors that the checkpoint may lack, and those that it does.
+    fill: GlobSet,
+    unfilled: Vec<(String, Vec<u64>)>,
 }
 
 /// The tensors at both ends of one use of a rule.
@@ -100,12 +105,15 @@ impl<'b, 'a> Binder<'b, 'a> {
             makers: HashMap::new(),
             constant_ops: HashMap::new(),
             missing: Vec::new(),
+            fill: GlobSet::empty(),
+            unfilled: Vec::new(),
         }
     }
 
     /// If `hasty`, it stops at the first fault.
     pub fn run(mut self, leftovers: &Leftovers, hasty: bool) -> Compiled {
         let (flat, known) = (self.flat, self.known.clone());
+        self.fill = leftovers.fill.clone();
         let unclaimable = self.layout.is_none().then_some(leftovers);
         let claims = claim(flat, self.hand, &known, unclaimable, &mut self.lists, &mut self.faults);
         if let Some(observed) = self.observed {
@@ -149,7 +157,7 @@ impl<'b, 'a> Binder<'b, 'a> {
         compiled.parameters =
             owners.map(|(name, declared)| Parameter { name: name.clone(), rotary: declared.rotary }).collect();
         (compiled.faults, compiled.misfits) = self.faults.finish();
-        Compiled { circuit: self.circuit, faulty: self.faulty, ..compiled }
+        Compiled { circuit: self.circuit, faulty: self.faulty, unfilled: self.unfilled, ..compiled }
     }
 
     /// The rule's operations, in the order that leads from the known side.
@@ -196,6 +204,11 @@ impl<'b, 'a> Binder<'b, 'a> {
         }
         if self.is_absent_tie(items, &ends) {
             undo(&mut self.circuit);
+            return Ok(());
+        }
+        if self.is_absent(&ends) && items.iter().all(|item| self.fill.is_match(item.name)) {
+            undo(&mut self.circuit);
+            self.unfilled.extend(items.iter().map(|item| (item.name.to_owned(), item.shape.to_vec())));
             return Ok(());
         }
         self.compare_with_checkpoint(index, items, &ends);

@@ -23,15 +23,15 @@ pub fn open(blob: &Arc<dyn Blob>) -> Result<(Pickle, Storages)> {
     if system.root().get("little_endian").plain() == Some(false.into()) {
         bail!(Checkpoint, "{} was saved on a big-endian machine", blob.name());
     }
-    let sizes = object.persistent_ids().filter_map(|id| Some((id.at(2).text()?, storage_dtype(id.at(1))?.size())));
+    let sizes = object.persistent_ids().filter_map(|id| Some((id.at(2).key()?, storage_dtype(id.at(1))?.size())));
     let (sizes, mut storages): (HashMap<_, _>, _) = (sizes.collect(), Storages::new());
-    for key in keys.root().items().map(|key| key.text().unwrap_or_default()) {
-        let size = sizes.get(key).ok_or_else(|| damaged(&**blob, format!("the storage `{key}` has no known type")))?;
+    for key in keys.root().items().map(|key| key.key().unwrap_or_default()) {
+        let size = sizes.get(&key).ok_or_else(|| damaged(&**blob, format!("the storage `{key}` has no known type")))?;
         let mut count = [0; 8];
         blob.read_at(&mut count, offset)?;
         let bytes = u64::from_le_bytes(count).saturating_mul(*size);
         storages.insert(
-            key.into(),
+            key.clone(),
             Arc::new(Slice::new(format!("{} (storage {key})", blob.name()), blob.clone(), offset + 8, bytes)?),
         );
         offset += 8 + bytes;

@@ -9,7 +9,7 @@ mod zip;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-pub use rebuild::{dtype, is_array};
+pub use rebuild::{dtype, is_array, is_tensor};
 pub use write::save;
 
 use super::pickle::{Pickle, Ref};

@@ -109,7 +109,7 @@ impl TorchFile<'_> {
     fn strided(&self, arguments: Ref, stated: Option<Ref>, flags: Ref) -> Result<Entry> {
         let (id, shape) = (arguments.at(0).persistent_id(), self.shape(arguments.at(2))?);
         let strides = arguments.at(3).counts().filter(|strides| strides.len() == shape.len());
-        let (Some(key), Some(offset), Some(mut strides)) = (id.at(2).text(), arguments.at(1).count(), strides) else {
+        let (Some(key), Some(offset), Some(mut strides)) = (id.at(2).key(), arguments.at(1).count(), strides) else {
             return Err(self.damaged("a tensor lacks its storage, offset or strides"));
         };
         let Some(dtype) = stated.map_or_else(|| storage_dtype(id.at(1)), dtype) else {
@@ -122,7 +122,7 @@ impl TorchFile<'_> {
         };
         // Before 0.4, a storage could itself be a view of another.
         let offset = offset.saturating_add(id.at(5).at(1).count().unwrap_or(0));
-        let storage = self.storage(key)?;
+        let storage = self.storage(&key)?;
         strides.iter_mut().zip(&shape).filter(|(_, size)| **size < 2).for_each(|(stride, _)| *stride = 0);
         let last = shape
             .iter()

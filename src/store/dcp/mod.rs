@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 pub use write::{write, write_model};
 
 use super::optimizer::{Group, amsgrad_refusal, common_step, moment_name, unusable};
-use super::{Checkpoint, Optimizer, Request, Tensors, state};
+use super::{Checkpoint, Optimizer, Request, Tensors, state, unused};
 use crate::error::Result;
 use crate::format::pickle::{Pickle, Ref};
 use crate::format::torch::{self, TorchFile};
@@ -184,7 +184,7 @@ impl<'i> Dcp<'i> {
         Ok(self.object(key)?.and_then(|file| file.root().count()))
     }
 
-    fn optimizer(&self) -> Result<Option<Optimizer>> {
+    pub fn optimizer(&self) -> Result<Option<Optimizer>> {
         let keys: Vec<(&str, String)> = self.keys().filter_map(|key| Some((key, moment_name(key)?))).collect();
         if keys.is_empty() {
             return Ok(None);
@@ -239,6 +239,10 @@ pub fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
     let description = format!("a distributed checkpoint ({})", text::count(dcp.files, "file"));
     let mut checkpoint = Checkpoint::new("dcp", description, Mesh::WHOLE, weights);
     checkpoint.warnings.extend(selection.warning);
+    for (key, _) in dcp.ranges.keys().filter(|(key, start)| start.is_none() && !key.split('.').any(unused::is_clutter))
+    {
+        checkpoint.unused.insert(key.clone());
+    }
     checkpoint.step = dcp.counter("step")?.or(dcp.counter("global_step")?);
     checkpoint.optimizer = if request.optimizer { dcp.optimizer()? } else { None };
     Ok(checkpoint)

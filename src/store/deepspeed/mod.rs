@@ -1,15 +1,17 @@
 //! DeepSpeed's checkpoints: model files, a pipeline's layer files, ZeRO's partitions, and the universal form.
 
+mod autotp;
 mod universal;
 mod write;
 mod zero;
 
 use std::collections::BTreeMap;
 
+pub use autotp::{Placements, join};
 pub use write::write;
 
 use super::optimizer::unusable;
-use super::{Checkpoint, Request, Tensors, missing_files, one_step, state};
+use super::{Checkpoint, Request, Tensors, missing_files, one_step, state, unused};
 use crate::error::{Diagnostic, Result};
 use crate::format::torch::TorchFile;
 use crate::io::{Listed, Location};
@@ -103,10 +105,11 @@ pub fn open(folder: &Location, entries: &[Listed], request: Request) -> Result<C
     let is_partitioned = first_name.starts_with("zero_pp_rank");
     let size = |key: &str| first.root().get(key).count().map(|size| size.min(u32::MAX.into()) as u32);
     let seen = |axis: usize| step.models.keys().map(|rank| rank[axis] + 1).max().unwrap_or(1);
-    let (replicas, slices) = (
-        if is_partitioned { size("dp_world_size").unwrap_or(seen(0)) } else { 1 },
-        size("mp_world_size").unwrap_or(seen(1)),
-    );
+    // Under MiCS, each group of this many ranks holds the whole model, and only the first group saves.
+    let group = first.root().get("ds_config").get("zero_optimization").get("mics_shard_size").count();
+    let savers = group.and_then(|group| group.try_into().ok()).filter(|group| *group > 0).or(size("dp_world_size"));
+    let (replicas, slices) =
+        (if is_partitioned { savers.unwrap_or(seen(0)) } else { 1 }, size("mp_world_size").unwrap_or(seen(1)));
     step.expect(&step.models, replicas, slices, |replica, slice| {
         format!(
             "{}mp_rank_{slice:02}_model_states.pt",
@@ -123,6 +126,11 @@ pub fn open(folder: &Location, entries: &[Listed], request: Request) -> Result<C
     let models = threads::map(&names, |name| step.open(name, Some(&typical)))?;
     let mut checkpoint =
         if step.layers.is_empty() { modules(&step, &models, replicas)? } else { pipeline(&step, &first, slices)? };
+    checkpoint.unused = unused::entries(first.root(), &["module".into()]).into_iter().collect();
+    checkpoint.placements = autotp::read(&first).filter(|_| checkpoint.mesh.tp > 1);
+    if checkpoint.placements.is_some() {
+        checkpoint.description += ", split by AutoTP";
+    }
     checkpoint.step =
         one_step(models.iter().map(|file| (file.name(), file.root().get("global_steps").count())), "global_steps")?;
     Ok(checkpoint)

@@ -17,7 +17,7 @@ use serde::Serialize;
 use super::compare::{Tolerance, distance};
 use crate::convert::{Input, Lowered, Map, Options, Route};
 use crate::error::{Result, is_unprintable, printable};
-use crate::io::Inputs;
+use crate::io::{Inputs, Location};
 use crate::mesh::Mesh;
 use crate::store::Checkpoint;
 use crate::{runtime, text};
@@ -35,6 +35,8 @@ pub struct Inference {
     unexplained: Vec<String>,
     /// A's tensors that it drops.
     dropped: Vec<String>,
+    #[serde(skip)]
+    pub files_read: Vec<Location>,
 }
 
 pub fn infer(paths: [&Path; 2], options: &Options) -> Result<Inference> {
@@ -81,7 +83,8 @@ pub fn infer(paths: [&Path; 2], options: &Options) -> Result<Inference> {
         );
     }
     let proven = target.weights.tensors.keys().filter(|slot| !unexplained.contains(&slot.name)).count();
-    Ok(Inference { map: Some(map), exact: unexplained.is_empty(), reversed, proven, unexplained, dropped })
+    let files_read = [a.files.locations(), b.files.locations()].concat();
+    Ok(Inference { files_read, map: Some(map), exact: unexplained.is_empty(), reversed, proven, unexplained, dropped })
 }
 
 /// Runs the map, and returns the names on which its output and `target` disagree.

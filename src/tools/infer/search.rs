@@ -9,10 +9,10 @@ use super::writing::{self, Rule};
 use crate::error::Result;
 use crate::format::Stored;
 use crate::mesh::{Rank, Slot};
+use crate::runtime::sample::sampled_similarity;
 use crate::store::Checkpoint;
 use crate::text;
 use crate::tools::arrangement::{self, Repair, divisors, run_rule};
-use crate::tools::compare::sampled_similarity;
 
 /// Tensors whose names differ only in their numbers, lowest first.
 type Family<'a> = Vec<&'a str>;

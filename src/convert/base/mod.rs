@@ -1,0 +1,76 @@
+//! The model that a checkpoint was trained from. It supplies files and frozen tensors, and where no layout is known,
+//! its headers are the layout.
+
+mod fit;
+mod shares;
+
+use std::borrow::Cow;
+use std::path::Path;
+
+pub use fit::fit;
+pub use shares::join_shares;
+
+use super::{Options, encoded};
+use crate::error::Result;
+use crate::io::{Inputs, Location};
+use crate::mesh::{Mesh, Slot};
+use crate::plan::Circuit;
+use crate::store::names::Library;
+use crate::store::{Checkpoint, Surroundings, weight_files};
+use crate::{format, text};
+
+/// Reads headers alone. A folder without weights still gives its config and tokenizer.
+pub fn open(path: &Path, inputs: &Inputs) -> Result<Checkpoint> {
+    let location = Location::parse(path)?;
+    if !location.is_file()? {
+        let help = "--base takes the folder of the model that training started from; download it first";
+        let entries = location.list().map_err(|error| error.help(help))?;
+        if weight_files(&entries).is_empty() && entries.iter().any(|entry| entry.name == "config.json") {
+            let config = format::config::read(&location.join("config.json"), inputs)?;
+            let surroundings = Surroundings::find(&location, Some(&location))?;
+            return Ok(Checkpoint { config, surroundings, ..Checkpoint::default() });
+        }
+    }
+    let base = Checkpoint::open(&location, Options::default().request(inputs), false)?;
+    if base.mesh != Mesh::WHOLE || base.library == Library::Peft || base.args.is_object() || base.plan.is_some() {
+        return Err(err!(Usage, "the base {location} is not a whole model under its library's names")
+            .help("give the Hugging Face folder that training started from"));
+    }
+    crate::Error::all(base.faults(|_| true))?;
+    Ok(base)
+}
+
+/// The base of `checkpoint`, if its headers can stand for a layout.
+pub fn as_layout(checkpoint: &Checkpoint) -> Option<&Checkpoint> {
+    let base = checkpoint.base.as_deref().filter(|base| !base.weights.tensors.is_empty())?;
+    let is_encoded = |model: &Checkpoint| model.weights.dtypes().any(|(name, dtype)| encoded::is_codes(name, dtype));
+    (is_encoded(base) == is_encoded(checkpoint)).then_some(base)
+}
+
+/// Makes `circuit` give each of the `wanted` names and shapes from the base's tensor of that name.
+pub fn fill(checkpoint: &mut Cow<Checkpoint>, circuit: &mut Circuit, wanted: &[(String, Vec<u64>)]) -> Result<()> {
+    let Some(base) = checkpoint.base.clone().filter(|_| !wanted.is_empty()) else { return Ok(()) };
+    let names = || text::list_folded(wanted.iter().map(|(name, _)| name.as_str()), 4);
+    if as_layout(checkpoint).is_none() {
+        return Err(err!(
+            Usage,
+            "cannot fill {}: the base has no weights, or only one of the two is quantised",
+            names()
+        )
+        .help("give a base whose weights are stored as the checkpoint's are"));
+    }
+    for (name, shape) in wanted {
+        // A model with a tied head may be saved as its base model, whose names lack the first part.
+        let bare = name.split_once('.').map_or(name.as_str(), |(_, rest)| rest);
+        let found = [name, bare].into_iter().find_map(|name| base.weights.tensors.get(&Slot::from(name)));
+        let Some(tensor) = found.filter(|tensor| tensor.shape() == shape) else {
+            let found = found.map_or("lacks it too".into(), |tensor| format!("has it as {:?}", tensor.shape()));
+            return Err(err!(Usage, "cannot fill {name} {shape:?}: the base {found}")
+                .help("check that --base is the model that training started from"));
+        };
+        let source = Slot::from(format!("{name} of the base").as_str());
+        checkpoint.to_mut().weights.tensors.insert(source.clone(), tensor.clone());
+        circuit.pass_through(vec![source], vec![name.as_str().into()], shape, "--fill");
+    }
+    Ok(())
+}
