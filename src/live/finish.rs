@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::SaveId;
 use super::claim::Claimant;
-use super::save::own_folder;
+use super::history::own_folder;
 use crate::compile::IDENTITY;
 use crate::convert::{Input, Options, Plan, Report, Route};
 use crate::error::{ErrorKind, Result};

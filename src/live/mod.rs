@@ -2,6 +2,7 @@
 
 mod claim;
 mod finish;
+mod history;
 mod load;
 mod matching;
 mod reshard;

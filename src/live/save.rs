@@ -1,12 +1,12 @@
 //! Writes one rank's part of a save. It waits for nobody, and gathers nothing.
 
-use std::collections::{BTreeMap, HashMap};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, Mutex};
-use std::time::SystemTime;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Deserialize;
 
+use super::history::{self, Begun, STARTED, now};
 use super::tensor::Description;
 use super::{Live, matching};
 use crate::convert::{Options, Plan, casting};
@@ -14,11 +14,10 @@ use crate::error::{Diagnostic, Result};
 use crate::format::{Part, Stored, safetensors};
 use crate::io::{Checksum, Location, local};
 use crate::mesh::{Rank, Slot};
-use crate::runtime::{self, Source, Target, Task, overflow};
-use crate::store::save::{self, Extent, Receipt, Save, Saved};
+use crate::output;
+use crate::runtime::{self, Source, Target, Task, overflow, sample};
+use crate::store::save::{self, Extent, Receipt, Saved};
 use crate::tensor::{Data, Tensor};
-use crate::threads::lock;
-use crate::{output, text};
 
 /// A process's place in a trainer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
@@ -71,35 +70,6 @@ impl SaveId {
     }
 }
 
-/// What this process has saved.
-#[derive(Default)]
-struct History {
-    /// By path, prefix and place, since one process may save for several ranks.
-    counts: HashMap<(PathBuf, String, Process), u32>,
-    /// The folder of the last save at each path.
-    folders: BTreeMap<PathBuf, String>,
-    last: HashMap<Process, PathBuf>,
-}
-
-static HISTORY: LazyLock<Mutex<History>> = LazyLock::new(Mutex::default);
-static STARTED: LazyLock<f64> = LazyLock::new(now);
-
-fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
-}
-
-fn spelling(location: &Location) -> PathBuf {
-    location
-        .as_path()
-        .and_then(|path| Some(std::path::absolute(path).ok()?.components().collect()))
-        .unwrap_or(location.to_string().into())
-}
-
-/// The folder that this process last saved into at `path`.
-pub(super) fn own_folder(path: &Location) -> Option<String> {
-    lock(&HISTORY).folders.get(&spelling(path)).cloned()
-}
-
 /// A part that is ready to be written.
 pub struct Snapshot {
     folder: Location,
@@ -110,6 +80,7 @@ pub struct Snapshot {
     tensors: Vec<(Slot, Description, Stored)>,
     options: Options,
     warnings: Vec<Diagnostic>,
+    is_written: Arc<AtomicBool>,
 }
 
 impl Plan {
@@ -189,7 +160,9 @@ impl Plan {
             (slot.clone(), descriptions[*index].clone(), tensor)
         });
 
-        let (name, warnings) = self.begin(&path, process, id)?;
+        let held: Vec<Stored> = pairs.iter().map(|(index, _)| tensors[*index].source()).collect();
+        let fingerprint = sample::fingerprint(&held, &options.resources)?;
+        let Begun { name, is_written, warnings } = history::begin(&path, self.mesh, process, id, fingerprint)?;
         let plan = ((rank, replica, shard) == (Rank::default(), 0, 0))
             .then(|| self.to_bytes().map(<[u8]>::to_vec))
             .transpose()?;
@@ -211,67 +184,18 @@ impl Plan {
             tensors: own.collect(),
             options: options.clone(),
             warnings,
+            is_written,
         })
     }
-
-    /// Names the save's folder, and warns of earlier saves that lack parts. No part is ever overwritten.
-    fn begin(&self, path: &Location, process: Process, id: &SaveId) -> Result<(String, Vec<Diagnostic>)> {
-        let (mut history, key, parts) =
-            (lock(&HISTORY), (spelling(path), id.prefix(), process), path.join(save::FOLDER));
-        let receipt = format!("{}.json", save::stem(process.rank, process.shard));
-        let mut count = history.counts.get(&key).copied().unwrap_or(0);
-        let mut earlier: Vec<Location> =
-            history.last.get(&process).and_then(|folder| Location::parse(folder).ok()).into_iter().collect();
-        while process.replica == 0 && parts.join(&format!("{}{count}", key.1)).join(&receipt).is_file()? {
-            count += 1;
-        }
-        let name = format!("{}{count}", key.1);
-        // This save cannot be finished without this part, so a mark with its name is from an earlier run.
-        let mark = path.join(save::FINISHED);
-        if process.replica == 0 && mark.read_text(4096).is_ok_and(|finished| finished.trim() == name) {
-            mark.remove()?;
-        }
-        earlier.extend(
-            parts
-                .list_if_present()?
-                .iter()
-                .filter(|entry| entry.is_folder && entry.name != name)
-                .map(|entry| parts.join(&entry.name)),
-        );
-
-        let mut warnings = Vec::new();
-        for save in
-            earlier.into_iter().filter(|_| process.replica == 0).filter_map(|folder| Save::read(spelled(folder)).ok())
-        {
-            let missing = save.missing(self.mesh);
-            let warning = Diagnostic::warning(format!(
-                "the earlier save in {} never completed: it has no part from {}",
-                save.folder,
-                text::list(&missing, 8)
-            ));
-            warnings.extend(
-                Some(warning).filter(|warning| {
-                    !missing.is_empty() && save.any_receipt().is_some() && !warnings.contains(warning)
-                }),
-            );
-        }
-        history.last.insert(process, spelling(&parts.join(&name)));
-        if process.replica == 0 || id.run.is_some() {
-            history.folders.insert(key.0.clone(), name.clone());
-        }
-        history.counts.insert(key, count + 1);
-        Ok((name, warnings))
-    }
-}
-
-fn spelled(location: Location) -> Location {
-    if location.as_path().is_some() { Location::Local(spelling(&location)) } else { location }
 }
 
 impl Snapshot {
     /// Writes the part, and then its receipt. It returns any warnings.
     pub fn write(self) -> Result<Vec<Diagnostic>> {
-        let Some(mut receipt) = self.receipt else { return Ok(self.warnings) };
+        let Some(mut receipt) = self.receipt else {
+            self.is_written.store(true, Ordering::Relaxed);
+            return Ok(self.warnings);
+        };
         let key =
             |slot: &Slot| if slot.rank.vp == 0 { slot.name.clone() } else { format!("{}:{}", slot.rank.vp, slot.name) };
         let mut tensors = self.tensors;
@@ -307,6 +231,7 @@ impl Snapshot {
             .flat_map(|folder| folder.ancestors().take(3))
             .try_for_each(local::sync_folder)?;
         self.folder.join(&format!("{stem}.json")).write(serde_json::json!(receipt).to_string().as_bytes(), sync)?;
+        self.is_written.store(true, Ordering::Relaxed);
         Ok(self.warnings)
     }
 }
