@@ -209,7 +209,15 @@ class Plan:
         Give a `save_id`, such as the step, if several saves go to one path.
         """
         bound, *rest = self._save_arguments(
-            model, rank, save_id, dtype=dtype, keep_dtype=keep_dtype, drop=drop, sync=sync, memory=memory, threads=threads
+            model,
+            rank,
+            save_id,
+            dtype=dtype,
+            keep_dtype=keep_dtype,
+            drop=drop,
+            sync=sync,
+            memory=memory,
+            threads=threads,
         )
         warn(json.loads(self._native.save(path, bound.native, *rest)))
 
@@ -231,7 +239,15 @@ class Plan:
         # An earlier snapshot is written first, so that at most one is held.
         _writer.submit(int).result()
         bound, *rest = self._save_arguments(
-            model, rank, save_id, dtype=dtype, keep_dtype=keep_dtype, drop=drop, sync=sync, memory=memory, threads=threads
+            model,
+            rank,
+            save_id,
+            dtype=dtype,
+            keep_dtype=keep_dtype,
+            drop=drop,
+            sync=sync,
+            memory=memory,
+            threads=threads,
         )
         snapshot = self._native.snapshot(path if "://" in str(path) else os.path.abspath(path), bound.native, *rest)
         return _writer.submit(lambda: warn(json.loads(snapshot.write())))

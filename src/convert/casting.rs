@@ -51,10 +51,8 @@ pub fn describe(config: &mut Value, outputs: &[(Slot, Stored)], must_state: bool
 fn restate(fields: &mut Map<String, Value>, dtype: DType, weights: &[&(Slot, Stored)]) {
     for (key, value) in fields {
         match value {
-            Value::String(stated) if FIELDS.contains(&key.as_str()) => {
-                if stated.parse().is_ok_and(DType::is_castable) {
-                    *stated = dtype.to_string();
-                }
+            Value::String(stated) if FIELDS.contains(&key.as_str()) && stated.parse().is_ok_and(DType::is_castable) => {
+                *stated = dtype.to_string();
             }
             Value::Object(inner) if inner.contains_key("model_type") || is_sub_config(key) => {
                 // `vision_config` is for `vision_tower`, or for `visual`.

@@ -4,6 +4,7 @@ use std::fs::{File, TryLockError};
 
 use crate::error::Result;
 use crate::io::Location;
+use crate::store::save::FINISHING;
 
 /// One process's attempts at one save.
 #[derive(Default)]
@@ -17,7 +18,7 @@ impl Claimant {
     pub fn attempt<T>(&mut self, folder: &Location, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         match folder {
             Location::Local(folder) => {
-                let lock = File::options().create(true).append(true).open(folder.join("finishing"));
+                let lock = File::options().create(true).append(true).open(folder.join(FINISHING));
                 let is_held = lock.as_ref().is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)));
                 if is_held { Ok(None) } else { work().map(Some) }
             }
@@ -50,8 +51,9 @@ mod lease {
 
     impl Lease {
         pub fn attempt<T>(&mut self, folder: &Key, work: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-            let (key, beat) =
-                (folder.join(&format!("finishing-{}", self.number)), || fastrand::u64(..).to_string().into());
+            let (key, beat) = (folder.join(&format!("{}-{}", super::FINISHING, self.number)), || {
+                fastrand::u64(..).to_string().into()
+            });
             if !key.create(beat()).unwrap_or(true) {
                 let held = Location::S3(key).read(64).unwrap_or_default();
                 match &self.seen {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::write::{Pending, write_all};
-use super::{Destination, Job, PARTIAL, Replace, folder, guard};
+use super::{Destination, Earlier, Job, PARTIAL, Replace, folder, guard};
 use crate::error::{Error, Result};
 use crate::io::local::{self, create_folder, parent, remove, rename, sync_folder};
 use crate::io::{Blob, Coverage, Location};
@@ -37,6 +37,8 @@ pub struct Staging<'a> {
     /// The folders that were made on the way to `root`, innermost first.
     created: Vec<PathBuf>,
     sources: String,
+    /// What was put back at the output, where a killed run had moved it aside.
+    restored: Option<Earlier>,
     /// The destination changed, so the finished files are worth keeping for when that is cleared up.
     is_blocked: bool,
     _lock: File,
@@ -56,7 +58,11 @@ impl<'a> Staging<'a> {
         let lock = create_folder(&root).and_then(|()| lock(&root.join(format!("lock-{}", job.worker.rank)), &output));
         let _lock = lock.inspect_err(|_| created.iter().for_each(|folder| drop(fs::remove_dir(folder))))?;
         let sources = digest(job.inputs.identities().join("\n").as_bytes());
-        Ok(Self { job, output, root, is_inside, created, sources, is_blocked: false, _lock })
+        Ok(Self { job, output, root, is_inside, created, sources, restored: None, is_blocked: false, _lock })
+    }
+
+    fn earlier(&self) -> &Earlier {
+        self.restored.as_ref().unwrap_or(self.job.earlier)
     }
 
     fn folder(&self, name: &str) -> PathBuf {
@@ -64,7 +70,7 @@ impl<'a> Staging<'a> {
     }
 
     /// Deals with what a run that was killed left behind.
-    fn recover(&self) -> Result<()> {
+    fn recover(&mut self) -> Result<()> {
         let replaced = self.root.join("replaced");
         if replaced.exists() && !self.output.exists() {
             rename(&replaced, &self.output)?;
@@ -76,6 +82,7 @@ impl<'a> Staging<'a> {
                 )
                 .help("add --force to replace it"));
             }
+            self.restored = Some(Earlier::survey(&Location::Local(self.output.clone()), self.job.files)?);
         }
         let is_stale = |name: &str| name != self.job.id && name != "board" && !name.starts_with("lock-");
         let entries = Location::Local(self.root.clone()).list()?;
@@ -140,7 +147,7 @@ impl<'a> Staging<'a> {
     fn rescue(&self, old: &Path) -> Result<()> {
         let old = Location::Local(old.into());
         // What cannot be removed now goes with the rest of the staging folder.
-        if self.job.earlier.remove(&old, |_| false).is_ok() {
+        if self.earlier().remove(&old, |_| false).is_ok() {
             old.as_path().map_or(Ok(()), |old| folder::merge(old, &self.output))?;
         }
         Ok(())
@@ -215,7 +222,8 @@ impl Destination for Staging<'_> {
     }
 
     fn make_way(&mut self) -> Result<()> {
-        guard::check_again(&Location::Local(self.output.clone()), self.job).inspect_err(|_| self.is_blocked = true)
+        let job = Job { earlier: self.earlier(), ..self.job };
+        guard::check_again(&Location::Local(self.output.clone()), job).inspect_err(|_| self.is_blocked = true)
     }
 
     fn publish(&mut self) -> Result<()> {

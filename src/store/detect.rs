@@ -99,7 +99,11 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
     let entries = folder.list()?;
     let has = |name: &str| entries.iter().any(|entry| entry.name == name);
     let passed_over = match save::look(folder, &entries)? {
-        save::Found::Whole(save) => return Ok((save.open(request)?, folder.clone())),
+        save::Found::Whole(save, warning) => {
+            let mut checkpoint = save.open(request)?;
+            checkpoint.warnings.extend(warning);
+            return Ok((checkpoint, folder.clone()));
+        }
         save::Found::Unfinished(warning) => Some(warning),
         save::Found::Nothing => None,
     };

@@ -22,6 +22,8 @@ pub const FOLDER: &str = "mapc-parts";
 pub const PLAN: &str = "mapc.plan";
 /// Holds the id of the save that the model beside it was made from.
 pub const FINISHED: &str = ".mapc-finished";
+/// How the names begin of the locks that `finish` takes in a save's folder.
+pub const FINISHING: &str = "finishing";
 pub const VERSION: u32 = 1;
 /// What the ids begin with that are only counted, because the processes have no launcher in common.
 const COUNTED: &str = "unnamed--";
@@ -274,7 +276,7 @@ fn read_receipt(folder: &Location, expected_stem: &str) -> Result<Receipt> {
 /// What a folder's parts come to.
 pub enum Found {
     Nothing,
-    Whole(Save),
+    Whole(Save, Option<Diagnostic>),
     /// The model beside them is to be read, with this warning.
     Unfinished(Diagnostic),
 }
@@ -294,16 +296,21 @@ pub fn look(folder: &Location, entries: &[Listed]) -> Result<Found> {
     let is_whole = save.missing(Mesh::WHOLE).is_empty();
     let incomplete = || save.incomplete(crate::ErrorKind::Checkpoint, Mesh::WHOLE, &saves);
     let Some(model) = HUGGING_FACE.into_iter().find(|name| has(name)).map(|name| folder.join(name)) else {
-        return if is_whole { Ok(Found::Whole(save)) } else { Err(incomplete()) };
+        return if is_whole { Ok(Found::Whole(save, None)) } else { Err(incomplete()) };
     };
     let is_newer = model.open()?.modified() > save.modified()?;
     let made_from = finished(folder);
     if is_whole && is_newer && made_from != Some(save.folder.name()) {
-        return Err(err!(Usage, "{folder} holds a save that was never finished, and a model that is newer")
-            .help(format!("give the one that you mean: {model} or {}", save.folder)));
+        let error = err!(Usage, "{folder} holds a save that was never finished, and a model that is newer");
+        // A `finish` that was cut short has most likely made that model from these very parts.
+        if save.folder.list()?.iter().any(|entry| entry.name.starts_with(FINISHING)) {
+            let warning = error.help(format!("the save is read; for the model, give {model}")).into_warning();
+            return Ok(Found::Whole(save, Some(warning)));
+        }
+        return Err(error.help(format!("give the one that you mean: {model} or {}", save.folder)));
     }
     if is_whole {
-        return Ok(Found::Whole(save));
+        return Ok(Found::Whole(save, None));
     }
     // Otherwise the model may be the one that training began with, or older than a whole save.
     let has_whole_save = saves.iter().any(|other| other.missing(Mesh::WHOLE).is_empty());

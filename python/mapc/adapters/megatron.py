@@ -9,7 +9,7 @@ from .module import comes_from, unwrap
 
 
 def refuse_outstanding_gather(model: Any) -> None:
-    """Under `overlap_param_gather`, a step updates this rank's share alone, and the next forward pass gathers the rest."""
+    """Under `overlap_param_gather`, a step updates this rank's share, and the next forward pass the rest."""
     if not getattr(getattr(model, "ddp_config", None), "overlap_param_gather", False):
         return
     groups = [*getattr(model, "bucket_groups", ()), *getattr(model, "expert_parallel_bucket_groups", ())]

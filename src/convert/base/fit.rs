@@ -221,12 +221,12 @@ impl<'a> Fit<'a> {
             }
         }
         let error = missing.first().map(|first| {
-            err!(Map, "the checkpoint lacks {}, which the base has", text::list_folded(missing.iter().copied(), 8)).help(
-                format!(
-                    "the save may be incomplete; only if they were frozen, take them from the base, as with --fill '{}'",
+            err!(Map, "the checkpoint lacks {}, which the base has", text::list_folded(missing.iter().copied(), 8))
+                .help(format!(
+                    "the save may be incomplete; only if they were frozen, or the model's class does not use them, \
+                     take them from the base, as with --fill '{}'",
                     text::folded(first)
-                ),
-            )
+                ))
         });
         Ok((to_fill, error))
     }
