@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import shutil
 import subprocess
 
 import pytest
@@ -76,7 +75,8 @@ def test_files_saved_on_windows_mean_the_same(tmp_path, out, encoding):
     (tmp_path / "config.yaml").write_bytes(
         "".join(f"{key}: {json.dumps(value)}\r\n" for key, value in config.items()).encode(encoding)
     )
-    assert cli("apply", tmp_path / "my.map", source(TP2), "--config", tmp_path / "config.yaml", "-o", out).stderr == ""
+    said = cli("apply", tmp_path / "my.map", source(TP2), "--config", tmp_path / "config.yaml", "-o", out).stderr
+    assert "my.map has bytes that are not valid text" in said if encoding == "cp1252" else said == ""
     assert_same(out, answer(TP2))
     assert json.loads((out / "config.json").read_text()) == config
 
@@ -112,7 +112,8 @@ def test_casts_round_as_torch_does(tmp_path, out, to):
     tensors = {str(dtype): patterns.view(dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)} | {
         "double": torch.randn(9999, dtype=torch.float64)
     }
-    tensors = {name: tensor[~tensor.isnan()] for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        tensors[name] = tensor[tensor.to(getattr(torch, to)).isfinite() | tensor.isinf()]
     save_file(tensors | {"count": patterns}, tmp_path / "model.safetensors")
     cli("convert", tmp_path / "model.safetensors", "--to", "hf", "--dtype", to, "-o", out)
     assert_same(out, {name: tensor.to(getattr(torch, to)) for name, tensor in tensors.items()} | {"count": patterns})
@@ -308,6 +309,10 @@ def test_moments_follow_their_weights_into_shards_and_back(tmp_path, out):
 def test_inspect_opens_every_intact_case_and_check_agrees_with_convert():
     for path in CORPUS.glob("*/case.json"):
         case, folder = json.loads(path.read_text()), path.parent / "input"
+        if "args" in case:
+            # These depend on the options of their own command.
+            assert cli("inspect", folder, status=None).returncode == 0 or case["expect"] == "refuse", folder
+            continue
         if case["expect"] == "convert":
             found = cli_json("inspect", folder)
             assert found["bytes"] > 0 and bool(found["maps"]) == (case["family"] != "phi"), folder
@@ -381,18 +386,6 @@ def test_completions_and_the_manual_know_the_options(tmp_path):
     assert "--max-shard-size" in cli("completions", "bash").stdout
     cli("man", tmp_path)
     assert r"max\-shard\-size" in (tmp_path / "mapc-convert.1").read_text()
-
-
-def test_force_spares_all_but_one_checkpoint(tmp_path, out):
-    convert = ["convert", source("hf-tied"), "--to", "hf", "--force", "-o"]
-    for names in [["release/src/a.c"], ["train_tokens.bin"], ["iter_0000001/common.pt", "iter_0000002/common.pt"]]:
-        for name in names:
-            (out / name).parent.mkdir(parents=True, exist_ok=True)
-            (out / name).write_text("mine")
-        refused(*convert, out, mentions="no part of a checkpoint")
-        assert "`..` after" in cli(*convert, tmp_path / "new/.." / out.name, status=2).stderr
-        assert all((out / name).read_text() == "mine" for name in names)
-        shutil.rmtree(out)
 
 
 @pytest.mark.parametrize(

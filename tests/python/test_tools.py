@@ -124,7 +124,9 @@ def inferable():
     return [
         name
         for name, case in cases.items()
-        if case["expect"] == "convert" and all(case["parallel"].get(axis, 1) == 1 for axis in ("pp", "ep"))
+        if case["expect"] == "convert"
+        and "args" not in case
+        and all(case["parallel"].get(axis, 1) == 1 for axis in ("pp", "ep"))
     ]
 
 
