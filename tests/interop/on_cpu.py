@@ -84,6 +84,17 @@ def megatron():
     moe_utils.te_general_gemm = None  # Left undefined when Transformer Engine is absent.
 
 
+def megatron_optimizer():
+    """It names the device in words, and tells dtypes by the names of CUDA's tensor types."""
+
+    def on_cpu(make):
+        return lambda *args, **kwargs: make(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+
+    torch.tensor, torch.zeros, torch.empty = map(on_cpu, (torch.tensor, torch.zeros, torch.empty))
+    plain = torch.Tensor.type
+    torch.Tensor.type = lambda self, *args: plain(self, *args) if args else plain(self).replace("torch.", "torch.cuda.")
+
+
 def fork_ranks(count, function):
     """Quicker than torchrun, since the imports are done once."""
     with socket.socket() as probe:

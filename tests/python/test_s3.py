@@ -233,3 +233,31 @@ def test_a_policy_for_the_folders_contents_is_enough(bucket, out):
 def test_an_endpoint_needs_its_scheme(bucket):
     endpoint = {"AWS_ENDPOINT_URL_S3": "", "AWS_ENDPOINT_URL": f"127.0.0.1:{bucket.proxy.server_port}"}
     assert "is not a URL" in cli("inspect", bucket.url("in"), env=endpoint, status=2).stderr
+
+
+def test_a_listing_that_fails_is_not_an_empty_folder(bucket, out):
+    folder = bucket.upload(source("colossalai-llama-tp2"), "run/step")
+    bucket.proxy.trouble = lambda method, path: 403 if "list-type" in path else None
+    assert "cannot list" in cli("convert", f"{folder}/rank_0.pt", "--to", "hf", "-o", out, status=2).stderr
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("before", [["--tp", 2], ["--pp", 2]])
+def test_folder_markers_of_an_earlier_save_are_not_ranks(bucket, out, before):
+    command = ["convert", source("hf-safetensors-sharded"), "--to", "megatron", "--force", "-o", bucket.url("out")]
+    cli(*command, *before)
+    for name in bucket.contents("out"):
+        if "/" in name:
+            bucket.client.put_object(Bucket=bucket.name, Key=f"out/{name.rpartition('/')[0]}/")
+    for after in ([], ["--tp", 2, "--pp", 2]):
+        cli(*command, *after)
+        cli("convert", bucket.url("out"), "--to", "hf", "--force", "-o", out)
+        assert_same(out, answer("hf-safetensors-sharded"))
+
+
+def test_force_spares_other_objects(bucket):
+    bucket.upload(source("hf-tied"), "out")
+    bucket.client.put_object(Bucket=bucket.name, Key="out/eval/results.json", Body=b"{}")
+    before = bucket.contents("out")
+    cli("convert", source("hf-tied"), "--to", "hf", "--force", "-o", bucket.url("out"), status=2)
+    assert bucket.contents("out") == before
