@@ -200,3 +200,29 @@ def test_diff_refuses_copies_that_differ(tmp_path, out):
     for value, (name, file) in enumerate(index["weight_map"].items()):
         save_file({name: torch.ones(2), "w": torch.full((2,), float(value))}, folder / file)
     assert "copies of w" in cli("diff", out, folder, status=2).stderr
+
+
+def test_stated_degrees_hold_where_expert_ranks_have_different_names(tmp_path, out):
+    (path := tmp_path / "m.map").write_text(
+        "a -> b:\n  l.{i within pp}.e.{e within ep}: rename\n  s.{s over ep}: rename\n"
+    )
+    (ranks := tmp_path / "ranks").mkdir()
+    for rank, (pp, ep) in enumerate([(0, 0), (0, 1), (1, 0), (1, 1)]):
+        tensors = {"l.0.e.0": torch.tensor([pp, ep]), f"s.{ep}": torch.tensor([ep])}
+        save_file(tensors, ranks / f"rank_{rank}.safetensors")
+    cli("apply", path, ranks, "--from-tp", 1, "--from-pp", 2, "--from-ep", 2, "-o", out)
+    wanted = {f"l.{pp}.e.{ep}": torch.tensor([pp, ep]) for pp in range(2) for ep in range(2)}
+    assert_same(out, wanted | {f"s.{ep}": torch.tensor([ep]) for ep in range(2)})
+
+
+def test_a_longer_list_on_one_stage_does_not_move_another_lists_layers(tmp_path, out):
+    depths = {"text": 4, "vision": 8}
+    save_file(
+        {f"{tower}.{i}": torch.tensor([i]) for tower in depths for i in range(depths[tower])},
+        tmp_path / "in.safetensors",
+    )
+    (path := tmp_path / "m.map").write_text(
+        "a -> b:\n  text.{i within pp}: rename\n  on first stage:\n    vision.{i}: rename\n"
+    )
+    cli("apply", path, tmp_path / "in.safetensors", "--reverse", "--pp", 2, "-o", out)
+    assert_same(load_file(out / "rank_1.safetensors"), {"text.0": torch.tensor([2]), "text.1": torch.tensor([3])})
