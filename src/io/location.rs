@@ -159,6 +159,25 @@ impl Location {
         }
     }
 
+    /// Writes a small file only if it is not there. A reader may see it empty for a moment.
+    pub fn write_if_absent(&self, bytes: &[u8]) -> Result<()> {
+        match self {
+            Self::Local(path) => {
+                let written = std::fs::File::create_new(path).and_then(|mut file| {
+                    std::io::Write::write_all(&mut file, bytes).inspect_err(|_| drop(std::fs::remove_file(path)))
+                });
+                match written {
+                    Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => {
+                        Err(Error::io("write", path, error))
+                    }
+                    _ => Ok(()),
+                }
+            }
+            #[cfg(feature = "s3")]
+            Self::S3(key) => key.create(bytes.to_vec()).map(drop),
+        }
+    }
+
     /// Object storage has no folders to create.
     pub fn create_folder(&self) -> Result<()> {
         self.as_path().map_or(Ok(()), local::create_folder)

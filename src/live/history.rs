@@ -1,13 +1,13 @@
 //! Numbers a process's saves, so that all ranks give one save one name without talking to each other.
 //!
-//! Each call of `save` counts one up, unless it repeats the last call after that failed on this rank or on another.
+//! Each call of `save` counts one up, unless it [repeats](super::repeat) the last one.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex};
 use std::time::SystemTime;
 
+use super::repeat::{LastCall, Outcome, SharedOutcome, Verdict};
 use super::{Process, SaveId};
 use crate::error::{Diagnostic, Result};
 use crate::io::Location;
@@ -15,9 +15,6 @@ use crate::mesh::Mesh;
 use crate::store::save::{self, Save};
 use crate::text;
 use crate::threads::lock;
-
-/// A file in a save's folder, which says that some rank has repeated its call.
-const REPEATED: &str = "repeated";
 
 #[derive(Default)]
 struct History {
@@ -28,20 +25,21 @@ struct History {
     last: HashMap<Process, PathBuf>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Attempt {
     count: u32,
-    /// Of the tensors. Another one means another step.
-    fingerprint: u32,
-    /// Whoever is to write the part shares it.
-    is_written: Arc<AtomicBool>,
+    round: u32,
+    outcome: SharedOutcome,
+    /// A copy that could not tell a repeat from a new save no longer knows the count of those who write.
+    has_lost_count: bool,
 }
 
 /// A save that has its name.
 pub struct Begun {
     pub name: String,
-    /// To be set once the receipt is there.
-    pub is_written: Arc<AtomicBool>,
+    pub outcome: SharedOutcome,
+    /// An earlier call has written this very part.
+    pub is_written: bool,
     pub warnings: Vec<Diagnostic>,
 }
 
@@ -64,56 +62,66 @@ pub fn own_folder(path: &Location) -> Option<String> {
     lock(&HISTORY).folders.get(&spelling(path)).cloned()
 }
 
-/// Names the save's folder, and warns of earlier saves that lack parts. No part of another step is overwritten.
-pub fn begin(path: &Location, mesh: Mesh, process: Process, id: &SaveId, fingerprint: u32) -> Result<Begun> {
+/// Names the save's folder, and warns of earlier saves that lack parts. No finished part is ever changed.
+///
+/// `digest` reads the tensors that are to be saved.
+pub fn begin(
+    path: &Location,
+    mesh: Mesh,
+    process: Process,
+    id: &SaveId,
+    digest: &dyn Fn() -> Result<u64>,
+) -> Result<Begun> {
     let (mut history, key, parts) = (lock(&HISTORY), (spelling(path), id.prefix(), process), path.join(save::FOLDER));
-    let folder = |count: u32| parts.join(&format!("{}{count}", key.1));
+    let (folder, is_copy) = (|count: u32| parts.join(&format!("{}{count}", id.prefix())), process.replica > 0);
+    let (mut attempt, mut verdict) = (Attempt::default(), Verdict::New);
+    if let Some(last) = history.attempts.get(&key) {
+        let call = LastCall { folder: &folder(last.count), round: last.round, outcome: &last.outcome, mesh, is_copy };
+        verdict = call.judge(digest)?;
+        attempt = match verdict {
+            Verdict::New | Verdict::Unknown => Attempt { count: last.count + 1, ..attempt },
+            Verdict::Retry => Attempt { count: last.count, round: last.round + 1, ..attempt },
+            Verdict::Written { .. } => Attempt { round: last.round + 1, ..last.clone() },
+        };
+        attempt.has_lost_count = last.has_lost_count || verdict == Verdict::Unknown;
+    }
+    let is_written = matches!(verdict, Verdict::Written { .. });
     let receipt = format!("{}.json", save::stem(process.rank, process.shard));
-    let last = history.attempts.remove(&key);
-    let is_repeat = last.as_ref().is_some_and(|last| last.is_repeated_by(fingerprint, &folder(last.count), mesh));
-    let count = last.map_or(0, |last| last.count + u32::from(!is_repeat));
-    // It is noted before storage is touched, so that a failure there still counts.
-    let is_written = Arc::new(AtomicBool::new(false));
-    let attempt = Attempt { count, fingerprint, is_written: is_written.clone() };
-    let attempt = history.attempts.entry(key.clone()).insert_entry(attempt).into_mut();
-    if process.replica == 0 && is_repeat {
-        folder(count).create_folder()?;
-        folder(count).join(REPEATED).write(b"", false)?;
-        folder(count).join(&receipt).remove()?;
-    }
-    while process.replica == 0 && folder(attempt.count).join(&receipt).is_file()? {
-        attempt.count += 1;
-    }
-    let name = folder(attempt.count).name();
-    // This save cannot be finished without this part, so a mark with its name is from an earlier run.
-    if process.replica == 0 && save::finished(path).as_ref() == Some(&name) {
-        path.join(save::FINISHED).remove()?;
+    let mut look_at_storage = || {
+        // A part that is there already is from an earlier launch.
+        while verdict == Verdict::New && !is_copy && folder(attempt.count).join(&receipt).is_file()? {
+            attempt.count += 1;
+        }
+        // This save cannot be finished without this part, so a mark with its name is from an earlier run.
+        if !is_copy && !is_written && save::finished(path) == Some(folder(attempt.count).name()) {
+            path.join(save::FINISHED).remove()?;
+        }
+        parts.list_if_present()
+    };
+    let listed = look_at_storage();
+    // A call that fails here counts too, as it does on the other ranks.
+    history.attempts.insert(key.clone(), attempt.clone());
+    if listed.is_err() && !is_written {
+        *lock(&attempt.outcome) = digest().map_or(Outcome::Unknown, Outcome::Failed);
     }
 
-    let own = spelling(&parts.join(&name));
+    let (name, own) = (folder(attempt.count).name(), spelling(&folder(attempt.count)));
     let mut earlier: Vec<PathBuf> = history.last.insert(process, own.clone()).into_iter().collect();
-    for entry in parts.list_if_present()?.iter().filter(|entry| entry.is_folder) {
-        earlier.push(spelling(&parts.join(&entry.name)));
-    }
-    earlier.retain(|folder| *folder != own && process.replica == 0);
-    if process.replica == 0 || id.run.is_some() {
+    earlier.extend(listed?.iter().filter(|entry| entry.is_folder).map(|entry| spelling(&parts.join(&entry.name))));
+    earlier.retain(|folder| *folder != own && !is_copy);
+    if attempt.has_lost_count {
+        history.folders.remove(&key.0);
+    } else if !is_copy || id.run.is_some() {
         history.folders.insert(key.0, name.clone());
     }
-    Ok(Begun { name, is_written, warnings: never_completed(&earlier, mesh) })
-}
-
-impl Attempt {
-    /// Whether a call with tensors of `fingerprint` is this one again, and not a new save of unchanged weights.
-    fn is_repeated_by(&self, fingerprint: u32, folder: &Location, mesh: Mesh) -> bool {
-        let is_under_way = Arc::strong_count(&self.is_written) > 1;
-        if fingerprint != self.fingerprint || is_under_way {
-            return false;
-        }
-        let lacks_parts = |save: Save| save.any_receipt().is_some() && !save.missing(mesh).is_empty();
-        !self.is_written.load(Ordering::Relaxed)
-            || Save::read(folder.clone()).is_ok_and(lacks_parts)
-            || folder.join(REPEATED).is_file().unwrap_or(false)
+    let mut warnings = never_completed(&earlier, mesh);
+    if verdict == (Verdict::Written { is_certain: false }) && id.name.is_none() {
+        let warning =
+            err!(Usage, "this call is taken for a repeat of the last save, which another rank has just retried")
+                .help("its tensors have not changed; if it is for a new step, give each save a save_id");
+        warnings.push(warning.into_warning());
     }
+    Ok(Begun { name, outcome: attempt.outcome, is_written, warnings })
 }
 
 fn never_completed(folders: &[PathBuf], mesh: Mesh) -> Vec<Diagnostic> {

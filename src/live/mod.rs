@@ -5,6 +5,7 @@ mod finish;
 mod history;
 mod load;
 mod matching;
+mod repeat;
 mod reshard;
 mod save;
 mod tensor;

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Deserialize;
 
 use super::history::{self, Begun, STARTED, now};
+use super::repeat::{self, Outcome, SharedOutcome};
 use super::tensor::Description;
 use super::{Live, matching};
 use crate::convert::{Options, Plan, casting};
@@ -15,9 +15,10 @@ use crate::format::{Part, Stored, safetensors};
 use crate::io::{Checksum, Location, local};
 use crate::mesh::{Rank, Slot};
 use crate::output;
-use crate::runtime::{self, Source, Target, Task, overflow, sample};
+use crate::runtime::{self, Source, Target, Task, overflow};
 use crate::store::save::{self, Extent, Receipt, Saved};
 use crate::tensor::{Data, Tensor};
+use crate::threads::lock;
 
 /// A process's place in a trainer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
@@ -75,12 +76,12 @@ pub struct Snapshot {
     folder: Location,
     /// Only the first rank writes it.
     plan: Option<Vec<u8>>,
-    /// Nothing for a replica.
+    /// Nothing for a replica, or if an earlier call has written the part.
     receipt: Option<Receipt>,
     tensors: Vec<(Slot, Description, Stored)>,
     options: Options,
     warnings: Vec<Diagnostic>,
-    is_written: Arc<AtomicBool>,
+    outcome: SharedOutcome,
 }
 
 impl Plan {
@@ -106,23 +107,7 @@ impl Plan {
         options: &Options,
     ) -> Result<Snapshot> {
         let mut snapshot = self.prepare(path.as_ref(), tensors, process, id, options)?;
-        let mut copies = Vec::new();
-        for (.., tensor) in &snapshot.tensors {
-            let copy = bytemuck::try_zeroed_vec::<u8>(tensor.bytes() as usize);
-            copies.push(copy.map_err(|()| {
-                err!(Io, "there is not enough memory for a snapshot").help("save synchronously, which needs none")
-            })?);
-        }
-        let tasks = snapshot.tensors.iter().zip(&mut copies).map(|((.., tensor), copy)| {
-            Ok(Task::Write { target: Target::slice(copy, tensor)?, tensor: tensor.clone() })
-        });
-        runtime::run(&tasks.collect::<Result<Vec<_>>>()?, &options.resources)?;
-        for ((.., tensor), copy) in snapshot.tensors.iter_mut().zip(copies) {
-            if let Some(cause) = overflow::cause(tensor) {
-                overflow::check(tensor, cause, &copy, 0)?;
-            }
-            *tensor = Tensor::dense(Source::constant(copy), tensor.dtype, tensor.shape());
-        }
+        snapshot.copy_to_host().inspect_err(|_| snapshot.note_failure())?;
         Ok(snapshot)
     }
 
@@ -160,13 +145,20 @@ impl Plan {
             (slot.clone(), descriptions[*index].clone(), tensor)
         });
 
-        let held: Vec<Stored> = pairs.iter().map(|(index, _)| tensors[*index].source()).collect();
-        let fingerprint = sample::fingerprint(&held, &options.resources)?;
-        let Begun { name, is_written, warnings } = history::begin(&path, self.mesh, process, id, fingerprint)?;
+        let mut own: Vec<_> = own.collect();
+
+        let digest = || digest_of(&own, options);
+        let Begun { name, outcome, is_written, warnings } = history::begin(&path, self.mesh, process, id, &digest)?;
+        if is_written {
+            own.clear();
+        }
+        if replica > 0 {
+            *lock(&outcome) = Outcome::Written(0);
+        }
         let plan = ((rank, replica, shard) == (Rank::default(), 0, 0))
             .then(|| self.to_bytes().map(<[u8]>::to_vec))
             .transpose()?;
-        let receipt = (replica == 0).then(|| Receipt {
+        let receipt = (replica == 0 && !is_written).then(|| Receipt {
             version: save::VERSION,
             save_id: name.clone(),
             plan: self.digest(),
@@ -181,24 +173,60 @@ impl Plan {
             folder: path.join(save::FOLDER).join(&name),
             plan,
             receipt,
-            tensors: own.collect(),
+            tensors: own,
             options: options.clone(),
             warnings,
-            is_written,
+            outcome,
         })
     }
 }
 
+fn digest_of(tensors: &[(Slot, Description, Stored)], options: &Options) -> Result<u64> {
+    let named: Vec<_> = tensors.iter().map(|(slot, _, tensor)| (slot, tensor)).collect();
+    repeat::read_digest(&named, &options.resources)
+}
+
 impl Snapshot {
     /// Writes the part, and then its receipt. It returns any warnings.
-    pub fn write(self) -> Result<Vec<Diagnostic>> {
-        let Some(mut receipt) = self.receipt else {
-            self.is_written.store(true, Ordering::Relaxed);
-            return Ok(self.warnings);
-        };
+    pub fn write(mut self) -> Result<Vec<Diagnostic>> {
+        if let Some(receipt) = self.receipt.take() {
+            let digest = self.write_part(receipt).inspect_err(|_| self.note_failure())?;
+            *lock(&self.outcome) = Outcome::Written(digest);
+        }
+        Ok(self.warnings)
+    }
+
+    /// Records what the tensors were, by which the next call knows whether it is a retry.
+    fn note_failure(&self) {
+        *lock(&self.outcome) = digest_of(&self.tensors, &self.options).map_or(Outcome::Unknown, Outcome::Failed);
+    }
+
+    fn copy_to_host(&mut self) -> Result<()> {
+        let mut copies = Vec::new();
+        for (.., tensor) in &self.tensors {
+            let copy = bytemuck::try_zeroed_vec::<u8>(tensor.bytes() as usize);
+            copies.push(copy.map_err(|()| {
+                err!(Io, "there is not enough memory for a snapshot").help("save synchronously, which needs none")
+            })?);
+        }
+        let tasks = self.tensors.iter().zip(&mut copies).map(|((.., tensor), copy)| {
+            Ok(Task::Write { target: Target::slice(copy, tensor)?, tensor: tensor.clone() })
+        });
+        runtime::run(&tasks.collect::<Result<Vec<_>>>()?, &self.options.resources)?;
+        for ((.., tensor), copy) in self.tensors.iter_mut().zip(copies) {
+            if let Some(cause) = overflow::cause(tensor) {
+                overflow::check(tensor, cause, &copy, 0)?;
+            }
+            *tensor = Tensor::dense(Source::constant(copy), tensor.dtype, tensor.shape());
+        }
+        Ok(())
+    }
+
+    /// Returns the digest of what was written.
+    fn write_part(&self, mut receipt: Receipt) -> Result<u64> {
         let key =
             |slot: &Slot| if slot.rank.vp == 0 { slot.name.clone() } else { format!("{}:{}", slot.rank.vp, slot.name) };
-        let mut tensors = self.tensors;
+        let mut tensors = self.tensors.clone();
         // The order in which they will lie in the file.
         tensors.sort_by_key(|(.., tensor)| std::cmp::Reverse(tensor.dtype.size()));
         let mut parts =
@@ -231,7 +259,6 @@ impl Snapshot {
             .flat_map(|folder| folder.ancestors().take(3))
             .try_for_each(local::sync_folder)?;
         self.folder.join(&format!("{stem}.json")).write(serde_json::json!(receipt).to_string().as_bytes(), sync)?;
-        self.is_written.store(true, Ordering::Relaxed);
-        Ok(self.warnings)
+        Ok(repeat::digest(receipt.tensors.iter().map(|saved| (&saved.slot, saved.crc32))))
     }
 }

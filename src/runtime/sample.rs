@@ -1,6 +1,6 @@
 //! Judges tensors by a few of their values, where reading all would cost too much.
 
-use super::{Resources, Source, Target, Task, read_numbers};
+use super::{Source, read_numbers};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -68,17 +68,4 @@ pub fn middle(tensor: &Stored, most: u64) -> Stored {
     start.push(width.saturating_sub(most) / 2);
     shape.push(width.min(most));
     tensor.with_view(tensor.view.window(&start, &shape))
-}
-
-/// A checksum of some elements of each tensor, which a step of training all but certainly changes.
-pub fn fingerprint(tensors: &[Stored], resources: &Resources) -> Result<u32> {
-    let lines: Vec<Stored> = tensors.iter().map(|tensor| middle(tensor, 256)).collect();
-    let mut buffers: Vec<Vec<u8>> = lines.iter().map(|line| vec![0; line.bytes() as usize]).collect();
-    let mut tasks = Vec::new();
-    for (line, buffer) in lines.iter().zip(&mut buffers) {
-        tasks.push(Task::Write { target: Target::slice(buffer, line)?, tensor: line.clone() });
-    }
-    super::run(&tasks, resources)?;
-    drop(tasks);
-    Ok(crc32fast::hash(&buffers.concat()))
 }

@@ -71,6 +71,55 @@ def test_a_stage_that_does_not_change_is_saved_at_every_step(plan, out):
     assert steps_in(plan, out) == {0, 3}
 
 
+def test_a_frozen_stage_ahead_of_a_slow_one_is_not_taken_to_repeat(plan, out):
+    for pp in (0, 1):
+        for step in (1, 2, 3):
+            save(plan, out, pp, step * pp)
+    plan.finish(out, timeout=0)
+    assert steps_in(plan, out) == {0, 3}
+
+
+def test_a_retry_joins_its_own_step_when_another_rank_has_gone_on(plan, out):
+    save(plan, out, 0, 1)
+    with failing_storage():
+        save(plan, out, 1, 1)
+    for pp, step in ((0, 2), (1, 1), (1, 2)):
+        save(plan, out, pp, step)
+    assert steps_in(plan, out) == {2}
+
+
+@pytest.mark.parametrize("fails", [0, 1])
+def test_a_change_of_one_value_makes_a_new_save(plan, out, fails):
+    def save_step(pp, step):
+        tensors = stage(plan, pp, 0)
+        next(iter(tensors.values())).flat[0] = step
+        plan.save(tensors, out, rank={"pp": pp})
+
+    save_step(0, 1)
+    with failing_storage():
+        save_step(1, 1)
+    if not fails:
+        save_step(1, 1)
+    for pp in (0, 1):
+        save_step(pp, 2)
+    assert steps_in(plan, out) == {0, 2}
+
+
+def test_a_frozen_stage_is_told_if_its_call_is_taken_for_a_repeat(plan, tmp_path):
+    for path in (tmp_path / "soon", tmp_path / "late"):
+        save(plan, path, 0, 0)
+        with failing_storage():
+            save(plan, path, 1, 1)
+        save(plan, path, 1, 1)
+    with pytest.warns(mapc.MapcWarning, match="save_id"):
+        save(plan, tmp_path / "soon", 0, 0)
+    next(path.glob("mapc-parts/*/again-0")).write_text("repeat 1000000000")
+    save(plan, path, 0, 0)
+    save(plan, path, 1, 2)
+    plan.finish(path, timeout=0)
+    assert steps_in(plan, path) == {0, 2}
+
+
 def test_the_parts_of_a_crashed_save_do_not_hide_the_model(plan, out):
     for pp in range(2):
         save(plan, out, pp, 100, save_id=100)
