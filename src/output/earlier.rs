@@ -24,17 +24,25 @@ pub struct Earlier {
 
 /// Whether its name shows that it describes the weights beside it.
 fn is_description(path: &str) -> bool {
-    const NAMES: [&str; 6] = [
+    const NAMES: [&str; 9] = [
         "config.json",
         "generation_config.json",
+        "processor_config.json",
         "preprocessor_config.json",
+        "video_preprocessor_config.json",
         "adapter_config.json",
-        "params.json",
+        "chat_template.json",
+        "optimizer.safetensors",
         ARGS_FILE,
     ];
-    let is_moments = path == "optimizer.safetensors"
-        || text::numbers_in::<4>(path, "optimizer-tp#-pp#-ep#-vp#.safetensors").is_some();
-    NAMES.contains(&path) || TOKENIZER.contains(&path) || POINTERS.contains(&path) || is_moments
+    let is_moments = text::numbers_in::<4>(path, "optimizer-tp#-pp#-ep#-vp#.safetensors").is_some();
+    NAMES.contains(&path) || TOKENIZER.contains(&path) || is_moments
+}
+
+/// Whether it is a file that only the store of `checkpoint` has beside its weights.
+fn goes_with(path: &str, checkpoint: &str) -> bool {
+    POINTERS.contains(&path) && names::is_step(checkpoint)
+        || path == "params.json" && checkpoint.starts_with("consolidated")
 }
 
 /// The name of the checkpoint whose weights `path` has, if that is a name that mapc's stores use.
@@ -42,7 +50,10 @@ fn checkpoint_of(path: &str) -> Option<String> {
     let matches = |name: &str, pattern: &str| text::numbers_in::<1>(name, pattern).is_some();
     let is_distributed = |name: &str| name == ".metadata" || name.starts_with("__") && name.ends_with(".distcp");
     match path.split('/').collect::<Vec<_>>()[..] {
-        [name] if Library::of_file(name).is_some() => Some(names::whole_of(name)),
+        [name] if Library::ALL.iter().any(|library| library.file_names().contains(&&*names::whole_of(name))) => {
+            let whole = names::whole_of(name);
+            Some(if whole == name { whole } else { format!("{whole}.index.json") })
+        }
         [name] if is_distributed(name) => Some(".metadata".into()),
         [name] => ["rank_#.pt", "rank_#.safetensors", "consolidated.#.pth"]
             .into_iter()
@@ -50,13 +61,11 @@ fn checkpoint_of(path: &str) -> Option<String> {
             .map(String::from),
         [save::FOLDER, id, _] => Some(format!("{}/{id}", save::FOLDER)),
         [step, name] if names::is_step(step) => {
-            let is_deepspeeds = name.ends_with("model_states.pt") || name.ends_with("_optim_states.pt");
+            let is_deepspeeds = name.ends_with("model_states.pt");
             let is_stores = is_deepspeeds || is_distributed(name) || ["common.pt", "metadata.json"].contains(&name);
             is_stores.then(|| step.into())
         }
-        [step, rank, "model_optim_rng.pt" | "distrib_optim.pt"] if names::is_step(step) && is_rank_folder(rank) => {
-            Some(step.into())
-        }
+        [step, rank, "model_optim_rng.pt"] if names::is_step(step) && is_rank_folder(rank) => Some(step.into()),
         _ => None,
     }
 }
@@ -114,10 +123,11 @@ impl Earlier {
                 None => others.push(path),
             }
         }
-        // Shards without their index are what an interrupted run leaves.
-        let is_loadable = |files: &&Vec<String>| files.iter().any(|name| names::shard_of(name).is_none());
-        let (has_weights, has_several) =
-            (!checkpoints.is_empty(), checkpoints.values().filter(is_loadable).count() > 1);
+        // Shards without their index, under the name that is being written, are what an interrupted run leaves.
+        let written: BTreeSet<String> = new.keys().map(|name| names::whole_of(name)).collect();
+        let is_leftover = |name: &String| names::shard_of(name).is_some_and(|(whole, _)| written.contains(&whole));
+        let has_several = checkpoints.values().filter(|files| !files.iter().all(is_leftover)).count() > 1;
+        let stores: Vec<String> = checkpoints.keys().cloned().collect();
         for (checkpoint, files) in checkpoints {
             if has_several {
                 earlier.foreign.push(checkpoint.replace('#', "N"));
@@ -126,7 +136,10 @@ impl Earlier {
             }
         }
         for path in others {
-            if is_description(&path) && (has_weights || new.contains_key(path.as_str())) {
+            let is_replaced = new
+                .get(path.as_str())
+                .is_some_and(|file| is_description(&path) || original(file).is_none() && file.size() > 0);
+            if is_replaced || stores.iter().any(|store| is_description(&path) || goes_with(&path, store)) {
                 earlier.take(folder, path);
             } else {
                 earlier.foreign.push(path);
