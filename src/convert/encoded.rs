@@ -12,18 +12,12 @@ use crate::store::names::Library;
 use crate::text;
 
 /// How quantisers end the names of scales.
-const SCALES: [&str; 15] = [
+const SCALES: [&str; 9] = [
     "scale_inv",
     "weight_scale",
     "weight_scale_2",
     "global_scale",
-    "input_scale",
-    "activation_scale",
     "zero_point",
-    ".q_scale",
-    ".k_scale",
-    ".v_scale",
-    ".kv_scale",
     "absmax",
     "quant_map",
     "_amax",
@@ -61,13 +55,18 @@ pub fn is_codes(name: &str, dtype: DType) -> bool {
 }
 
 /// The scales among these tensors: those with a scale's name, and whatever else lies beside codes but is no bias.
-pub fn scales<'a>(tensors: impl Iterator<Item = (&'a str, DType)> + Clone) -> HashSet<&'a str> {
+///
+/// A dense model may have parameters that are called `scale`, so that word counts only in a quantised one.
+pub fn scales<'a>(tensors: impl Iterator<Item = (&'a str, DType)> + Clone, config: &Value) -> HashSet<&'a str> {
     let codes = tensors.clone().filter(|(name, dtype)| is_codes(name, *dtype));
     let modules: HashSet<&str> = codes.map(|(name, _)| module_and_leaf(name).0).collect();
+    let is_quantised = !modules.is_empty() || config["quantization_config"].is_object();
     let is_scale = |(name, dtype): &(&str, DType)| {
         let (module, leaf) = module_and_leaf(name);
         let is_beside_codes = modules.contains(module) && !is_codes(name, *dtype);
-        SCALES.iter().any(|end| name.ends_with(end)) || is_beside_codes && leaf != "weight" && !leaf.ends_with("bias")
+        SCALES.iter().any(|end| name.ends_with(end))
+            || is_quantised && (leaf.ends_with("scale") || leaf.ends_with("scales"))
+            || is_beside_codes && leaf != "weight" && !leaf.ends_with("bias")
     };
     tensors.filter(is_scale).map(|(name, _)| name).collect()
 }
@@ -79,7 +78,8 @@ pub fn quantisation(checkpoint: &Checkpoint) -> Option<String> {
         return Some(stated["quant_method"].as_str().unwrap_or("its config has a quantization_config").into());
     }
     let (name, dtype) = checkpoint.weights.dtypes().find(|(name, dtype)| is_codes(name, *dtype))?;
-    (!scales(checkpoint.weights.dtypes()).is_empty()).then(|| format!("{name} is {dtype}, and there are scales"))
+    (!scales(checkpoint.weights.dtypes(), &checkpoint.config).is_empty())
+        .then(|| format!("{name} is {dtype}, and there are scales"))
 }
 
 fn quantised_refusal(how: &str) -> Error {

@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use sha2::{Digest, Sha256};
 
-use super::{Lowered, Options, Plan, Report, Route, base, casting, encoded, reading, vocabulary};
+use super::{Lowered, Options, Plan, Report, Route, base, casting, reading, vocabulary};
 use crate::error::{Error, Result};
 use crate::format::Part;
 use crate::io::{Inputs, Location};
 use crate::output::{self, Job, Replace};
 use crate::plan::file::digest;
-use crate::store::names::Library;
+use crate::store::names::{self, Library};
 use crate::store::{Checkpoint, Companions, Content, OutputFile, Surroundings, WEIGHTS_FIELD};
 
 pub struct Input {
@@ -30,14 +30,13 @@ impl Input {
         options.check()?;
         let stated = options.config_path.as_deref().map(|path| super::read_config_with(path, &files)).transpose()?;
         let config = options.config.clone().or(stated);
-        let mut checkpoint = Checkpoint::open(&location, options.request(&files), config.is_some())?;
+        let is_stated = config.is_some();
+        let mut checkpoint = Checkpoint::open(&location, options.request(&files), is_stated)?;
         checkpoint.config = config.unwrap_or(checkpoint.config);
         if let Some(path) = &options.base {
             let base = base::open(path, &files)?;
-            if checkpoint.config.is_null() && checkpoint.plan.is_none() {
-                let mut config = base.config.clone();
-                encoded::forget_quantisation(&mut config, &checkpoint);
-                checkpoint.config = config;
+            if !is_stated && checkpoint.plan.is_none() {
+                base::lend_config(&base, &mut checkpoint);
             }
             checkpoint.base = Some(base.into());
         }
@@ -63,27 +62,49 @@ impl Input {
 
     /// The files that go with the weights: the checkpoint's own first, then those of `--config` and of `--base`.
     fn companions(&self, options: &Options) -> Result<Companions> {
-        let (checkpoint, mut others) = (&self.checkpoint, Vec::new());
+        let checkpoint = &self.checkpoint;
         let mut companions = Companions::of(checkpoint, &self.files)?;
+        let lent = |surroundings: &Surroundings, own: &Companions| {
+            let mut files = Companions::around(surroundings, &checkpoint.config, 0, &self.files)?.carried;
+            files.retain(|name, _| !describes_other_weights(name) && !own.carried.contains_key(name));
+            // Those of a sentence model's modules, which may have been trained too.
+            let weights: Vec<String> = files.keys().filter(|name| names::is_weights(name)).cloned().collect();
+            Ok::<_, Error>((files, weights))
+        };
         if let Some(folder) = options.config_path.as_deref().map(Location::parse).transpose()?
             && !folder.is_file()?
         {
-            others.push(Surroundings::find(&folder, None)?);
+            let (mut files, weights) = lent(&Surroundings::find(&folder, None)?, &companions)?;
+            if let Some(name) = weights.first() {
+                files.retain(|name, _| !name.contains('/') && name != "modules.json");
+                let warning = err!(Usage, "the modules in {folder} are not taken, since {name} holds weights");
+                companions.warnings.push(warning.help("if those were frozen, use --base and --fill").into_warning());
+            }
+            companions.add(files);
         }
-        others.extend(checkpoint.base.iter().map(|base| base.surroundings.clone()));
-        for surroundings in others {
-            let mut files = Companions::around(&surroundings, &checkpoint.config, 0, &self.files)?.carried;
-            files.retain(|name, _| !describes_other_weights(name));
+        if let Some(base) = &checkpoint.base {
+            let ((files, weights), fill) = (lent(&base.surroundings, &companions)?, options.leftovers()?.fill);
+            if let Some(name) = weights.iter().find(|name| !fill.is_match(name)) {
+                return Err(err!(Usage, "the base has further weights in {name}, and the checkpoint has no such file")
+                    .help(format!(
+                        "save the whole model with its library; only if they were frozen, add --fill '{name}'"
+                    )));
+            }
             companions.add(files);
         }
         Ok(companions)
+    }
+
+    /// Removes a wrapper's prefix that the base shows. A user's map may expect it, so this is for the built-in ones.
+    pub fn remove_wrapper(&mut self, options: &Options) -> Result<()> {
+        base::remove_wrapper(&mut self.checkpoint, options)
     }
 
     /// The route's outputs and the files that go with them, if nothing speaks against writing those.
     pub fn lower(&self, route: &Route, options: &Options) -> Result<(Lowered, Companions)> {
         let (mut lowered, companions) = (Lowered::new(route, options)?, self.companions(options)?);
         let warning = vocabulary::check(route, &lowered, &companions, options)?;
-        lowered.warnings.extend(warning);
+        lowered.warnings.extend(warning.into_iter().chain(companions.warnings.clone()));
         Ok((lowered, companions))
     }
 
@@ -139,6 +160,7 @@ impl Input {
         config.as_object_mut().map(|fields| fields.shift_remove(WEIGHTS_FIELD));
         let is_derived = route.checkpoint.config.is_null() && !route.parameters.is_empty();
         casting::describe(&mut config, &lowered.outputs, options.dtype.is_some() || is_derived);
+        casting::check_stated(&config, options)?;
         let mut content = Content::new(side.mesh, std::mem::take(&mut lowered.outputs), side.objects.clone());
         (content.config, content.args, content.step, content.optimizer) =
             (config, route.args.clone(), route.checkpoint.step, lowered.optimizer.take());

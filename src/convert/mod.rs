@@ -33,6 +33,7 @@ use crate::io::{Inputs, Location};
 pub fn convert(input: impl AsRef<Path>, to: &str, options: &Options) -> Result<Report> {
     let mut input = Input::open(input.as_ref(), options, Inputs::default())?;
     let plan = input.saved_plan()?;
+    input.remove_wrapper(options)?;
     input.deliver(&Route::convert(&input.checkpoint, plan.as_ref(), to, options)?, options, None)
 }
 

@@ -261,7 +261,9 @@ impl<'a> Route<'a> {
         self.warnings.extend(idle.concat());
         let used: std::collections::HashSet<usize> =
             self.filled.iter().flat_map(|name| leftovers.fill.matches(name)).collect();
-        for (_, glob) in options.fill.iter().enumerate().filter(|(index, _)| !used.contains(index)) {
+        for (_, glob) in
+            options.fill.iter().enumerate().filter(|(index, glob)| !used.contains(index) && !glob.contains('/'))
+        {
             self.warnings
                 .push(Diagnostic::warning(format!("--fill '{glob}' matches no tensor that the checkpoint lacks")));
         }

@@ -27,13 +27,6 @@ pub fn read(location: &Location, inputs: &Inputs) -> Result<Value> {
     }
 }
 
-/// The items of a JSON list.
-pub fn read_list(location: &Location) -> Result<Vec<Value>> {
-    serde_json::from_str(&location.read_text(limits::CONFIG_BYTES)?).map_err(|cause| {
-        err!(Checkpoint, "cannot read {location}: {cause}").help("correct the file at that place, or copy it again")
-    })
-}
-
 #[cfg(feature = "python")]
 pub fn from_json(text: &str) -> Result<Value> {
     parse(text, true).map_err(|cause| err!(Usage, "cannot read the config: {cause}"))

@@ -3,6 +3,7 @@
 pub mod config;
 pub mod pickle;
 pub mod safetensors;
+pub mod tokenizer;
 pub mod torch;
 
 use std::sync::Arc;

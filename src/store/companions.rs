@@ -8,7 +8,6 @@ use serde_json::Value;
 use super::names::{self, ARGS_FILE, Library, POINTERS};
 use super::{Checkpoint, dcp, deepspeed, megatron, save};
 use crate::error::{Diagnostic, Result};
-use crate::format::config;
 use crate::io::{Inputs, Listed, Location};
 
 const CONFIGS: [&str; 3] = ["config.json", "config.yaml", "config.yml"];
@@ -43,6 +42,15 @@ impl Place {
         let mut present = CONFIGS.into_iter().filter(|name| self.has(name));
         let name = present.find(|name| *name == CONFIGS[0] || has_weights && describes_model(name));
         name.map(|name| self.folder.join(name))
+    }
+
+    /// Whether it is a part of the store in this folder, though a conversion need not read it.
+    fn is_the_stores(&self, name: &str) -> bool {
+        match name {
+            "metadata.json" => self.has(".metadata"),
+            "zero" => self.entries.iter().any(|entry| deepspeed::is_member(&entry.name)),
+            _ => dcp::is_member(name) || deepspeed::is_member(name) || megatron::is_rank_folder(name),
+        }
     }
 
     /// Whether it is a model's own folder, all of whose small files are the model's.
@@ -125,6 +133,7 @@ pub struct Companions {
     pub carried: IndexMap<String, Location>,
     /// Their paths in the input.
     pub left: Vec<String>,
+    pub warnings: Vec<Diagnostic>,
 }
 
 impl Companions {
@@ -143,11 +152,15 @@ impl Companions {
         let mut all = Self::default();
         for place in &surroundings.places {
             let sorter = Sorter { place, weights, has_code: config["auto_map"].is_object(), modules: modules(place)? };
+            let is_read = |name: &str| accounted.contains(&place.folder.join(name).to_string());
+            // Where a library's own weights were read, any store's files beside them are another checkpoint.
+            let has_store =
+                !place.entries.iter().any(|entry| Library::of_file(&entry.name).is_some() && is_read(&entry.name));
             let mut own = Self::default();
             for entry in &place.entries {
-                let location = place.folder.join(&entry.name);
-                if !accounted.contains(&location.to_string()) && !is_the_stores(&entry.name) {
-                    sorter.sort(entry, location, &mut own)?;
+                let name = entry.name.as_str();
+                if !(is_read(name) || is_structure(name) || has_store && place.is_the_stores(name)) {
+                    sorter.sort(entry, place.folder.join(name), &mut own)?;
                 }
             }
             let unused = all.add(own.carried);
@@ -162,9 +175,13 @@ impl Companions {
     pub fn add(&mut self, files: IndexMap<String, Location>) -> Vec<String> {
         let is_vocabulary = |name: &str| names::is_tokenizer(name) && !name.ends_with("_config.json");
         let has_tokenizer = self.carried.keys().any(|name| is_vocabulary(name));
+        // A template in a file of its own would override the one in the tokenizer's config.
+        let has_template = has_tokenizer || self.carried.contains_key("tokenizer_config.json");
         let mut unused = Vec::new();
         for (name, location) in files {
-            if self.carried.contains_key(&name) || has_tokenizer && names::is_tokenizer(&name) {
+            let would_mix =
+                has_tokenizer && names::is_tokenizer(&name) || has_template && names::is_chat_template(&name);
+            if self.carried.contains_key(&name) || would_mix {
                 unused.push(name);
             } else {
                 self.carried.insert(name, location);
@@ -174,14 +191,9 @@ impl Companions {
     }
 }
 
-/// Whether it is a part of a store, though a conversion need not read it.
-fn is_the_stores(name: &str) -> bool {
-    const NAMES: [&str; 5] = ["metadata.json", "zero", save::FOLDER, save::PLAN, CONFIGS[0]];
-    NAMES.contains(&name)
-        || POINTERS.contains(&name)
-        || name == ".metadata"
-        || deepspeed::is_member(name)
-        || megatron::is_rank_folder(name)
+/// Whether it only leads to the weights, or is written anew.
+fn is_structure(name: &str) -> bool {
+    [save::FOLDER, save::PLAN, CONFIGS[0]].contains(&name) || POINTERS.contains(&name)
 }
 
 /// The folders of a sentence model's modules.
@@ -189,7 +201,9 @@ fn modules(place: &Place) -> Result<Vec<String>> {
     if !place.has("modules.json") {
         return Ok(vec![]);
     }
-    let listed = config::read_list(&place.folder.join("modules.json"))?;
+    // A file of another form is another program's, and the folders are then treated like any others.
+    let text = place.folder.join("modules.json").read_text(crate::limits::CONFIG_BYTES)?;
+    let listed: Vec<Value> = serde_json::from_str(&text).unwrap_or_default();
     Ok(listed.iter().filter_map(|module| Some(module["path"].as_str()?.split('/').next()?.to_owned())).collect())
 }
 
@@ -223,7 +237,11 @@ impl Sorter<'_> {
     /// Its files, if they are small and cannot be taken for the model's weights or for a record of them.
     fn harmless(&self, entry: &Listed, location: Location) -> Result<Option<Vec<(String, Location)>>> {
         let name = entry.name.as_str();
-        let is_record = [ARGS_FILE, "params.json", "run_config.yaml", "checklist.chk"].contains(&name)
+        let is_record = [ARGS_FILE, "params.json", "run_config.yaml", "checklist.chk", "metadata.json", "common.pt"].contains(&name)
+            || name.starts_with("custom_checkpoint_")
+            // Such files grow while a run goes on.
+            || name.ends_with(".jsonl")
+            || name.ends_with(".csv") && name.contains("metrics")
             || CONFIGS.contains(&name)
             || dcp::is_member(name)
             || names::is_step(name);
@@ -254,6 +272,7 @@ impl Sorter<'_> {
                 names::has_weights_extension(name)
                     && !is_numbered
                     && !is_model
+                    && !names::may_be_training_state(name)
                     && location.open()?.size() < self.weights / 2
             }
         })

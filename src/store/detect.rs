@@ -34,7 +34,7 @@ fn open_at(location: &Location, request: Request, depth: usize) -> Result<(Check
 pub fn weight_files(entries: &[Listed]) -> Vec<&str> {
     let files = entries.iter().filter(|entry| !entry.is_folder).map(|entry| entry.name.as_str());
     let is_weights = |name: &&str| names::has_weights_extension(name) || names::is_index(name);
-    files.filter(is_weights).filter(|name| !name.starts_with('.') && !names::is_training_state(name)).collect()
+    files.filter(is_weights).filter(|name| !name.starts_with('.') && !names::may_be_training_state(name)).collect()
 }
 
 /// A file that is one of a set stands for the set.

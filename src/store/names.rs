@@ -1,6 +1,6 @@
 //! What the name of a file or folder tells about it.
 
-use crate::text::numbers_in;
+use crate::text::{is_number, numbers_in};
 
 /// In the order in which transformers prefers them.
 pub const HUGGING_FACE: [&str; 4] =
@@ -108,14 +108,16 @@ pub fn is_hugging_face_weights(name: &str) -> bool {
 }
 
 pub fn is_step(name: &str) -> bool {
-    let patterns = ["global_step#", "global_step_#", "iter_#"];
-    name == "release" || patterns.iter().any(|pattern| numbers_in::<1>(name, pattern).is_some())
+    let is_numbered = |start: &&str| name.strip_prefix(start).is_some_and(is_number);
+    name == "release" || ["global_step", "global_step_", "iter_"].iter().any(is_numbered)
 }
 
-/// Whether a file in a format of weights holds the rest of a trainer's state instead.
-pub fn is_training_state(name: &str) -> bool {
-    const WORDS: [&str; 10] = [
+/// Whether a file in a format of weights has a name that a trainer gives to the rest of its state.
+fn is_training_state(name: &str) -> bool {
+    const STARTS: [&str; 11] = [
         "optim",
+        "pytorch_optim",
+        "distrib_optim",
         "rng_state",
         "random_states",
         "scheduler",
@@ -124,15 +126,25 @@ pub fn is_training_state(name: &str) -> bool {
         "extra_state",
         "sampler",
         "dl_state_dict",
-        "custom_checkpoint_",
     ];
-    name == "data.pt" || WORDS.iter().any(|word| name.contains(word))
+    name == "data.pt" || name.ends_with("_optim_states.pt") || STARTS.iter().any(|start| name.starts_with(start))
+}
+
+/// The same for any name that suggests it, such as `best_optimizer.pt`.
+pub fn may_be_training_state(name: &str) -> bool {
+    let mut words = name.split(|c: char| !c.is_ascii_alphabetic());
+    is_training_state(name)
+        || words.any(|word| word == "scaler")
+        || ["optim", "rng_state", "random_states", "scheduler", "training_args", "extra_state"]
+            .iter()
+            .any(|part| name.contains(part))
 }
 
 /// Whether trainers, hubs or file systems leave it beside a model, which does not need it.
 pub fn is_clutter(name: &str) -> bool {
-    const NAMES: [&str; 16] = [
+    const NAMES: [&str; 17] = [
         "trainer_state.json",
+        "logs",
         "fsdp_config.json",
         "zero_to_fp32.py",
         "runs",
@@ -154,7 +166,7 @@ pub fn is_clutter(name: &str) -> bool {
         || is_state && is_training_state(name)
         || numbers_in::<1>(name, "optimizer_#").is_some()
         || ["._", ".mapc-", "events.out.tfevents."].iter().any(|start| name.starts_with(start))
-        || name.ends_with(".mapc-partial")
+        || [".mapc-partial", ".log", ".out", ".err"].iter().any(|end| name.ends_with(end))
 }
 
 /// The names under which transformers saves a tokenizer.
@@ -189,12 +201,14 @@ pub fn is_tokenizer(name: &str) -> bool {
         || [".model", ".tiktoken", ".spm"].iter().any(|end| name.ends_with(end))
 }
 
+pub fn is_chat_template(name: &str) -> bool {
+    name.starts_with("chat_template.") || name.starts_with("additional_chat_templates")
+}
+
 /// Whether it belongs with a model wherever it lies, even among other things.
 pub fn is_companion(name: &str) -> bool {
-    const STARTS: [&str; 17] = [
+    const STARTS: [&str; 15] = [
         "generation_config.",
-        "chat_template.",
-        "additional_chat_templates",
         "adapter_config.",
         "modeling_",
         "configuration_",
@@ -211,6 +225,7 @@ pub fn is_companion(name: &str) -> bool {
         "audio_tokenizer_config.",
     ];
     let is_known = is_tokenizer(name)
+        || is_chat_template(name)
         || name.ends_with("processor_config.json")
         || STARTS.iter().any(|start| name.starts_with(start));
     is_known && !name.starts_with('.') && !is_weights(name)

@@ -82,6 +82,7 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
         return Ok(findings);
     };
     let plan = findings.absorb(input.saved_plan())?.flatten();
+    findings.absorb(input.remove_wrapper(options))?;
     let checkpoint = &input.checkpoint;
     findings.warnings.extend(checkpoint.warnings.clone());
     findings.absorb(Error::all(checkpoint.faults(|_| true)))?;

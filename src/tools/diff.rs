@@ -77,6 +77,9 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
         Inputs::default(),
     )?;
     let (plan, options) = (a.saved_plan()?, &Options { mesh: b.checkpoint.mesh, ..options.clone() });
+    if map.is_none() {
+        a.remove_wrapper(options)?;
+    }
     let route = match map {
         Some(map) => Some(Route::apply(&a.checkpoint, map, options)?),
         None if options.from.is_some() || options.base.is_some() || plan.is_some() => {

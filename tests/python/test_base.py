@@ -14,6 +14,7 @@ from support import (
     edit_config,
     logits,
     refused,
+    source,
     tiny_model,
     weights,
     write_files,
@@ -60,8 +61,10 @@ def run(tmp_path):
     return Run(tmp_path)
 
 
+@pytest.mark.parametrize("family", ["starcoder2", "llama"])
 @pytest.mark.parametrize("prefix", ["", "model.", "policy.net."])
-def test_the_base_gives_files_names_and_ties(run, prefix):
+def test_the_base_gives_files_names_and_ties(tmp_path, family, prefix):
+    run = Run(tmp_path, family)
     run.save({prefix + name: tensor for name, tensor in run.state.items()})
     report = cli_json(*run.command)
     assert report["shapes_checked"] and report["warnings"] == []
@@ -78,9 +81,54 @@ def test_the_checkpoints_own_files_come_first(run):
     run.save()
     run.model.config.rope_parameters["rope_theta"] = 77.0
     run.model.config.save_pretrained(write_files(run.folder, {"tokenizer.json": '{"own": 1}'}))
+    write_files(run.base, {"chat_template.jinja": "it would override the one in a tokenizer's config"})
     cli(*run.command)
     run.check()
-    assert "own" in (run.out / "tokenizer.json").read_text()
+    assert "own" in (run.out / "tokenizer.json").read_text() and not (run.out / "chat_template.jinja").exists()
+
+
+def test_a_trainers_settings_are_not_the_models_config(run):
+    run.save()
+    write_files(run.folder, {"config.json": '{"lr": 0.1}'})
+    assert "names no model_type" in cli(*run.command).stderr
+    run.check()
+
+
+def test_a_tie_may_be_saved_under_its_other_name(run):
+    run.save({name: tensor for name, tensor in run.state.items() if "embed_tokens" not in name})
+    cli(*run.command)
+    run.check()
+
+
+def test_a_bare_trunk_under_a_wrapper_gets_the_bases_names(run):
+    run.save({f"backbone.{name}": tensor for name, tensor in run.model.model.state_dict().items()})
+    cli(*run.command)
+    run.check()
+
+
+def test_fill_and_drop_are_not_advised_for_renamed_tensors(run):
+    run.save({name.replace("c_fc", "up"): tensor for name, tensor in run.state.items()})
+    message = refused(*run.command, mentions="may be the same tensors")
+    assert "--fill" not in message and "--drop" not in message
+
+
+def test_fsdps_name_for_the_class_does_not_excuse_a_missing_head(tmp_path):
+    run = Run(tmp_path, tie_word_embeddings=False)
+    run.save({name: tensor for name, tensor in run.state.items() if name != "lm_head.weight"})
+    run.model.config.save_pretrained(run.folder)
+    for name in ("FSDPStarcoder2ForCausalLM", "MyModelForCausalLM"):
+        edit_config(run.folder, architectures=[name])
+        refused(*run.command, mentions="lacks lm_head.weight")
+
+
+def test_a_sentence_models_other_weights_are_taken_only_on_request(tmp_path, out):
+    base = source("report-sentence-modules")
+    torch.save(weights(base), tmp_path / "last.pt")
+    command = ["convert", tmp_path / "last.pt", "--to", "hf", "--force", "-o", out]
+    refused(*command, "--base", base, mentions="--fill '2_Dense/model.safetensors'")
+    assert "are not taken" in cli(*command, "--config", base).stderr and not (out / "modules.json").exists()
+    assert cli(*command, "--base", base, "--fill", "2_Dense/*").stderr == ""
+    assert (out / "2_Dense/model.safetensors").exists()
 
 
 @pytest.mark.parametrize(
@@ -126,17 +174,27 @@ def test_added_tokens_need_the_new_size(run):
 
 def test_two_copies_of_the_model_need_a_choice(run):
     untrained = {f"teacher.{name}": tensor for name, tensor in weights(run.base).items()}
-    run.save(untrained | {f"student.{name}": tensor for name, tensor in run.state.items()})
+    run.save(untrained | {f"student.{name}": tensor for name, tensor in run.state.items() if "embed" not in name})
     refused(*run.command, mentions="--drop 'teacher.*'")
     cli(*run.command, "--drop", "teacher.*")
     run.check()
 
 
-def test_a_classifier_keeps_its_own_head(run):
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_a_classifier_keeps_its_own_head_and_loses_its_wrapper(run, is_bare):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(run.base, num_labels=3)
     model.save_pretrained(run.folder)
-    assert "score.weight" in cli(*run.command).stderr
-    assert_same(run.out, run.folder)
+    wanted = weights(run.folder)
+    if is_bare:
+        model.model.save_pretrained(run.base)
+    torch.save(
+        {f"net.{name}": tensor for name, tensor in wanted.items()} | {"loss.weight": torch.ones(3)},
+        run.folder / "last.pt",
+    )
+    (run.folder / "model.safetensors").unlink()
+    refused(*run.command, mentions="loss.weight")
+    assert "score.weight" in cli(*run.command, "--keep", "loss.*").stderr
+    assert_same(run.out, wanted | {"loss.weight": torch.ones(3)})
 
 
 @pytest.mark.parametrize(("family", "tied"), [("starcoder2", True), ("llama", True), ("llama", False)])
@@ -189,7 +247,7 @@ AXES = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "c_fc": 0, "o_proj": 1, "c_proj":
 
 @pytest.mark.parametrize("copies", [1, 2])
 def test_ranks_are_joined_along_the_only_axis_that_gives_the_bases_shape(run, copies):
-    run.save(*run.shares(AXES) * copies)
+    run.save(*run.shares(AXES | {"embed_tokens": 0, "lm_head": 0}) * copies)
     cli(*run.command)
     run.check()
 

@@ -30,8 +30,10 @@ VERL = "report-verl-step-folder"
 
 def test_each_file_is_carried_named_or_clutter(tmp_path, out):
     carried = ["README.md", "tekken.json", "processing_x.py", "pkg/deep/util.py", "additional_chat_templates/a.jinja"]
+    carried += ["resampler.safetensors", "target_scaler.pkl", "modules.json"]
     named = ["tf_model.h5", "onnx/model.onnx", "model_epoch1.pt", "checkpoint-5/model.safetensors", ".env"]
-    clutter = ["optimizer.pt", "rng_state_0.pth", "trainer_state.json", "runs/events", ".gitattributes"]
+    named += ["metadata.json", "custom_checkpoint_0.pkl", "mp_rank_00/model_optim_rng.pt"]
+    clutter = ["train.log", "optimizer.pt", "rng_state_0.pth", "trainer_state.json", "runs/events", ".gitattributes"]
     model = write_files(copy(source("hf-tied"), tmp_path / "in"), dict.fromkeys(carried + named + clutter, "x"))
     with open(model / "corpus.txt", "w") as large:
         large.truncate(65 << 20)
@@ -39,6 +41,7 @@ def test_each_file_is_carried_named_or_clutter(tmp_path, out):
     assert set(carried) <= set(report["carried"]) <= contents(out).keys()
     assert not set(named + clutter) & contents(out).keys()
     left = {".env", "checkpoint-5/", "corpus.txt", "model_epoch1.pt", "onnx/", "tf_model.h5"}
+    left |= {"metadata.json", "custom_checkpoint_0.pkl", "mp_rank_00/"}
     assert set(report["files_left"]) == left
     summary = cli("convert", model, "--to", "hf", "--force", "-o", out).stdout
     assert all(name in summary for name in left)

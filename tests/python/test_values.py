@@ -63,6 +63,25 @@ def test_keep_dtype_spares_what_it_names(tmp_path, out):
     assert config_of(out)["dtype"] == "bfloat16"
 
 
+def test_each_sub_config_keeps_the_dtype_of_its_own_part(tmp_path, out):
+    stated = {"text_config": {"dtype": "bfloat16"}, "vision_config": {"dtype": "float16"}, "dtype": "float16"}
+    model = write_files(tmp_path / "in", {"config.json": json.dumps(stated)})
+    tensors = {"language_model.w": torch.ones(4).bfloat16(), "vision_tower.w": torch.ones(64).half()}
+    save_file(tensors | {"text_projection.w": torch.ones(8)}, model / "model.safetensors")
+    cli("convert", model, "--to", "hf", "-o", out)
+    assert config_of(out) == stated
+    refused("convert", model, "--to", "hf", "--set", "dtype=float32", "--force", "-o", out, mentions="--dtype float32")
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_only_a_quantised_model_has_scales(tmp_path, out, is_quantised):
+    scales = {name: torch.tensor(0.1) for name in ("attn.k_scale", "attn.prob_scale", "b.weight_quantizer._scale")}
+    weight = torch.ones(4).to(torch.float8_e4m3fn if is_quantised else torch.bfloat16)
+    save_file(scales | {"b.weight": weight}, tmp_path / "model.safetensors")
+    cli("convert", tmp_path / "model.safetensors", "--to", "hf", "--dtype", "bf16", "-o", out)
+    assert {weights(out)[name].dtype for name in scales} == {torch.float32 if is_quantised else torch.bfloat16}
+
+
 def test_a_cast_down_and_up_again_rounds(tmp_path, out):
     tensor = torch.tensor([1.001, 3.1415])
     cli(*apply(tmp_path, tensor, 'cast("bfloat16", from="float32"), cast("float32", from="bfloat16")'))
@@ -151,6 +170,8 @@ def test_the_advice_on_added_tokens_keeps_them(out, case, options):
 @pytest.mark.parametrize(
     "files",
     [
+        {"vocab.txt": "token\n" * 53},
+        {"tokenizer.model": "\n\x03\n\x01a" * 53 + "\x12\x00"},
         {"added_tokens.json": '{"<tool>": 52}'},
         {"tokenizer_config.json": '{"added_tokens_decoder": {"52": {}}}'},
         {"tokenizer.json": json.dumps({"model": {"vocab": [["a", 0.0]] * 53}})},

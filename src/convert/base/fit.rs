@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use indexmap::IndexMap;
 use serde_json::Value;
 
+use super::names::{Prefixes, by_name};
 use crate::compile::Leftovers;
 use crate::convert::{Lowered, Options, Route};
 use crate::error::{Diagnostic, Error, Result};
@@ -17,80 +18,13 @@ use crate::text;
 
 /// Buffers that some versions of transformers save, and others compute.
 const BUFFERS: [&str; 6] = ["inv_freq", "position_ids", "token_type_ids", "attn.bias", "masked_bias", "causal_mask"];
-/// transformers reads the first spelling as the second.
-const OLD_SPELLINGS: [[&str; 2]; 4] = [
-    [".gamma", ".weight"],
-    [".beta", ".bias"],
-    [".weight_g", ".parametrizations.weight.original0"],
-    [".weight_v", ".parametrizations.weight.original1"],
-];
 
 fn is_buffer(name: &str) -> bool {
     BUFFERS.iter().any(|end| name == *end || name.ends_with(&format!(".{end}")))
 }
 
-fn respelled(name: &str) -> String {
-    let found = OLD_SPELLINGS.iter().find_map(|[old, new]| Some(format!("{}{new}", name.strip_suffix(old)?)));
-    found.unwrap_or(name.into())
-}
-
 fn first_part(name: &str) -> &str {
     name.split('.').next().unwrap_or(name)
-}
-
-/// What leads from a checkpoint's names to the base's.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Prefixes<'a> {
-    pub removed: &'a str,
-    added: &'a str,
-}
-
-impl<'a> Prefixes<'a> {
-    /// Those under which most names are the base's. It is an error if two sets of tensors fit equally well.
-    pub fn between(ours: impl Iterator<Item = &'a str>, theirs: impl Iterator<Item = &'a str>) -> Result<Self> {
-        let cuts = |name: &'a str| {
-            let ends = name.match_indices('.').map(|(dot, _)| dot + 1).take(4);
-            [0].into_iter().chain(ends).map(move |end| name.split_at(end))
-        };
-        let mut starts_of = HashMap::<String, Vec<&str>>::new();
-        for name in theirs {
-            for (start, rest) in cuts(name).take(2) {
-                starts_of.entry(respelled(rest)).or_default().push(start);
-            }
-        }
-        let mut votes = HashMap::<Self, usize>::new();
-        for (removed, rest) in ours.flat_map(cuts) {
-            let starts = starts_of.get(&respelled(rest)).into_iter().flatten().take(16);
-            for added in starts.filter(|added| added.is_empty() || removed.is_empty()) {
-                *votes.entry(Self { removed, added }).or_default() += 1;
-            }
-        }
-        let most = votes.values().max().copied().unwrap_or(0);
-        let mut best: Vec<Self> = votes.into_iter().filter(|(_, count)| *count == most).map(|(way, _)| way).collect();
-        best.sort();
-        match best[..] {
-            [first, _, ..] if !first.removed.is_empty() => {
-                let flags = best.iter().map(|way| format!("--drop '{}*'", way.removed));
-                Err(err!(
-                    Usage,
-                    "several sets of tensors fit the base, under {}",
-                    text::list(best.iter().map(|way| way.removed), 4)
-                )
-                .help(format!("leave out all but the model: {}", text::list(flags, 4))))
-            }
-            _ => Ok(best.first().copied().unwrap_or_default()),
-        }
-    }
-
-    /// The base's spelling of a name, if it is under the prefix.
-    pub fn translate(self, name: &str) -> Option<String> {
-        Some(respelled(&format!("{}{}", self.added, name.strip_prefix(self.removed)?)))
-    }
-}
-
-/// The tensors of the base, by their names as [`Prefixes::translate`] spells them.
-pub fn by_name(base: &Checkpoint) -> IndexMap<String, (&str, &Stored)> {
-    base.weights.tensors.iter().map(|(slot, tensor)| (respelled(&slot.name), (slot.name.as_str(), tensor))).collect()
 }
 
 struct Fit<'a> {
@@ -102,19 +36,37 @@ struct Fit<'a> {
     extra: Vec<(&'a str, &'a Stored)>,
     prefixes: Prefixes<'a>,
     leftovers: Leftovers,
+    /// Outputs that are written under another tied name, which is the one that the base stores.
+    renamed: HashMap<&'a str, &'a str>,
     /// The config names another class than the base's, so what lies outside their common trunk may differ.
-    has_own_head: bool,
+    is_other_class: bool,
+}
+
+/// FSDP2 puts its name before that of the class.
+fn class_of(config: &Value) -> Option<&str> {
+    Some(config["architectures"][0].as_str()?.trim_start_matches("FSDP"))
+}
+
+fn is_without_head(config: &Value) -> bool {
+    class_of(config).is_some_and(|class| class.ends_with("Model") && !class.contains("Head"))
 }
 
 /// Refuses what does not fit, and makes the route give the names that the base has.
 pub fn fit(route: &mut Route, base: &Checkpoint, options: &Options) -> Result<()> {
     let outputs = Lowered::weights(&route.circuit, &route.checkpoint, options)?.outputs;
     let prefixes = Prefixes::between(outputs.iter().map(|(slot, _)| slot.name.as_str()), base.weights.names())?;
-    let (config, classes) = (&route.config.clone(), &base.config["architectures"]);
-    let has_own_head = config["architectures"].is_array() && classes.is_array() && config["architectures"] != *classes;
-    let (theirs, leftovers) = (by_name(base), options.leftovers()?);
-    let mut fit =
-        Fit { config, base, theirs, shared: IndexMap::new(), extra: vec![], prefixes, leftovers, has_own_head };
+    let config = &route.config.clone();
+    let mut fit = Fit {
+        config,
+        base,
+        theirs: by_name(base),
+        shared: IndexMap::new(),
+        extra: vec![],
+        prefixes,
+        leftovers: options.leftovers()?,
+        renamed: HashMap::new(),
+        is_other_class: class_of(config).zip(class_of(&base.config)).is_some_and(|(ours, theirs)| ours != theirs),
+    };
     for (slot, tensor) in &outputs {
         match prefixes
             .translate(&slot.name)
@@ -130,11 +82,28 @@ pub fn fit(route: &mut Route, base: &Checkpoint, options: &Options) -> Result<()
             .note(format!("the base has {}", text::list_folded(base.weights.names(), 3)))
             .help("check that --base is the model that training started from; other names need a map"));
     }
-    let (extras, (to_fill, missing)) = (fit.sort_extras()?, fit.sort_missing()?);
-    Error::all(fit.misshapen().into_iter().chain(missing).chain(fit.refusal(&extras)))?;
+    fit.pair_tied_names();
+    let extras = fit.sort_extras()?;
+    let absent = fit.sort_missing(is_without_head(config) || extras.has_head)?;
+    let misfits = match renamed_refusal(&extras, &absent) {
+        Some(error) => vec![error],
+        None => absent.refusal().into_iter().chain(fit.refusal(&extras)).collect(),
+    };
+    Error::all(fit.misshapen().into_iter().chain(misfits))?;
 
-    let renaming = fit.renaming(&extras, &mut route.warnings);
-    route.circuit = std::mem::take(&mut route.circuit).then(renaming)?;
+    if !extras.kept.is_empty() {
+        let kept = text::list_folded(extras.kept.iter().map(|(name, _)| *name), 4);
+        route.warnings.push(Diagnostic::warning(format!("the base lacks {kept}, so those shapes were not checked")));
+    }
+    if !absent.other_head.is_empty() {
+        let head = text::list_folded(absent.other_head.iter().copied(), 4);
+        route.warnings.push(Diagnostic::warning(format!(
+            "the config names another class, so the base's {head} is not asked for"
+        )));
+    }
+    route.circuit = std::mem::take(&mut route.circuit).then(fit.renaming(&extras))?;
+    let to_fill: Vec<_> =
+        absent.to_fill.iter().map(|(name, tensor)| (name.to_string(), tensor.shape().to_vec())).collect();
     super::fill(&mut route.checkpoint, &mut route.circuit, &to_fill)?;
     route.filled = to_fill.into_iter().map(|(name, _)| name).collect();
     Ok(())
@@ -148,6 +117,49 @@ struct Extras<'a> {
     kept: Vec<(&'a str, &'a Stored)>,
     buffers: Vec<(&'a str, &'a Stored)>,
     unexplained: Vec<(&'a str, &'a Stored)>,
+    /// Whether the head of another class is among those kept.
+    has_head: bool,
+    /// The part of the prefix that is a wrapper's. The rest is the name of the trunk within that class.
+    wrapper: &'a str,
+}
+
+/// The base's tensors that the outputs lack.
+#[derive(Default)]
+struct Absent<'a> {
+    to_fill: Vec<(&'a str, &'a Stored)>,
+    other_head: Vec<&'a str>,
+    missing: Vec<(&'a str, &'a Stored)>,
+}
+
+impl Absent<'_> {
+    fn refusal(&self) -> Option<Error> {
+        let glob = text::folded(self.missing.first()?.0);
+        let names = text::list_folded(self.missing.iter().map(|(name, _)| *name), 8);
+        Some(err!(Map, "the checkpoint lacks {names}, which the base has").help(format!(
+            "the save may be incomplete; only if they were frozen, or the model's class does not use them, \
+             take them from the base, as with --fill '{glob}'"
+        )))
+    }
+}
+
+/// Where what is extra could be what is missing, to fill the one and drop the other would undo the training.
+fn renamed_refusal(extras: &Extras, absent: &Absent) -> Option<Error> {
+    let lacking = || absent.missing.iter().chain(&absent.to_fill);
+    let shapes: HashSet<&[u64]> = lacking().map(|(_, tensor)| tensor.shape()).collect();
+    let elements = |tensors: &mut dyn Iterator<Item = &(&str, &Stored)>| {
+        tensors.fold(0u64, |sum, (_, tensor)| sum.saturating_add(tensor.view.elements()))
+    };
+    let is_alike = extras.unexplained.iter().any(|(_, tensor)| shapes.contains(tensor.shape()))
+        || !shapes.is_empty() && elements(&mut lacking()) == elements(&mut extras.unexplained.iter());
+    let ours = text::list_folded(extras.unexplained.iter().map(|(name, _)| *name), 4);
+    let theirs = text::list_folded(lacking().map(|(name, _)| *name), 4);
+    let error = err!(Map, "the checkpoint lacks {theirs}, and has {ours}, which the base lacks")
+        .note("these may be the same tensors: transformers 5 names some differently in memory and in its files")
+        .help(
+            "if they are a transformers model's own names, use --config FOLDER in place of --base, with --select for \
+             a wrapper's prefix; otherwise they need a map",
+        );
+    is_alike.then_some(error)
 }
 
 impl<'a> Fit<'a> {
@@ -168,6 +180,30 @@ impl<'a> Fit<'a> {
         Ok(is_candidate && sample::sample(a)? == sample::sample(b)?)
     }
 
+    /// A saver that keeps one name of a tie may have kept another than the base's.
+    fn pair_tied_names(&mut self) {
+        let mut unpaired = Vec::new();
+        for (name, tensor) in std::mem::take(&mut self.extra) {
+            let is_tie = Self::may_tie(self.config)
+                && Self::has_a_row_for_each_token(self.config, tensor)
+                && name.starts_with(self.prefixes.removed)
+                && self.shared.values().all(|(_, other)| other.shape() != tensor.shape());
+            let is_owner = |(key, (_, theirs)): &(&String, &(&str, &Stored))| {
+                !self.shared.contains_key(*key)
+                    && Self::has_a_row_for_each_token(&self.base.config, theirs)
+                    && theirs.shape()[1..] == tensor.shape()[1..]
+            };
+            match is_tie.then(|| self.theirs.iter().find(is_owner)).flatten() {
+                Some((key, &(owner, _))) => {
+                    self.renamed.insert(name, owner);
+                    self.shared.insert(key.clone(), (name, tensor));
+                }
+                None => unpaired.push((name, tensor)),
+            }
+        }
+        self.extra = unpaired;
+    }
+
     fn sort_extras(&self) -> Result<Extras<'a>> {
         let mut by_shape = HashMap::<&[u64], Vec<(&str, &Stored)>>::new();
         for &(name, tensor) in self.shared.values() {
@@ -175,9 +211,10 @@ impl<'a> Fit<'a> {
         }
         // The base has no tensor for a head that it ties.
         let was_untied = !Self::may_tie(self.config) && Self::may_tie(&self.base.config);
-        let mut extras = Extras::default();
+        let mut extras = Extras { wrapper: self.wrapper(), ..Extras::default() };
         'next: for &(name, tensor) in &self.extra {
-            let is_head = self.has_own_head && !name.split('.').any(text::is_number);
+            let is_head = self.is_head(name, extras.wrapper);
+            extras.has_head |= is_head;
             let is_vocabulary = Self::has_a_row_for_each_token(self.config, tensor);
             if self.leftovers.keep.is_match(name) || was_untied && is_vocabulary {
                 extras.kept.push((name, tensor));
@@ -198,37 +235,42 @@ impl<'a> Fit<'a> {
         Ok(extras)
     }
 
-    /// The base's tensors that are to be filled, and the error for others that are missing.
-    #[expect(clippy::type_complexity)]
-    fn sort_missing(&self) -> Result<(Vec<(String, Vec<u64>)>, Option<Error>)> {
+    fn is_head(&self, name: &str, wrapper: &str) -> bool {
+        let is_outside_layers = name.strip_prefix(wrapper).is_some_and(|rest| !rest.split('.').any(text::is_number));
+        self.is_other_class && !is_without_head(self.config) && is_outside_layers && !is_buffer(name)
+    }
+
+    /// If the base is stored as a bare trunk, the last part of the prefix is the trunk's name, and the head is beside it.
+    fn wrapper(&self) -> &'a str {
+        let Prefixes { removed, added } = self.prefixes;
+        let outer = &removed[..removed.trim_end_matches('.').rfind('.').map_or(0, |dot| dot + 1)];
+        let has_head_under = |prefix: &str| self.extra.iter().any(|(name, _)| self.is_head(name, prefix));
+        if added.is_empty() && !has_head_under(removed) && has_head_under(outer) { outer } else { removed }
+    }
+
+    /// With `has_other_head`, the base's own head is not asked for.
+    fn sort_missing(&self, has_other_head: bool) -> Result<Absent<'a>> {
         let trunk: HashSet<&str> = self.shared.keys().map(|name| first_part(name)).collect();
         let mut present = HashMap::<&[u64], Vec<&Stored>>::new();
         for name in self.shared.keys() {
             present.entry(self.theirs[name].1.shape()).or_default().push(self.theirs[name].1);
         }
-        let (mut to_fill, mut missing) = (Vec::new(), Vec::new());
+        let mut absent = Absent::default();
         'next: for (_, &(name, tensor)) in self.theirs.iter().filter(|(name, _)| !self.shared.contains_key(*name)) {
             for other in present.get(tensor.shape()).into_iter().flatten().take(64) {
                 if Self::may_tie(self.config) && Self::are_tied(&self.base.config, tensor, other)? {
                     continue 'next;
                 }
             }
-            let is_others_head = self.has_own_head && !trunk.contains(first_part(name));
             if self.leftovers.fill.is_match(name) {
-                to_fill.push((name.to_owned(), tensor.shape().to_vec()));
-            } else if !is_buffer(name) && !is_others_head && !self.leftovers.drop.is_match(name) {
-                missing.push(name);
+                absent.to_fill.push((name, tensor));
+            } else if self.is_other_class && has_other_head && !trunk.contains(first_part(name)) {
+                absent.other_head.push(name);
+            } else if !is_buffer(name) && !self.leftovers.drop.is_match(name) {
+                absent.missing.push((name, tensor));
             }
         }
-        let error = missing.first().map(|first| {
-            err!(Map, "the checkpoint lacks {}, which the base has", text::list_folded(missing.iter().copied(), 8))
-                .help(format!(
-                    "the save may be incomplete; only if they were frozen, or the model's class does not use them, \
-                     take them from the base, as with --fill '{}'",
-                    text::folded(first)
-                ))
-        });
-        Ok((to_fill, error))
+        Ok(absent)
     }
 
     fn misshapen(&self) -> Option<Error> {
@@ -274,29 +316,17 @@ impl<'a> Fit<'a> {
     }
 
     /// From the outputs to what is written.
-    fn renaming(&self, extras: &Extras, warnings: &mut Vec<Diagnostic>) -> Circuit {
-        // A part of the prefix that a kept head is outside of belongs to the model, and stays.
-        let mut removed = self.prefixes.removed;
-        while extras.kept.iter().any(|(name, _)| !name.starts_with(removed)) {
-            removed = &removed[..removed.trim_end_matches('.').rfind('.').map_or(0, |dot| dot + 1)];
-        }
-        if !extras.kept.is_empty() {
-            let kept = text::list_folded(extras.kept.iter().map(|(name, _)| *name), 4);
-            let stays = &self.prefixes.removed[removed.len()..];
-            let prefix =
-                if stays.is_empty() { String::new() } else { format!(", and the others stay under `{stays}`") };
-            warnings
-                .push(Diagnostic::warning(format!("the base lacks {kept}, so those shapes were not checked{prefix}")));
-        }
+    fn renaming(&self, extras: &Extras) -> Circuit {
+        let new_name = |name: &str| match (self.renamed.get(name), name.strip_prefix(extras.wrapper)) {
+            (Some(owner), _) => format!("{}{owner}", &self.prefixes.removed[extras.wrapper.len()..]),
+            (None, Some(rest)) => format!("{}{rest}", self.prefixes.added),
+            (None, None) => name.into(),
+        };
         let mut circuit = Circuit::default();
-        for (name, tensor) in self.shared.values() {
+        for (name, tensor) in self.shared.values().chain(&extras.kept) {
             let copies = [name].into_iter().chain(extras.ties.get(name).into_iter().flatten());
-            let new = format!("{}{}", self.prefixes.added, &name[removed.len()..]);
             let from = copies.map(|name| Slot::from(*name)).collect();
-            circuit.pass_through(from, vec![new.as_str().into()], tensor.shape(), "--base");
-        }
-        for (name, tensor) in &extras.kept {
-            circuit.pass_through(vec![(*name).into()], vec![name[removed.len()..].into()], tensor.shape(), "--base");
+            circuit.pass_through(from, vec![new_name(name).as_str().into()], tensor.shape(), "--base");
         }
         for (name, tensor) in &extras.buffers {
             circuit.discard((*name).into(), tensor.shape(), "--base");

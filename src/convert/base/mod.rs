@@ -2,16 +2,21 @@
 //! its headers are the layout.
 
 mod fit;
+mod names;
 mod shares;
 
 use std::borrow::Cow;
 use std::path::Path;
 
+use serde_json::Value;
+
 pub use fit::fit;
 pub use shares::join_shares;
 
+use self::names::Prefixes;
 use super::{Options, encoded};
-use crate::error::Result;
+use crate::compile::Leftovers;
+use crate::error::{Diagnostic, Result};
 use crate::io::{Inputs, Location};
 use crate::mesh::{Mesh, Slot};
 use crate::plan::Circuit;
@@ -45,6 +50,40 @@ pub fn as_layout(checkpoint: &Checkpoint) -> Option<&Checkpoint> {
     let base = checkpoint.base.as_deref().filter(|base| !base.weights.tensors.is_empty())?;
     let is_encoded = |model: &Checkpoint| model.weights.dtypes().any(|(name, dtype)| encoded::is_codes(name, dtype));
     (is_encoded(base) == is_encoded(checkpoint)).then_some(base)
+}
+
+/// Gives `checkpoint` the base's config, unless it has a model's config of its own.
+pub fn lend_config(base: &Checkpoint, checkpoint: &mut Checkpoint) {
+    let describes_model = |config: &Value| ["model_type", "_class_name"].iter().any(|key| config[key].is_string());
+    if checkpoint.config.is_object() {
+        let Some(own) = checkpoint.surroundings.config.as_ref() else { return };
+        if describes_model(&checkpoint.config) || !describes_model(&base.config) {
+            return;
+        }
+        checkpoint
+            .warnings
+            .push(Diagnostic::warning(format!("{own} names no model_type, so the base's config is used")));
+    }
+    let mut config = base.config.clone();
+    encoded::forget_quantisation(&mut config, checkpoint);
+    checkpoint.config = config;
+}
+
+/// Removes a prefix that every name has and the base's names lack, so that a built-in layout can be tried.
+pub fn remove_wrapper(checkpoint: &mut Checkpoint, options: &Options) -> Result<()> {
+    let Leftovers { keep, drop: dropped, .. } = options.leftovers()?;
+    let Some(base) = as_layout(checkpoint).filter(|_| checkpoint.args.is_null() && checkpoint.plan.is_none()) else {
+        return Ok(());
+    };
+    let names = || checkpoint.weights.names().filter(|name| !dropped.is_match(name));
+    let prefix = Prefixes::between(names(), base.weights.names())?.removed.to_owned();
+    // A glob for `--keep` that has the prefix must go on matching.
+    let is_named = checkpoint.weights.names().any(|name| keep.is_match(name));
+    if prefix.is_empty() || is_named || !names().all(|name| name.starts_with(&prefix)) {
+        return Ok(());
+    }
+    checkpoint.description += &format!(", under `{prefix}`");
+    checkpoint.rename(&|name| name.strip_prefix(&prefix).filter(|_| !dropped.is_match(name)).unwrap_or(name).into())
 }
 
 /// Makes `circuit` give each of the `wanted` names and shapes from the base's tensor of that name.

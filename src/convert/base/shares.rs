@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use indexmap::IndexMap;
 
-use super::fit::{Prefixes, by_name};
+use super::names::{Prefixes, by_name};
 use crate::error::Result;
 use crate::format::Stored;
 use crate::mesh::{Mesh, Slot};
@@ -47,12 +47,20 @@ fn join(checkpoint: &Checkpoint, base: &Checkpoint) -> Result<Option<Checkpoint>
     let prefixes = Prefixes::between(shares.keys().map(|slot| slot.name.as_str()), base.weights.names())?;
     let theirs = by_name(base);
     let mut whole = Tensors { replicas: checkpoint.weights.replicas.clone(), ..Tensors::default() };
+    let shapes = theirs.values().map(|(_, tensor)| tensor.shape());
+    let vocabularies: Vec<&[u64]> =
+        shapes.filter(|shape| shape.first().copied() == base.config["vocab_size"].as_u64()).collect();
     let mut splits = Vec::new();
     for (slot, parts) in &shares {
         let shape = prefixes.translate(&slot.name).and_then(|name| Some(theirs.get(&name)?.1.shape()));
+        // A tied head, which the base does not store, is split like the embedding.
+        let shape = shape.or_else(|| vocabularies.iter().copied().find(|shape| only_axis(parts, shape).is_some()));
         let Some((axis, shape)) = shape.and_then(|shape| Some((only_axis(parts, shape)?, shape))) else {
             for (tp, part) in parts.iter().enumerate() {
-                whole.insert(slot.clone(), (*part).clone(), &format!("tensor-parallel rank {tp}"))?;
+                // Parts of unequal shapes are no copies, so this is not how the ranks are grouped.
+                if whole.insert(slot.clone(), (*part).clone(), &format!("tensor-parallel rank {tp}")).is_err() {
+                    return Ok(None);
+                }
             }
             continue;
         };
