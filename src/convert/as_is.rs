@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
+use globset::GlobSet;
+
 use super::{Options, base};
 use crate::error::Result;
 use crate::store::Checkpoint;
@@ -25,18 +27,17 @@ pub fn prepare<'a>(checkpoint: &'a Checkpoint, options: &Options) -> Result<Cow<
     }
     let mut checkpoint = joined.map_or(Cow::Borrowed(checkpoint), Cow::Owned);
     // The base's names show a prefix more surely.
-    if let Some(prefix) = if base.is_none() { wrapper(&checkpoint, options)? } else { None } {
-        let dropped = options.leftovers()?.drop;
-        let bare = |name: &str| name.strip_prefix(&prefix).filter(|_| !dropped.is_match(name)).unwrap_or(name).into();
-        checkpoint.to_mut().rename(&bare)?;
-        checkpoint.to_mut().description += &format!(", under `{prefix}`");
+    let dropped = options.leftovers()?.drop;
+    if base.is_none()
+        && let Some(prefix) = wrapper(&checkpoint, &dropped)?
+    {
+        checkpoint.to_mut().remove_prefix(&prefix, |name| dropped.is_match(name))?;
     }
     Ok(checkpoint)
 }
 
 /// The attribute under which torch's AveragedModel or a LightningModule holds the model.
-fn wrapper(checkpoint: &Checkpoint, options: &Options) -> Result<Option<String>> {
-    let dropped = options.leftovers()?.drop;
+fn wrapper(checkpoint: &Checkpoint, dropped: &GlobSet) -> Result<Option<String>> {
     let names = checkpoint.weights.names().filter(|name| !dropped.is_match(name) && *name != "n_averaged");
     let attributes: BTreeSet<&str> = names.map(|name| name.split('.').next().unwrap_or(name)).collect();
     let is_for_a_library = ["model_type", "_diffusers_version"].iter().any(|key| checkpoint.config[key].is_string());

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::{Map, Value};
 
 use super::encoded;
-use super::options::{Options, glob_set};
+use super::options::{Options, glob_set, idle_globs};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Result};
 use crate::format::Stored;
@@ -25,13 +25,11 @@ pub fn plan<'a>(
         return Ok(Default::default());
     }
     let mut spared: HashSet<String> = encoded::scales(inputs.clone(), config).into_iter().map(String::from).collect();
-    let (globs, mut used) = (glob_set(&options.keep_dtype)?, HashSet::new());
-    for name in inputs.map(|(name, _)| name).chain(outputs).filter(|name| globs.is_match(name)) {
-        used.extend(globs.matches(name));
-        spared.insert(name.into());
-    }
-    let idle = options.keep_dtype.iter().enumerate().filter(|(index, _)| !used.contains(index));
-    let warnings = idle.map(|(_, glob)| Diagnostic::warning(format!("--keep-dtype '{glob}' matches no tensor")));
+    let globs = glob_set(&options.keep_dtype)?;
+    let named: Vec<&str> = inputs.map(|(name, _)| name).chain(outputs).filter(|name| globs.is_match(name)).collect();
+    spared.extend(named.iter().map(|name| name.to_string()));
+    let idle = idle_globs(&options.keep_dtype, &globs, named).into_iter();
+    let warnings = idle.map(|glob| Diagnostic::warning(format!("--keep-dtype '{glob}' matches no tensor")));
     Ok((Casting { dtype: options.dtype, spared }, warnings.collect()))
 }
 

@@ -44,7 +44,7 @@ fn module_and_leaf(name: &str) -> (&str, &str) {
 }
 
 /// Whether it holds a weight's codes, which mean nothing without scales.
-pub fn is_codes(name: &str, dtype: DType) -> bool {
+fn is_codes(name: &str, dtype: DType) -> bool {
     use DType::{F4x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, I8, I16, I32, U8, U32};
     let leaf = module_and_leaf(name).1;
     match dtype {
@@ -52,6 +52,10 @@ pub fn is_codes(name: &str, dtype: DType) -> bool {
         I8 | U8 | I16 | I32 | U32 => leaf.contains("weight") || leaf.ends_with("_blocks") || leaf == "W_q",
         _ => false,
     }
+}
+
+pub fn has_codes(checkpoint: &Checkpoint) -> bool {
+    checkpoint.weights.dtypes().any(|(name, dtype)| is_codes(name, dtype))
 }
 
 /// The scales among these tensors: those with a scale's name, and whatever else lies beside codes but is no bias.
@@ -90,18 +94,18 @@ fn quantised_refusal(how: &str) -> Error {
 /// Takes `quantization_config` out of another model's config, if these weights are dense.
 pub fn forget_quantisation(config: &mut Value, checkpoint: &Checkpoint) {
     if let Some(fields) = config.as_object_mut()
-        && !checkpoint.weights.dtypes().any(|(name, dtype)| is_codes(name, dtype))
+        && !has_codes(checkpoint)
     {
         fields.shift_remove("quantization_config");
     }
 }
 
-fn is_lora(name: &str) -> bool {
+pub fn is_lora(name: &str) -> bool {
     name.split('.').any(|part| LORA.contains(&part))
 }
 
 /// The cause, if any of `names` are LoRA's.
-pub fn lora<'a>(names: impl Iterator<Item = &'a str>) -> Option<Error> {
+fn lora<'a>(names: impl Iterator<Item = &'a str>) -> Option<Error> {
     let found = text::list_folded(names.filter(|name| is_lora(name)), 2);
     let error = err!(
         Usage,

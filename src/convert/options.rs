@@ -1,6 +1,7 @@
 //! What a conversion can be told.
 
-use std::path::PathBuf;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use globset::{Glob, GlobSet};
@@ -143,4 +144,14 @@ impl Options {
 pub(crate) fn glob_set(globs: &[String]) -> Result<GlobSet> {
     let globs = globs.iter().map(|glob| Glob::new(glob)).collect::<Result<Vec<_>, _>>();
     globs.and_then(GlobSet::new).map_err(|error| err!(Usage, "{error}").help("a glob looks like 'v_head.*'"))
+}
+
+/// Those of `globs`, from which `set` was made, that match none of `names`.
+pub(crate) fn idle_globs(
+    globs: &[String],
+    set: &GlobSet,
+    names: impl IntoIterator<Item = impl AsRef<Path>>,
+) -> Vec<String> {
+    let used: HashSet<usize> = names.into_iter().flat_map(|name| set.matches(name)).collect();
+    globs.iter().enumerate().filter(|(index, _)| !used.contains(index)).map(|(_, glob)| glob.clone()).collect()
 }

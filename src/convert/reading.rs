@@ -61,11 +61,7 @@ impl<'a> Reading<'a> {
         let open_tp = if checkpoint.tp_is_open { checkpoint.mesh.tp } else { 1 };
         let regrouped =
             (1..open_tp).rev().filter(|tp| open_tp.is_multiple_of(*tp)).filter_map(|tp| checkpoint.with_tp(tp).ok());
-        let unwrapped =
-            std::iter::once_with(|| checkpoint.without_common_prefix()).flatten().map(|(prefix, mut bare)| {
-                bare.description += &format!(", under `{prefix}`");
-                bare
-            });
+        let unwrapped = std::iter::once_with(|| checkpoint.without_common_prefix()).flatten();
         let joined = std::iter::once_with(|| checkpoint.joined().ok().flatten()).flatten();
         let mut variants = joined.chain(regrouped).chain(unwrapped);
         while let Some(variant) = (!best.fits()).then(|| variants.next()).flatten() {

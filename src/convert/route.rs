@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use super::options::Options;
+use super::options::{Options, idle_globs};
 use super::reading::{self, Reading, framework};
 use super::settings::{apply_settings, check_settings};
 use super::{Map, Plan, as_is, base, encoded};
@@ -244,26 +244,15 @@ impl<'a> Route<'a> {
     /// Adds the tensors to keep, and proves the circuit whole and its inputs sound.
     fn completed(mut self, options: &Options) -> Result<Self> {
         let (leftovers, mesh) = (options.leftovers()?, self.circuit.outputs.mesh);
-        let unused = |globs: &[String], set: &globset::GlobSet| {
-            let used: std::collections::HashSet<usize> =
-                self.left_out.iter().flat_map(|name| set.matches(name)).collect();
-            let unused = globs.iter().enumerate().filter(|(index, _)| !used.contains(index));
-            unused
-                .map(|(_, glob)| {
-                    Diagnostic::warning(format!("'{glob}' matches no tensor that the map leaves unclaimed"))
-                })
-                .collect::<Vec<_>>()
-        };
-        let idle = [
-            if self.parameters.is_empty() { vec![] } else { unused(&options.keep, &leftovers.keep) },
-            unused(&options.drop, &leftovers.drop),
-        ];
-        self.warnings.extend(idle.concat());
-        let used: std::collections::HashSet<usize> =
-            self.filled.iter().flat_map(|name| leftovers.fill.matches(name)).collect();
-        for (_, glob) in
-            options.fill.iter().enumerate().filter(|(index, glob)| !used.contains(index) && !glob.contains('/'))
-        {
+        let keep = if self.parameters.is_empty() { &[][..] } else { &options.keep };
+        for (globs, set) in [(keep, &leftovers.keep), (&options.drop, &leftovers.drop)] {
+            for glob in idle_globs(globs, set, &self.left_out) {
+                self.warnings
+                    .push(Diagnostic::warning(format!("'{glob}' matches no tensor that the map leaves unclaimed")));
+            }
+        }
+        // A glob with a slash is for the base's files.
+        for glob in idle_globs(&options.fill, &leftovers.fill, &self.filled).iter().filter(|glob| !glob.contains('/')) {
             self.warnings
                 .push(Diagnostic::warning(format!("--fill '{glob}' matches no tensor that the checkpoint lacks")));
         }

@@ -11,15 +11,16 @@ use crate::store::Companions;
 /// Refuses to cut off rows that hold values and that the tokenizer or `args` uses, unless the user states the size.
 pub fn check(route: &Route, lowered: &Lowered, files: &Companions, options: &Options) -> Result<Option<Diagnostic>> {
     let Some(kept) = route.vocabulary else { return Ok(None) };
-    let mut cut = Vec::new();
+    let mut cut = None;
     for (name, trimmed) in lowered.trimmed.iter().filter(|(_, trimmed)| trimmed.kept == kept) {
         let length = trimmed.tensor.shape()[trimmed.axis];
         let rows = trimmed.tensor.with_view(trimmed.tensor.view.slice(trimmed.axis, kept..length));
-        if cut.is_empty() && has_values(rows, &options.resources)? {
-            cut.push((name, length));
+        if has_values(rows, &options.resources)? {
+            cut = Some((name, length));
+            break;
         }
     }
-    let Some(&(name, length)) = cut.first() else { return Ok(None) };
+    let Some((name, length)) = cut else { return Ok(None) };
     let mut users = vec![(route.checkpoint.args["vocab_size"].as_u64().unwrap_or(0), "args")];
     for (file, location) in &files.carried {
         users.push((tokenizer::ids_used(file, location)?, file));

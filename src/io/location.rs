@@ -84,10 +84,10 @@ impl Location {
         }
     }
 
-    /// Whether this is `outer` or lies in it, by its name or by what that links to.
-    pub fn is_within(&self, outer: &Self) -> bool {
-        let outer = outer.spellings();
-        self.spellings().iter().any(|path| outer.iter().any(|outer| path.starts_with(outer)))
+    /// The first of `others` that is this or lies in it, by its name or by what that links to.
+    pub fn first_inside<'a>(&self, others: &'a [Self]) -> Option<&'a Self> {
+        let own = self.spellings();
+        others.iter().find(|other| other.spellings().iter().any(|path| own.iter().any(|own| path.starts_with(own))))
     }
 
     fn spellings(&self) -> Vec<PathBuf> {

@@ -80,9 +80,10 @@ pub fn pair(
             .then(|| err!(Map, "the plan gives {place} tensors that it does not have: {missing}").help(help)),
     );
     errors.extend((!extra.is_empty()).then(|| {
-        let advice = match encoded::lora(extra.iter().map(|&index| slots[index].name.as_str())) {
-            Some(_) => "these are a LoRA adapter's, which mapc does not merge; save it with PEFT",
-            None => "add rules for them; `drop` is only for what the model can do without",
+        let advice = if extra.iter().any(|&index| encoded::is_lora(&slots[index].name)) {
+            "these are a LoRA adapter's, which mapc does not merge; save it with PEFT"
+        } else {
+            "add rules for them; `drop` is only for what the model can do without"
         };
         err!(Map, "{place} has tensors that the plan does not: {}", names(&extra)).help(advice)
     }));

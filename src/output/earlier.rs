@@ -15,7 +15,7 @@ use crate::{limits, text};
 const MANIFEST: &str = ".mapc-files";
 
 /// What is in an output's folder. Paths are relative to it.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Default)]
 pub struct Earlier {
     /// The files of one checkpoint. Local ones have their stamps.
     pub own: BTreeMap<String, String>,
@@ -146,10 +146,6 @@ impl Earlier {
             }
         }
         Ok(earlier)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.own.is_empty() && self.foreign.is_empty()
     }
 
     fn take(&mut self, folder: &Location, path: String) {

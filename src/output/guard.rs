@@ -12,7 +12,7 @@ use crate::text;
 
 /// Refuses an output that is, or holds, any of the files that the command has `read`.
 pub fn spare(output: &Location, read: &[Location]) -> Result<()> {
-    match read.iter().find(|file| file.is_within(output)) {
+    match output.first_inside(read) {
         Some(file) => Err(err!(Usage, "the output {output} holds the input, which mapc never replaces")
             .note(format!("the command reads {file}"))
             .help("choose another place with -o")),
@@ -46,7 +46,7 @@ pub fn check(destination: &Location, read: &[Location], new: &[OutputFile], repl
         )
         .help("not even --force replaces those; move them away, or choose another place with -o"));
     }
-    if replace == Replace::Nothing && !earlier.is_empty() {
+    if replace == Replace::Nothing && !earlier.own.is_empty() {
         return Err(err!(Usage, "{destination} exists and is not empty")
             .help("add --force to replace it, or choose another place with -o"));
     }

@@ -19,7 +19,7 @@ const FEW_FILES: usize = 256;
 
 /// A folder in which a model's files are looked for.
 #[derive(Clone)]
-pub struct Place {
+struct Place {
     folder: Location,
     entries: Vec<Listed>,
     /// Its path within the input, ending in `/` unless it is empty. Nothing, if it lies outside the input.

@@ -68,7 +68,7 @@ pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Re
         .map(|entry| entry.name.as_str())
         .collect();
     // A folder of the other spelling, with or without a stage, can sort first.
-    while names.len() > 1 && folder.join(names[0]).list()?.is_empty() && names[1].starts_with(names[0]) {
+    while names.len() > 1 && names[1].starts_with(names[0]) && folder.join(names[0]).list()?.is_empty() {
         names.remove(0);
     }
     let first = open(names[0])?;

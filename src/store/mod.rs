@@ -170,11 +170,17 @@ impl Checkpoint {
         Ok(Some(whole))
     }
 
-    /// The first part of every name, as a trainer's own module adds it, and the checkpoint without it.
-    pub fn without_common_prefix(&self) -> Option<(String, Self)> {
+    /// Without the first part of every name, as a trainer's own module adds it.
+    pub fn without_common_prefix(&self) -> Option<Self> {
         let prefix = format!("{}.", self.weights.tensors.first()?.0.name.split_once('.')?.0);
         let mut bare = self.weights.names().all(|name| name.starts_with(&prefix)).then(|| self.clone())?;
-        bare.rename(&|name| name.strip_prefix(&prefix).unwrap_or(name).into()).ok().map(|()| (prefix, bare))
+        bare.remove_prefix(&prefix, |_| false).ok().map(|()| bare)
+    }
+
+    /// Takes a wrapper's `prefix` off every name that has it, but for those that `stays`.
+    pub fn remove_prefix(&mut self, prefix: &str, stays: impl Fn(&str) -> bool) -> Result<()> {
+        self.description += &format!(", under `{prefix}`");
+        self.rename(&|name| name.strip_prefix(prefix).filter(|_| !stays(name)).unwrap_or(name).into())
     }
 
     fn remove_wrappers(&mut self) -> Result<()> {
@@ -191,7 +197,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    pub fn rename(&mut self, rename: &dyn Fn(&str) -> String) -> Result<()> {
+    fn rename(&mut self, rename: &dyn Fn(&str) -> String) -> Result<()> {
         self.weights.rename(rename)?;
         if let Some(placements) = &mut self.placements {
             *placements = placements.drain().map(|(name, placement)| (rename(&name), placement)).collect();

@@ -2,9 +2,6 @@
 
 use crate::text::{is_number, numbers_in};
 
-/// In the order in which transformers prefers them.
-pub const HUGGING_FACE: [&str; 4] =
-    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 pub const POINTERS: [&str; 3] = ["latest", "latest_checkpointed_iteration.txt", "latest_universal"];
 /// Holds `args` beside a store that has no place of its own for them.
 pub const ARGS_FILE: &str = "framework_args.json";
@@ -104,7 +101,7 @@ pub fn whole_of(name: &str) -> String {
 
 /// Whether it is a file of weights, or their index, under the name that transformers gives it.
 pub fn is_hugging_face_weights(name: &str) -> bool {
-    HUGGING_FACE.contains(&whole_of(name).as_str())
+    Library::Transformers.file_names().contains(&whole_of(name).as_str())
 }
 
 pub fn is_step(name: &str) -> bool {

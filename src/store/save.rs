@@ -8,7 +8,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::names::HUGGING_FACE;
+use super::names::Library;
 use super::{Checkpoint, Request, Tensors};
 use crate::error::{Diagnostic, Error, Result};
 use crate::format::{Shard, safetensors};
@@ -295,7 +295,8 @@ pub fn look(folder: &Location, entries: &[Listed]) -> Result<Found> {
     let Some(save) = saves.pop() else { return Ok(Found::Nothing) };
     let is_whole = save.missing(Mesh::WHOLE).is_empty();
     let incomplete = || save.incomplete(crate::ErrorKind::Checkpoint, Mesh::WHOLE, &saves);
-    let Some(model) = HUGGING_FACE.into_iter().find(|name| has(name)).map(|name| folder.join(name)) else {
+    let Some(model) = Library::Transformers.loadable_names().find(|name| has(name)).map(|name| folder.join(&name))
+    else {
         return if is_whole { Ok(Found::Whole(save, None)) } else { Err(incomplete()) };
     };
     let is_newer = model.open()?.modified() > save.modified()?;

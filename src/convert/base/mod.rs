@@ -48,8 +48,7 @@ pub fn open(path: &Path, inputs: &Inputs) -> Result<Checkpoint> {
 /// The base of `checkpoint`, if its headers can stand for a layout.
 pub fn as_layout(checkpoint: &Checkpoint) -> Option<&Checkpoint> {
     let base = checkpoint.base.as_deref().filter(|base| !base.weights.tensors.is_empty())?;
-    let is_encoded = |model: &Checkpoint| model.weights.dtypes().any(|(name, dtype)| encoded::is_codes(name, dtype));
-    (is_encoded(base) == is_encoded(checkpoint)).then_some(base)
+    (encoded::has_codes(base) == encoded::has_codes(checkpoint)).then_some(base)
 }
 
 /// Gives `checkpoint` the base's config, unless it has a model's config of its own.
@@ -82,8 +81,7 @@ pub fn remove_wrapper(checkpoint: &mut Checkpoint, options: &Options) -> Result<
     if prefix.is_empty() || is_named || !names().all(|name| name.starts_with(&prefix)) {
         return Ok(());
     }
-    checkpoint.description += &format!(", under `{prefix}`");
-    checkpoint.rename(&|name| name.strip_prefix(&prefix).filter(|_| !dropped.is_match(name)).unwrap_or(name).into())
+    checkpoint.remove_prefix(&prefix, |name| dropped.is_match(name))
 }
 
 /// Makes `circuit` give each of the `wanted` names and shapes from the base's tensor of that name.
