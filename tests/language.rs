@@ -1,17 +1,147 @@
 //! Runs the cases in `tests/language`. A case is a map after a line `#=== title`, with lines that say what it does:
 //!
-//! - `#: config JSON` and `#: mesh JSON`: what it is compiled for.
+//! - `#: config JSON`, `#: mesh JSON` and `#: set JSON`: what it is compiled for.
 //! - `#: in NAME SHAPE [RANK]`: an input. Elements count up from 0 across all inputs; `#: again` repeats the last values.
-//! - `#: out NAME SHAPE VALUES`: an output. The inverse must give the inputs back, unless there is `#: lossy`.
+//! - `#: out NAME SHAPE VALUES [RANK]`: an output. The inverse must give the inputs back, unless there is `#: lossy`.
+//! - `#: reverse`: the inputs are the right side's.
 //! - `#: error TEXT`: one line for each error, in order. `TEXT` is fragments of it, separated by ` ... `.
+//! - `#: warning TEXT`: the same for a warning that there must be.
+//! - `#: check`: the map goes to `mapc check`, and is not run. It must have just the errors and warnings listed.
+//!
+//! Each file's messages are also kept whole, in a `.messages` file beside it. `UPDATE_EXPECT=1` rewrites those.
 
+use std::path::Path;
+use std::process::Command;
+
+use libtest_mimic::{Arguments, Trial};
 use mapc::ndarray::ArrayD;
-use mapc::{Live, Map, Mesh, Options, Plan, Rank, Slot};
+use mapc::{Diagnostic, Live, Map, Mesh, Options, Plan, Rank, Slot};
 use serde_json::Value;
 
 type Tensors = Vec<(Slot, ArrayD<f32>)>;
+type Fields = serde_json::Map<String, Value>;
 
-fn run(plan: &Plan, inputs: &Tensors) -> mapc::Result<Tensors> {
+#[derive(Default, Clone)]
+struct Case {
+    title: String,
+    text: String,
+    config: Value,
+    mesh: Fields,
+    settings: Fields,
+    inputs: Tensors,
+    outputs: Tensors,
+    errors: Vec<String>,
+    warnings: Vec<String>,
+    is_lossy: bool,
+    is_reversed: bool,
+    is_only_checked: bool,
+}
+
+#[derive(Default)]
+struct Outcome {
+    outputs: Tensors,
+    errors: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl Outcome {
+    fn note(&mut self, diagnostics: &[Diagnostic]) {
+        for diagnostic in diagnostics {
+            let known = if diagnostic.is_warning { &mut self.warnings } else { &mut self.errors };
+            if !known.contains(&diagnostic.render(false)) {
+                known.push(diagnostic.render(false));
+            }
+        }
+    }
+}
+
+impl Case {
+    fn parse(title: &str, text: &str) -> Self {
+        let mut case = Self { title: title.into(), text: text.into(), ..Self::default() };
+        let (mut next, mut last) = (0, 0);
+        for line in text.lines().filter_map(|line| line.strip_prefix("#: ")) {
+            let (keyword, rest) = line.split_once(' ').unwrap_or((line, ""));
+            let (name, values) = rest.split_once(' ').unwrap_or_default();
+            let values: Vec<Value> =
+                serde_json::Deserializer::from_str(values).into_iter().map_while(Result::ok).collect();
+            let shape = || serde_json::from_value::<Vec<usize>>(values[0].clone()).unwrap();
+            let slot = |at: usize| {
+                let rank = values.get(at).map(|rank| serde_json::from_value::<Rank>(rank.clone()).unwrap());
+                Slot::new(name, rank.unwrap_or_default())
+            };
+            match keyword {
+                "config" => case.config = serde_json::from_str(rest).unwrap(),
+                "mesh" => case.mesh = serde_json::from_str(rest).unwrap(),
+                "set" => case.settings = serde_json::from_str(rest).unwrap(),
+                "again" => next = last,
+                "lossy" => case.is_lossy = true,
+                "reverse" => case.is_reversed = true,
+                "check" => case.is_only_checked = true,
+                "error" => case.errors.push(rest.into()),
+                "warning" => case.warnings.push(rest.into()),
+                "in" => {
+                    (last, next) = (next, next + shape().iter().product::<usize>());
+                    let counted = (last..next).map(|n| n as f32).collect();
+                    case.inputs.push((slot(1), ArrayD::from_shape_vec(shape(), counted).unwrap()));
+                }
+                "out" => {
+                    let stated = serde_json::from_value(values[1].clone()).unwrap();
+                    case.outputs.push((slot(2), ArrayD::from_shape_vec(shape(), stated).unwrap()));
+                }
+                other => panic!("{title}: unknown line `{other}`"),
+            }
+        }
+        case
+    }
+
+    fn compile(&self) -> mapc::Result<Plan> {
+        let mut axes = self.mesh.clone();
+        let mut degree = |axis: &str| axes.remove(axis).map_or(1, |degree| degree.as_u64().unwrap() as u32);
+        let mesh = Mesh { tp: degree("tp"), pp: degree("pp"), ep: degree("ep"), vp: degree("vp") };
+        let plan = Plan::compile(&Map::parse(&self.text)?, &self.config, mesh, &self.settings)?;
+        Ok(if self.is_reversed { plan.inverse() } else { plan })
+    }
+
+    fn outcome(&self) -> Outcome {
+        if self.is_only_checked {
+            return checked(&self.text);
+        }
+        let mut outcome = Outcome::default();
+        let result = self.compile().and_then(|plan| {
+            outcome.note(plan.warnings());
+            run(&plan, &self.inputs)
+        });
+        match result {
+            Ok((outputs, warnings)) => {
+                outcome.outputs = outputs;
+                outcome.note(&warnings);
+            }
+            Err(error) => outcome.note(error.diagnostics()),
+        }
+        outcome
+    }
+
+    fn check(&self) {
+        let Outcome { outputs, errors, warnings } = self.outcome();
+        let describes = |wanted: &String, found: &String| wanted.split(" ... ").all(|part| found.contains(part));
+        let all = [errors.concat(), warnings.concat()].concat();
+        assert_eq!(errors.len(), self.errors.len(), "{all}");
+        assert!(self.errors.iter().zip(&errors).all(|(wanted, found)| describes(wanted, found)), "{all}");
+        for wanted in &self.warnings {
+            assert!(warnings.iter().any(|found| describes(wanted, found)), "no `{wanted}` in {all}");
+        }
+        if self.is_only_checked {
+            return assert_eq!(warnings.len(), self.warnings.len(), "{all}");
+        }
+        assert_eq!(outputs, sorted(self.outputs.clone()));
+        if errors.is_empty() && !self.is_lossy {
+            let back = run(&self.compile().unwrap().inverse(), &outputs).unwrap_or_else(|error| panic!("{error}"));
+            assert_eq!(back.0, sorted(self.inputs.clone()));
+        }
+    }
+}
+
+fn run(plan: &Plan, inputs: &Tensors) -> mapc::Result<(Tensors, Vec<Diagnostic>)> {
     let live: Vec<Live> =
         inputs.iter().map(|(slot, array)| Live::new(&slot.name, array.view()).unwrap().on(slot.rank)).collect();
     let transform = plan.transform(&live, &Options::default())?;
@@ -19,8 +149,23 @@ fn run(plan: &Plan, inputs: &Tensors) -> mapc::Result<Tensors> {
     let mut outputs: Tensors = transform.outputs().map(|(slot, _, shape)| (slot.clone(), blank(shape))).collect();
     let targets =
         outputs.iter_mut().map(|(slot, array)| Live::new_mut(&slot.name, array.view_mut()).unwrap().on(slot.rank));
-    transform.run(&mut targets.collect::<Vec<_>>())?;
-    Ok(sorted(outputs))
+    let warnings = transform.run(&mut targets.collect::<Vec<_>>())?;
+    Ok((sorted(outputs), warnings))
+}
+
+fn checked(text: &str) -> Outcome {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("case.map"), text).unwrap();
+    let run = Command::new(env!("CARGO_BIN_EXE_mapc")).args(["check", "case.map"]).current_dir(&folder).output();
+    let mut messages: Vec<String> = Vec::new();
+    for line in String::from_utf8(run.unwrap().stderr).unwrap().split_inclusive('\n') {
+        match messages.last_mut() {
+            Some(last) if !line.starts_with("  error:") && !line.starts_with("  warning:") => *last += line,
+            _ => messages.push(line.into()),
+        }
+    }
+    let (warnings, errors) = messages.into_iter().partition(|message| message.starts_with("  warning:"));
+    Outcome { outputs: vec![], errors, warnings }
 }
 
 fn sorted(mut tensors: Tensors) -> Tensors {
@@ -28,71 +173,39 @@ fn sorted(mut tensors: Tensors) -> Tensors {
     tensors
 }
 
-fn check(title: &str, text: &str) {
-    let (mut config, mut mesh, mut is_lossy) = (Value::Null, serde_json::json!(Mesh::WHOLE), false);
-    let (mut inputs, mut outputs, mut errors, mut next, mut last) = (Tensors::new(), Tensors::new(), Vec::new(), 0, 0);
-    for line in text.lines().filter_map(|line| line.strip_prefix("#: ")) {
-        let (keyword, rest) = line.split_once(' ').unwrap_or((line, ""));
-        let (name, values) = rest.split_once(' ').unwrap_or_default();
-        let values: Vec<Value> = serde_json::Deserializer::from_str(values).into_iter().map_while(Result::ok).collect();
-        let shape = || serde_json::from_value::<Vec<usize>>(values[0].clone()).unwrap();
-        match keyword {
-            "config" => config = serde_json::from_str(rest).unwrap(),
-            "mesh" => {
-                mesh.as_object_mut().unwrap().extend(serde_json::from_str::<serde_json::Map<_, _>>(rest).unwrap())
-            }
-            "again" => next = last,
-            "lossy" => is_lossy = true,
-            "error" => errors.push(rest),
-            "in" => {
-                let rank: Rank =
-                    values.get(1).map_or(Rank::default(), |rank| serde_json::from_value(rank.clone()).unwrap());
-                (last, next) = (next, next + shape().iter().product::<usize>());
-                inputs.push((
-                    Slot::new(name, rank),
-                    ArrayD::from_shape_vec(shape(), (last..next).map(|n| n as f32).collect()).unwrap(),
-                ));
-            }
-            "out" => outputs.push((
-                name.into(),
-                ArrayD::from_shape_vec(shape(), serde_json::from_value(values[1].clone()).unwrap()).unwrap(),
-            )),
-            other => panic!("{title}: unknown line `{other}`"),
-        }
+fn compare_messages(cases: &[Case], stored: &Path) {
+    let mut text = String::new();
+    for case in cases.iter().filter(|case| !case.errors.is_empty() || !case.warnings.is_empty()) {
+        let outcome = case.outcome();
+        text += &format!("=== {}\n{}{}\n", case.title, outcome.errors.concat(), outcome.warnings.concat());
     }
-    let plan = Map::parse(text)
-        .and_then(|map| Plan::compile(&map, &config, serde_json::from_value(mesh).unwrap(), &Default::default()));
-    match plan.clone().and_then(|plan| run(&plan, &inputs)) {
-        Ok(got) => {
-            assert!(errors.is_empty(), "{title}: no error");
-            assert_eq!(got, sorted(outputs), "{title}");
-            if !is_lossy {
-                assert_eq!(
-                    run(&plan.unwrap().inverse(), &got).unwrap_or_else(|error| panic!("{title}: {error}")),
-                    sorted(inputs),
-                    "{title}"
-                );
-            }
-        }
-        Err(error) => {
-            let found: Vec<String> =
-                error.diagnostics().iter().filter(|one| !one.is_warning).map(|one| one.render(false)).collect();
-            let is_described =
-                |(found, wanted): (&String, &&str)| wanted.split(" ... ").all(|fragment| found.contains(fragment));
-            assert!(found.len() == errors.len() && found.iter().zip(&errors).all(is_described), "{title}:\n{error}");
-        }
-    }
+    let lines: String = text.lines().map(|line| format!("{}\n", line.trim_end())).collect();
+    expect_test::expect_file![stored].assert_eq(&lines);
 }
 
-#[test]
-fn every_case_does_what_it_says() {
-    let mut failures = 0;
-    for entry in std::fs::read_dir("tests/language").unwrap() {
-        let text = std::fs::read_to_string(entry.unwrap().path()).unwrap();
-        assert!(text.contains("#=== "));
-        for (title, case) in text.split("#=== ").filter_map(|case| case.split_once('\n')) {
-            failures += usize::from(std::panic::catch_unwind(|| check(title, case)).is_err());
+fn main() {
+    let mut trials = Vec::new();
+    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/language")).unwrap() {
+        let path = entry.unwrap().path();
+        if path.extension().is_none_or(|extension| extension != "cases") {
+            continue;
+        }
+        let (text, topic) = (std::fs::read_to_string(&path).unwrap(), path.file_stem().unwrap().display().to_string());
+        let titled = text.split("#=== ").filter_map(|case| case.split_once('\n'));
+        let cases: Vec<Case> = titled.map(|(title, text)| Case::parse(title, text)).collect();
+        assert!(!cases.is_empty(), "{topic} has no cases");
+        for case in cases.clone() {
+            trials.push(Trial::test(format!("{topic}::{}", case.title), move || {
+                case.check();
+                Ok(())
+            }));
+        }
+        if cases.iter().any(|case| !case.errors.is_empty()) {
+            trials.push(Trial::test(format!("{topic}::whole messages"), move || {
+                compare_messages(&cases, &path.with_extension("messages"));
+                Ok(())
+            }));
         }
     }
-    assert_eq!(failures, 0);
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
