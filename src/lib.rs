@@ -42,7 +42,7 @@ mod view;
 pub use cli::run_command;
 pub use convert::{Map, Options, Plan, Report, convert, read_config};
 pub use dtype::DType;
-pub use error::{Diagnostic, Error, ErrorKind, Result};
+pub use error::{Code, Diagnostic, Error, ErrorKind, Label, Result};
 pub use live::{Element, Holding, Live, Message, Process, Reshard, SaveId, Snapshot, Transform};
 pub use mesh::{Mesh, Rank, Slot};
 pub use output::Worker;

@@ -2,19 +2,22 @@
 
 import json
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """What is wrong, the facts that support it, and the next step."""
+    """What is wrong, the notes that support it, and the next step. `code`, `facts` and `spans` are for programs."""
 
     message: str
     notes: Sequence[str] = ()
     help: str | None = None
     is_warning: bool = False
+    code: str = "notice"
+    facts: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    spans: Sequence[Mapping[str, Any]] = ()
 
     def __str__(self) -> str:
         return "\n".join([self.message, *self.notes, *([f"help: {self.help}"] if self.help else [])])

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use clap::{CommandFactory, Parser};
 
 use crate::convert::read_config_with;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::io::{Inputs, Location};
 use crate::tools::{self, Subject, Tolerance};
 use crate::{Map, Options, Plan, Report, output};
@@ -179,12 +179,8 @@ fn refuse_to_replace(path: &Path, is_allowed: bool) -> Result<()> {
 /// Among several workers, the leader speaks for all.
 fn summarise(report: &Report, options: &Options, terminal: Terminal) {
     let is_leader = options.worker.rank == 0;
-    let own: Vec<_> = report
-        .warnings
-        .iter()
-        .filter(|warning| is_leader || warning.message.starts_with("the copies of"))
-        .cloned()
-        .collect();
+    let own: Vec<_> =
+        report.warnings.iter().filter(|warning| is_leader || warning.code == Code::CopiesDiffer).cloned().collect();
     terminal.diagnostics(&own);
     if is_leader {
         terminal.result(report);

@@ -1,4 +1,4 @@
-//! Collects faults so that one faulty rule is one error, and words the ones about coverage and shapes.
+//! Collects faults so that one cause is one error, and words the ones about coverage and shapes.
 
 use indexmap::{IndexMap, IndexSet};
 
@@ -8,9 +8,12 @@ use super::layout::Declared;
 use super::program::Hand;
 use super::scope::Scope;
 use super::template::Template;
-use crate::error::{Error, Span};
+use crate::error::{Code, Error, Span};
 use crate::mesh::{Mesh, Slot};
 use crate::text;
+
+/// How many earlier errors one is compared with, so that very many take no quadratic time.
+const COMPARED: usize = 64;
 
 /// The file and position of a rule, and the kind of its fault.
 type Key = (usize, usize, &'static str);
@@ -39,7 +42,10 @@ impl Faults {
                 } else {
                     err!(Map, "two rules claim {tensor}").at(first.span, "this one").at(second.span, "and this one")
                 };
-                error.help("order never picks a winner: narrow one of the patterns")
+                error
+                    .coded(Code::Overlap)
+                    .fact("tensor", tensor)
+                    .help("order never picks a winner: narrow one of the patterns")
             });
         }
     }
@@ -51,10 +57,19 @@ impl Faults {
     /// The errors, and the number of tensors that they concern.
     pub fn finish(self) -> (Vec<Error>, usize) {
         let tensors = self.found.values().map(|(_, tensors)| tensors.len()).sum();
-        let errors = self.found.into_iter().map(|((file, ..), (error, tensors))| match tensors.len() {
-            n @ 2.. if file != 0 => error.note(format!(
+        let mut causes: Vec<(Error, IndexSet<String>)> = Vec::new();
+        for ((file, ..), (error, names)) in self.found {
+            // An unplaced fault lists its tensors itself.
+            let names = if file == 0 { IndexSet::new() } else { names };
+            match causes.iter_mut().rev().take(COMPARED).find(|(known, _)| known.has_cause_of(&error)) {
+                Some((_, known)) => known.extend(names),
+                None => causes.push((error, names)),
+            }
+        }
+        let errors = causes.into_iter().map(|(error, names)| match names.len() {
+            n @ 2.. => error.note(format!(
                 "this concerns {n} tensors: {}",
-                text::list_folded(tensors.iter().map(String::as_str), 12)
+                text::list_folded(names.iter().map(String::as_str), 12)
             )),
             _ => error,
         });
@@ -77,7 +92,10 @@ impl<'a> WrongShape<'_, 'a> {
     pub fn describe(&self, rule: &Span, scope: &Scope<'a>) -> Error {
         let Self { expected, found, target: (name, declared), .. } = *self;
         let spelled = text::list(declared.sizes().iter().map(|size| size.span.text()), 8);
-        let error = err!(Map, "{} has the wrong shape", self.mesh.label(self.slot))
+        let error = err!(Map: WrongShape, "{} has the wrong shape", self.mesh.label(self.slot))
+            .fact("tensor", &self.slot.name)
+            .fact("expected", expected)
+            .fact("found", found)
             .at(rule, format!("expected {expected:?}, found {found:?}"))
             .note(format!("the layout has {name} as [{spelled}] = {:?}", declared.shape));
         scope.config_behind(declared.sizes()).into_iter().fold(error, Error::note).help(self.advice(scope))
@@ -167,5 +185,7 @@ pub fn unclaimed(names: &[&str], listing: &Listing) -> Error {
     } else {
         format!("carry it over with --keep '{glob}', leave it out with --drop '{glob}', or add a rule")
     };
-    err!(Map, "no rule claims {}", text::list_folded(names.iter().copied(), 8)).help(help)
+    err!(Map: UnclaimedTensors, "no rule claims {}", text::list_folded(names.iter().copied(), 8))
+        .fact("tensors", names)
+        .help(help)
 }

@@ -332,7 +332,8 @@ pub fn require(scope: &Scope, condition: &Expr, message: &Expr, locals: &super::
     if scope.holds(condition, locals)? {
         return Ok(());
     }
-    let error = err!(Map, "{}", value::show(&scope.evaluate(message, locals)?)).at(&condition.span, "required here");
+    let error = err!(Map: Requirement, "{}", value::show(&scope.evaluate(message, locals)?))
+        .at(&condition.span, "required here");
     Err(scope.config_behind([condition]).into_iter().fold(error, Error::note))
 }
 

@@ -5,8 +5,6 @@ use crate::error::Result;
 use crate::plan::{Circuit, Gate, Op, Wire};
 use crate::{limits, text};
 
-pub const TOO_LARGE: &str = "the plan has more than";
-
 pub struct Builder<'c> {
     pub circuit: &'c mut Circuit,
     pub rule: usize,
@@ -26,7 +24,7 @@ impl Builder<'_> {
         for shape in shapes {
             limits::elements(&shape)?;
             if self.circuit.shapes.len() >= limits::WIRES {
-                bail!(Map, "{TOO_LARGE} {} tensors", limits::WIRES);
+                bail!(Map: TooLarge, "the plan has more than {} tensors", limits::WIRES);
             }
             to.push(self.circuit.wire(shape));
         }
@@ -259,7 +257,9 @@ fn part_lengths(total: u64, parts: &Parts, count: u64) -> Result<Vec<u64>> {
                 .ok_or_else(|| err!(Map, "cannot divide an axis of {total} in the proportions {shares:?}"))
         }
         _ if total.is_multiple_of(count) => Ok(vec![total / count; count as usize]),
-        _ => bail!(Map, "cannot divide an axis of {total} into {count} equal parts"),
+        _ => Err(err!(Map: Indivisible, "cannot divide an axis of {total} into {count} equal parts")
+            .fact("total", total)
+            .fact("parts", count)),
     }
 }
 

@@ -33,9 +33,14 @@ pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
         }
     }
     errors.extend(faults.finish().0);
+    // Each combination of choices meets the same faults again.
     let mut seen = HashSet::new();
-    errors.retain(|error| seen.insert(error.to_string()));
-    warnings.retain(|warning: &Diagnostic| seen.insert(warning.render(false)));
+    let mut is_new = |found: &Diagnostic| {
+        let places: Vec<String> = found.labels.iter().map(|(span, _)| span.location()).collect();
+        seen.insert((found.message.clone(), places))
+    };
+    errors.retain(|error| is_new(&error.diagnostics()[0]));
+    warnings.retain(is_new);
     Error::all(errors).map_err(|error| error.with(warnings.clone()))?;
     Ok(warnings)
 }

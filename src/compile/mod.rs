@@ -36,7 +36,7 @@ pub use lint::lint;
 pub use program::{Hand, Program};
 pub use records::{check_agreement, derive_config};
 
-use crate::error::{Diagnostic, Error, Result, Span};
+use crate::error::{Code, Diagnostic, Error, Result, Span};
 use crate::mesh::{Mesh, Rank, Slot};
 use crate::plan::Circuit;
 use crate::{limits, text};
@@ -164,6 +164,10 @@ impl Compiled {
     }
 
     fn describe(mut self, flat: Flat) -> Self {
+        // A map's own requirement says why a degree does not divide.
+        if flat.faults.iter().any(|fault| fault.code() == Code::Requirement) {
+            self.faults.retain(|fault| fault.code() != Code::Indivisible);
+        }
         self.faults.splice(0..0, flat.faults);
         self.warnings.splice(0..0, flat.warnings);
         self.choices = flat.scope.chosen.into_iter().collect();
@@ -191,8 +195,10 @@ pub fn write(program: &Program, facts: Facts, mesh: MeshOfStore) -> Result<Compi
 /// Refuses at once what would pass the limit only after seconds of building.
 fn check_size(tensors: usize, mesh: Mesh) -> Result<()> {
     if tensors * mesh.tp as usize > limits::WIRES {
-        return Err(err!(Map, "{tensors} tensors at {mesh} make a plan of more than {} tensors", limits::WIRES)
-            .help("lower --tp"));
+        return Err(
+            err!(Map: TooLarge, "{tensors} tensors at {mesh} make a plan of more than {} tensors", limits::WIRES)
+                .help("lower --tp"),
+        );
     }
     Ok(())
 }
@@ -292,7 +298,7 @@ fn best_fit<'a>(
                 text::list(choices.map(|(key, variant)| format!("--from-set {key}={}", value::show(variant))), 4)
             };
             return Err(err!(
-                Usage,
+                Usage: Ambiguous,
                 "the checkpoint fits two variants of {}, which give different weights",
                 program.name()
             )

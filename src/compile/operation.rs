@@ -206,7 +206,10 @@ fn parameters<'a>(op: &Op, scope: &Scope<'a>) -> Result<Vec<&'a str>> {
     }
     SIGNATURES.iter().find(|(known, _)| *known == name).map(|(_, parameters)| parameters.to_vec()).ok_or_else(|| {
         let known = SIGNATURES.iter().map(|(name, _)| *name).chain(scope.names(Namespace::Op));
-        err!(Map, "there is no operation `{name}`").at(&op.name.span, "").help(text::suggest(name, known))
+        err!(Map: UndefinedName, "there is no operation `{name}`")
+            .fact("name", name)
+            .at(&op.name.span, "")
+            .help(text::suggest(name, known))
     })
 }
 

@@ -78,7 +78,10 @@ impl Partition {
         let (first, last) = (end("first")?, end("last")?);
         let middle = pp - u64::from(first.is_some()) - u64::from(last.is_some());
         let surplus = arguments.value("surplus")?.map_or("first".into(), |policy| value::show(&policy));
-        let uneven = || err!(Map, "cannot spread {total} evenly over {holders} {}s", spread.noun());
+        let uneven = || {
+            let error = err!(Map: Indivisible, "cannot spread {total} evenly over {holders} {}s", spread.noun());
+            error.fact("total", total).fact("parts", holders)
+        };
         let rest = total.checked_sub(first.unwrap_or(0) + last.unwrap_or(0)).ok_or_else(uneven)?;
         let (each, extra) = (rest.checked_div(middle).unwrap_or(0), rest.checked_rem(middle).unwrap_or(rest));
         let lucky = match surplus.as_str() {

@@ -55,7 +55,7 @@ pub fn check_agreement<'a>(program: &Program<'a>, facts: Facts<'a>, derived: &'a
         let (ours, theirs) = (given.variable(&name.text, &[]).ok()?, recorded.variable(&name.text, &[]).ok()?);
         let (shown, recorded) = (value::show(&ours), value::show(&theirs));
         (!value::equal(&ours, &theirs)).then(|| {
-            err!(Map, "the config gives {} = {shown}, but the checkpoint itself records {recorded}", name.text)
+            err!(Map: Disagreement, "the config gives {} = {shown}, but the checkpoint itself records {recorded}", name.text).fact("name", &name.text).fact("config", &ours).fact("recorded", &theirs)
                 .at(&value.span, "")
                 .help("use this model's own config; with none, mapc derives one from the checkpoint")
         })

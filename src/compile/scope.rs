@@ -7,7 +7,7 @@ use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
 
 use super::{Facts, value};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::syntax::ast::{Expr, ExprKind, Kind, Statement};
 use crate::{limits, text};
 
@@ -111,7 +111,9 @@ impl<'a> Scope<'a> {
         let known = self.names(Namespace::Value).chain(self.chosen.keys().map(String::as_str));
         let known = known.chain(locals.iter().map(|(name, _)| name.as_str())).chain(BUILT_IN_NAMES);
         let near = text::nearest(name, known).map(|near| format!("did you mean `{near}`?"));
-        err!(Map, "`{name}` is not defined").help(near.unwrap_or_else(|| format!("add `let {name} = ...`")))
+        err!(Map: UndefinedName, "`{name}` is not defined")
+            .fact("name", name)
+            .help(near.unwrap_or_else(|| format!("add `let {name} = ...`")))
     }
 
     pub fn evaluate(&self, expr: &Expr, locals: &Locals) -> Result<Value> {
@@ -132,7 +134,9 @@ impl<'a> Scope<'a> {
 
     pub fn integer(&self, expr: &Expr, locals: &Locals) -> Result<i64> {
         let found = self.evaluate(expr, locals)?;
-        value::as_integer(&found).ok_or_else(|| self.blame(err!(Map, "expected a whole number, found {found}"), expr))
+        value::as_integer(&found).ok_or_else(|| {
+            self.blame(value::unfit(err!(Map, "expected a whole number, found {found}"), [&found]), expr)
+        })
     }
 
     pub fn size(&self, expr: &Expr, locals: &Locals) -> Result<u64> {
@@ -144,9 +148,10 @@ impl<'a> Scope<'a> {
     /// Points at `expr`, and says which fields of the config went into it.
     fn blame(&self, error: Error, expr: &Expr) -> Error {
         let missing = self.missing_field(expr, 0);
-        match missing.filter(|_| error.message().contains("null")) {
+        match missing.filter(|_| error.code() == Code::NoValue) {
             Some(field) if self.facts.config.is_null() => {
-                err!(Map, "this needs the model's config, and none was found")
+                err!(Map: MissingField, "this needs the model's config, and none was found")
+                    .fact("field", "config")
                     .at(&field.span, "")
                     .help("put config.json in or beside the checkpoint, or pass --config FILE")
             }
@@ -157,7 +162,10 @@ impl<'a> Scope<'a> {
                 let help = near.map_or("add it to the config, or pass another with --config".into(), |near| {
                     format!("it has `{near}`: is one of the two misspelt?")
                 });
-                err!(Map, "the config has no `{name}`").at(&field.span, "needed here").help(help)
+                err!(Map: MissingField, "the config has no `{name}`")
+                    .fact("field", name)
+                    .at(&field.span, "needed here")
+                    .help(help)
             }
             None => self.config_behind([expr]).into_iter().fold(error.at(&expr.span, ""), Error::note),
         }
@@ -321,8 +329,9 @@ impl<'a> Scope<'a> {
             _ if !value::FUNCTIONS.contains(&function) => {
                 Err(err!(Map, "there is no function `{function}`").help(text::suggest(function, value::FUNCTIONS)))
             }
-            _ => value::call(function, &arguments)
-                .ok_or_else(|| err!(Map, "`{function}` cannot take {}", text::list(&arguments, 4))),
+            _ => value::call(function, &arguments).ok_or_else(|| {
+                value::unfit(err!(Map, "`{function}` cannot take {}", text::list(&arguments, 4)), &arguments)
+            }),
         }
     }
 }

@@ -194,7 +194,10 @@ impl<'a> Path<'a> {
                     }
                     _ => {
                         let help = text::suggest(&name.text, scope.names(Namespace::Alias));
-                        return Err(err!(Map, "`${}` is not defined", name.text).at(&name.span, "").help(help));
+                        return Err(err!(Map: UndefinedName, "`${}` is not defined", name.text)
+                            .fact("name", &name.text)
+                            .at(&name.span, "")
+                            .help(help));
                     }
                 },
                 _ => self.parts.push(Some(part)),

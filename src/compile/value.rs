@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::error::Result;
+use crate::error::{Code, Error, Result};
 
 const LONGEST: usize = 1 << 16;
 pub const FUNCTIONS: [&str; 9] = ["min", "max", "round_up", "gcd", "int", "len", "has", "shape", "given"];
@@ -53,6 +53,13 @@ pub fn bounded(value: Value) -> Result<Value> {
     Ok(value)
 }
 
+/// Marks `error` if one of the `operands` that it complains of is absent, so that the missing field can be named.
+pub fn unfit<'v>(error: Error, operands: impl IntoIterator<Item = &'v Value>) -> Error {
+    let is_absent =
+        |operand: &Value| operand.is_null() || operand.as_array().is_some_and(|all| all.contains(&Value::Null));
+    if operands.into_iter().any(is_absent) { error.coded(Code::NoValue) } else { error }
+}
+
 pub fn binary(a: &Value, operator: &str, b: &Value) -> Result<Value> {
     match (operator, a, b) {
         ("==", ..) => return Ok(equal(a, b).into()),
@@ -64,7 +71,7 @@ pub fn binary(a: &Value, operator: &str, b: &Value) -> Result<Value> {
         _ => {}
     }
     let (Some(x), Some(y), false) = (a.as_f64(), b.as_f64(), operator == "in") else {
-        bail!(Map, "cannot compute {a} {operator} {b}");
+        return Err(unfit(err!(Map, "cannot compute {a} {operator} {b}"), [a, b]));
     };
     let result = match (operator, a.as_i64().zip(b.as_i64())) {
         ("<", _) => Some((x < y).into()),

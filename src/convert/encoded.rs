@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::Options;
 use crate::dtype::DType;
-use crate::error::{Diagnostic, Error, ErrorKind, Result};
+use crate::error::{Code, Diagnostic, Error, ErrorKind, Result};
 use crate::store::Checkpoint;
 use crate::store::names::Library;
 use crate::text;
@@ -141,7 +141,7 @@ fn has_frozen_layers(checkpoint: &Checkpoint) -> bool {
 
 /// Puts LoRA or quantisation before the misfits that it causes.
 pub fn explain(error: Error, checkpoint: &Checkpoint) -> Error {
-    if error.kind() != ErrorKind::Map && !error.message().starts_with("there is no built-in map") {
+    if error.kind() != ErrorKind::Map && error.code() != Code::NoMap {
         return error;
     }
     let cause = lora(checkpoint.weights.names()).or_else(|| Some(quantised_refusal(&quantisation(checkpoint)?)));

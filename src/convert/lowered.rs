@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use indexmap::IndexMap;
 
 use super::{Options, Route, casting};
-use crate::error::{Diagnostic, Error, Result};
+use crate::error::{Code, Diagnostic, Error, Result};
 use crate::format::Stored;
 use crate::mesh::{Mesh, Slot};
 use crate::plan::{Casting, Circuit, Role, Trimmed};
@@ -28,7 +28,7 @@ pub struct Equality {
 
 impl Equality {
     pub fn error(&self) -> Error {
-        err!(Checkpoint, "{}", self.complaint).help(if self.is_tie {
+        err!(Checkpoint: CopiesDiffer, "{}", self.complaint).help(if self.is_tie {
             "if they were trained apart, add --from-set tie_word_embeddings=false"
         } else if self.is_assumed {
             "they may be the ranks' shares of one tensor: name the model that training started from with --base, or \
@@ -215,8 +215,11 @@ impl Lowered {
         drift.sort_keys();
         let (worst, largest) = drift.iter().max_by(|a, b| a.1.total_cmp(b.1))?;
         let names = text::list_folded(drift.keys().map(String::as_str), 6);
-        Some(Diagnostic::warning(format!(
-            "the copies of {names} differ, by up to {largest:.3e} in {worst}; the first of each was taken"
-        )))
+        Some(
+            Diagnostic::warning(format!(
+                "the copies of {names} differ, by up to {largest:.3e} in {worst}; the first of each was taken"
+            ))
+            .coded(Code::CopiesDiffer),
+        )
     }
 }

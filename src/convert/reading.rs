@@ -213,7 +213,7 @@ pub fn choose<'a>(
 fn ambiguous(fits: &[Reading], options: &Options) -> Error {
     let names: Vec<&str> = fits.iter().map(|reading| reading.program.name()).collect();
     let flags: Vec<String> = names.iter().map(|name| format!("--from {}", framework(name))).collect();
-    let error = err!(Usage, "the checkpoint fits {}, which give different weights", names.join(" and "))
+    let error = err!(Usage: Ambiguous, "the checkpoint fits {}, which give different weights", names.join(" and "))
         .note("nothing in the files tells whose model class they come from")
         .help(format!("say which: {}", flags.join(" or ")));
     error.with(fits.iter().filter_map(|reading| super::row_order::warning(reading, &options.resources).ok().flatten()))
@@ -263,7 +263,9 @@ fn unmapped(
 
 pub fn no_map(framework: &str, config: &Value, for_model: &[Program]) -> Error {
     let model = config["model_type"].as_str().unwrap_or("this model");
-    let error = err!(Usage, "there is no built-in map between {framework} and {model}")
+    let error = err!(Usage: NoMap, "there is no built-in map between {framework} and {model}")
+        .fact("framework", framework)
+        .fact("model", &config["model_type"])
         .help("`mapc list` shows the maps; write your own and run it with `mapc apply`");
     let others = (!for_model.is_empty())
         .then(|| format!("for this model there are {}", text::list(for_model.iter().map(Program::name), 8)));

@@ -27,8 +27,9 @@ pub struct Contents {
 }
 
 pub fn read(blob: &Arc<dyn Blob>) -> Result<Contents> {
-    let damaged =
-        |cause: String| err!(Checkpoint, "{} is damaged: {cause}", blob.name()).help("copy or download it again");
+    let damaged = |cause: String| {
+        err!(Checkpoint: Damaged, "{} is damaged: {cause}", blob.name()).help("copy or download it again")
+    };
     let mut length = [0; 8];
     blob.read_at(&mut length, 0)?;
     let length = u64::from_le_bytes(length);

@@ -135,7 +135,7 @@ impl Checked {
     fn compare(&self) -> Result<()> {
         match self.seen.whole(self.size()) {
             Some(found) if found != self.expected => {
-                Err(err!(Checkpoint, "{} is damaged: its checksum is wrong", self.name())
+                Err(err!(Checkpoint: Damaged, "{} is damaged: its checksum is wrong", self.name())
                     .note(format!("the file records the CRC {:08x}, and the bytes give {found:08x}", self.expected))
                     .help("copy or download it again, or use another save"))
             }

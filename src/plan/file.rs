@@ -42,7 +42,7 @@ pub fn encode(plan: &PlanFile) -> Result<Vec<u8>> {
 
 pub fn decode(bytes: &[u8]) -> Result<PlanFile> {
     let damaged = |cause: &dyn std::fmt::Display| {
-        err!(Map, "the plan is damaged: {cause}").help("copy it again, or make it anew with `mapc compile`")
+        err!(Map: Damaged, "the plan is damaged: {cause}").help("copy it again, or make it anew with `mapc compile`")
     };
     let parts = std::str::from_utf8(bytes)
         .ok()
@@ -54,9 +54,10 @@ pub fn decode(bytes: &[u8]) -> Result<PlanFile> {
         Some(1..=VERSION) => {}
         Some(version) => {
             return Err(err!(
-                Map,
+                Map: NewerVersion,
                 "the plan is in version {version} of the format, and this mapc reads up to {VERSION}"
             )
+            .fact("version", version)
             .help("install a newer mapc"));
         }
         None => return Err(damaged(&"it has no version")),

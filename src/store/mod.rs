@@ -253,11 +253,11 @@ fn one_step<'a>(steps: impl IntoIterator<Item = (&'a str, Option<u64>)>, field: 
 }
 
 fn missing_files(folder: &Location, names: impl IntoIterator<Item = String>) -> Result<()> {
-    let mut names = names.into_iter().peekable();
-    if names.peek().is_none() {
+    let names: Vec<String> = names.into_iter().collect();
+    if names.is_empty() {
         return Ok(());
     }
-    Err(err!(Checkpoint, "{folder} lacks {}", text::list(names, 6)).help(
+    Err(err!(Checkpoint: MissingFiles, "{folder} lacks {}", text::list(&names, 6)).fact("files", &names).help(
         "every rank must save, not only rank 0; if each machine has its own disk, copy all their files into one folder",
     ))
 }

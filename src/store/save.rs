@@ -249,14 +249,16 @@ fn begun(receipts: &[Receipt]) -> f64 {
 
 fn read_receipt(folder: &Location, expected_stem: &str) -> Result<Receipt> {
     let location = folder.join(&format!("{expected_stem}.json"));
-    let damaged = |cause: &dyn std::fmt::Display| err!(Checkpoint, "{location} is damaged: {cause}").help("save again");
+    let damaged =
+        |cause: &dyn std::fmt::Display| err!(Checkpoint: Damaged, "{location} is damaged: {cause}").help("save again");
     let fields: serde_json::Value =
         serde_json::from_slice(&location.read(limits::CONFIG_BYTES)?).map_err(|error| damaged(&error))?;
     if let Some(version) = fields["version"].as_u64().filter(|version| *version > VERSION.into()) {
         return Err(err!(
-            Checkpoint,
+            Checkpoint: NewerVersion,
             "{location} is in version {version} of the save format, and this mapc reads up to {VERSION}"
         )
+        .fact("version", version)
         .help("install a newer mapc"));
     }
     let receipt: Receipt = serde_json::from_value(fields).map_err(|error| damaged(&error))?;

@@ -84,7 +84,7 @@ fn number(node: &Node) -> Result<Value> {
         Rule::integer => node.text().parse::<i64>().ok().map(Value::from),
         _ => node.text().parse::<f64>().ok().filter(|value| value.is_finite()).map(Value::from),
     };
-    value.ok_or_else(|| err!(Map, "this number is too large").at(&node.span(), ""))
+    value.ok_or_else(|| err!(Map: Syntax, "this number is too large").at(&node.span(), ""))
 }
 
 pub(super) fn arguments(node: Node) -> Result<Vec<Argument>> {

@@ -20,7 +20,9 @@ pub struct Line {
 pub fn tree(file: &Arc<SourceFile>) -> Result<Vec<Line>> {
     if let Some(at) = file.text.find(|c: char| c.is_control() && !matches!(c, '\n' | '\t')) {
         let line = 1 + file.text[..at].matches('\n').count();
-        return Err(err!(Map, "{} has a control character on line {line}", file.name).help("a map is plain text"));
+        return Err(
+            err!(Map: Syntax, "{} has a control character on line {line}", file.name).help("a map is plain text")
+        );
     }
     let mut lines = logical_lines(file)?.into_iter().peekable();
     let top = lines.peek().map_or(0, |(indent, _)| *indent);
@@ -37,7 +39,7 @@ fn nest(lines: &mut Lines, indent: usize, depth: usize) -> Result<Vec<Line>> {
             return Err(misaligned(&span));
         }
         if depth > limits::NESTING {
-            return Err(err!(Map, "blocks are nested more than {} deep", limits::NESTING).at(&span, ""));
+            return Err(err!(Map: Syntax, "blocks are nested more than {} deep", limits::NESTING).at(&span, ""));
         }
         let deeper = lines.peek().map(|(next, _)| *next).filter(|next| *next > indent);
         let children = deeper.map_or(Ok(vec![]), |deeper| nest(lines, deeper, depth + 1))?;
@@ -47,7 +49,9 @@ fn nest(lines: &mut Lines, indent: usize, depth: usize) -> Result<Vec<Line>> {
 }
 
 fn misaligned(span: &Span) -> crate::Error {
-    err!(Map, "this line is not aligned with any block above it").at(span, "").help("indent it like its neighbours")
+    err!(Map: Syntax, "this line is not aligned with any block above it")
+        .at(span, "")
+        .help("indent it like its neighbours")
 }
 
 /// The part of a physical line before its comment.
@@ -92,13 +96,15 @@ fn logical_lines(file: &Arc<SourceFile>) -> Result<Vec<(usize, Span)>> {
             }
             operators += usize::from("+-*/%.[".contains(c) && (!quoted || inserted > 0));
             if depth + inserted > limits::NESTING {
-                return Err(err!(Map, "brackets are nested more than {} deep", limits::NESTING).at(&span, ""));
+                return Err(err!(Map: Syntax, "brackets are nested more than {} deep", limits::NESTING).at(&span, ""));
             }
         }
         operators +=
             code.split(|c: char| !c.is_alphabetic()).filter(|w| ["or", "and", "not", "else"].contains(w)).count();
         if operators > LINE_TOKENS {
-            return Err(err!(Map, "this line has more than {LINE_TOKENS} operators").at(&span, "").help("use `let`"));
+            return Err(err!(Map: Syntax, "this line has more than {LINE_TOKENS} operators")
+                .at(&span, "")
+                .help("use `let`"));
         }
         if depth > 0 || code.ends_with(',') {
             open = Some((indent, span));
@@ -109,7 +115,9 @@ fn logical_lines(file: &Arc<SourceFile>) -> Result<Vec<(usize, Span)>> {
     match open {
         Some((_, span)) => {
             let first = Span { end: span.start + code(span.text().lines().next().unwrap_or("")).len(), ..span };
-            Err(err!(Map, "this line never ends").at(&first, "").help("close its brackets, or remove the last comma"))
+            Err(err!(Map: Syntax, "this line never ends")
+                .at(&first, "")
+                .help("close its brackets, or remove the last comma"))
         }
         None => Ok(lines),
     }

@@ -37,7 +37,7 @@ struct Node<'a> {
 impl<'a> Node<'a> {
     fn parse(rule: Rule, line: &'a Span) -> Result<Self> {
         let mut pairs = Grammar::parse(rule, line.text()).map_err(|error| syntax_error(&error, rule, line))?;
-        let pair = pairs.next().ok_or_else(|| err!(Map, "this line is empty").at(line, ""))?;
+        let pair = pairs.next().ok_or_else(|| err!(Map: Syntax, "this line is empty").at(line, ""))?;
         Ok(Self { pair, line })
     }
 
@@ -72,7 +72,7 @@ struct Children<'a> {
 impl<'a> Children<'a> {
     /// The next child, which the grammar guarantees.
     fn take_one(&mut self) -> Result<Node<'a>> {
-        self.next().ok_or_else(|| err!(Map, "this is incomplete").at(&self.span, ""))
+        self.next().ok_or_else(|| err!(Map: Syntax, "this is incomplete").at(&self.span, ""))
     }
 
     fn take_if(&mut self, rule: Rule) -> Option<Node<'a>> {
@@ -108,7 +108,7 @@ fn syntax_error(error: &pest::error::Error<Rule>, context: Rule, line: &Span) ->
         (true, Some(_)) if at == 0 && !line.text().contains(':') => "a `:` is missing from this line".into(),
         (true, _) => "not understood".into(),
     };
-    err!(Map, "cannot read this line as {what}").at(&span, label).help(example)
+    err!(Map: Syntax, "cannot read this line as {what}").at(&span, label).help(example)
 }
 
 fn describe(rule: Rule) -> Option<&'static str> {

@@ -27,8 +27,8 @@ fn check_version(node: &Node) -> Result<()> {
     if version.parse::<u64>().is_ok_and(|version| (1..=LANGUAGE_VERSION).contains(&version)) {
         return Ok(());
     }
-    Err(err!(Map, "this map is in version {version} of the language, and this mapc reads up to {LANGUAGE_VERSION}")
-        .at(&node.span(), "")
+    Err(err!(Map: NewerVersion, "this map is in version {version} of the language, and this mapc reads up to {LANGUAGE_VERSION}")
+        .fact("version", version.parse::<u64>().ok()).at(&node.span(), "")
         .help("install a newer mapc"))
 }
 
@@ -75,7 +75,9 @@ impl Builder {
                     (Rule::else_head, Some(Kind::If { otherwise, .. })) if otherwise.is_empty() => {
                         *otherwise = self.block(line, context)?;
                     }
-                    (Rule::else_head, _) => return Err(err!(Map, "this `else` follows no `if`").at(&line.span, "")),
+                    (Rule::else_head, _) => {
+                        return Err(err!(Map: Syntax, "this `else` follows no `if`").at(&line.span, ""));
+                    }
                     _ => body.push(self.statement(node, line, context)?),
                 }
                 Ok(())
@@ -88,7 +90,7 @@ impl Builder {
     fn block(&mut self, line: &Line, context: Rule) -> Result<Vec<Statement>> {
         if line.children.is_empty() {
             let help = "indent lines under it; a rule that moves no data says `rename`";
-            return Err(err!(Map, "nothing follows this colon").at(&line.span, "").help(help));
+            return Err(err!(Map: Syntax, "nothing follows this colon").at(&line.span, "").help(help));
         }
         Ok(self.body(&line.children, context))
     }
@@ -130,7 +132,11 @@ impl Builder {
                 ((Record::Config, config), (Record::Args, args)) | ((Record::Args, args), (Record::Config, config)) => {
                     Kind::Link { config, args }
                 }
-                _ => return Err(err!(Map, "`<->` joins a field of `config` and one of `args`").at(&line.span, "")),
+                _ => {
+                    return Err(
+                        err!(Map: Syntax, "`<->` joins a field of `config` and one of `args`").at(&line.span, "")
+                    );
+                }
             },
             Rule::assign => {
                 let (record, field) = field(next()?)?;
@@ -157,7 +163,7 @@ impl Builder {
             variants.push(variant(head, self.body(&child.children, Rule::map_line))?);
         }
         if variants.is_empty() {
-            return Err(err!(Map, "this choice has no variants").at(&line.span, ""));
+            return Err(err!(Map: Syntax, "this choice has no variants").at(&line.span, ""));
         }
         Ok(variants)
     }
@@ -205,7 +211,9 @@ fn field(node: Node) -> Result<(Record, String)> {
 
 fn no_body(line: &Line) -> Result<()> {
     match line.children.first() {
-        Some(child) => Err(err!(Map, "this line is indented under one that opens no block").at(&child.span, "")),
+        Some(child) => {
+            Err(err!(Map: Syntax, "this line is indented under one that opens no block").at(&child.span, ""))
+        }
         None => Ok(()),
     }
 }

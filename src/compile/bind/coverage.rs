@@ -117,7 +117,7 @@ impl<'b, 'a> Binder<'b, 'a> {
                 } else {
                     "the checkpoint".into()
                 };
-                let error = err!(Map, "{} is missing from {place}", slot.name).at(span, "this rule needs it");
+                let error = err!(Map: MissingTensor, "{} is missing from {place}", slot.name).fact("tensor", &slot.name).at(span, "this rule needs it");
                 let ends_alike = |name: &&str| name.ends_with(&slot.name) || slot.name.ends_with(*name);
                 match text::nearest(&slot.name, spare.iter().copied())
                     .or_else(|| spare.iter().copied().find(ends_alike))
@@ -150,7 +150,8 @@ impl<'b, 'a> Binder<'b, 'a> {
                 continue;
             };
             misspelt.push(rule);
-            let error = err!(Map, "no rule gives {}", text::list_folded(names.iter().copied(), 1));
+            let error = err!(Map: UnwrittenTensors, "no rule gives {}", text::list_folded(names.iter().copied(), 1))
+                .fact("tensors", &names);
             self.faults.add_unplaced(
                 "unwritten",
                 &names,
@@ -158,7 +159,8 @@ impl<'b, 'a> Binder<'b, 'a> {
             );
         }
         if let Some(first) = others.first() {
-            let error = err!(Map, "no rule gives {}", text::list_folded(others.iter().copied(), 8))
+            let error = err!(Map: UnwrittenTensors, "no rule gives {}", text::list_folded(others.iter().copied(), 8))
+                .fact("tensors", &others)
                 .at(&layout[*first].statement.span, "the layout has it")
                 .help("add a rule for it; `*: rename` passes on whatever no other rule has");
             self.faults.add_unplaced("unwritten", &others, error);

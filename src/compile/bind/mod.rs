@@ -10,7 +10,7 @@ use super::bundle::{Bundle, degree};
 use super::claims::{Item, claim, one_sided};
 use super::faults::Faults;
 use super::flatten::{Flat, Purpose, Rule};
-use super::gates::{Builder, TOO_LARGE};
+use super::gates::Builder;
 use super::layout::Layout;
 use super::lists::Lists;
 use super::operation::{Along, Joint, Located, Operation, Parts, resolve};
@@ -18,7 +18,7 @@ use super::placement::{self, Partition, Partitions};
 use super::program::Hand;
 use super::template::{Captured, Captures, Index, Spread, Template, locals};
 use super::{Compiled, Leftovers, Listing, Parameter};
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::mesh::{Mesh, Rank, Slot};
 use crate::plan::{Circuit, RuleText, Wire};
 use crate::syntax::ast::StageEnd;
@@ -131,7 +131,7 @@ impl<'b, 'a> Binder<'b, 'a> {
                 Purpose::EmptyLayer | Purpose::Broken => Ok(()),
             };
             if let Err(error) = outcome {
-                if error.message().contains(TOO_LARGE) {
+                if error.code() == Code::TooLarge {
                     return Compiled { faults: vec![error], ..compiled };
                 }
                 self.faulty.extend(items.iter().map(|item| item.name.to_owned()));
@@ -310,7 +310,8 @@ impl<'b, 'a> Binder<'b, 'a> {
             } else {
                 "some ranks"
             };
-            return Err(err!(Map, "{name} is missing from {place}")
+            return Err(err!(Map: MissingTensor, "{name} is missing from {place}")
+                .fact("tensor", &name)
                 .note(format!("the rule needs it together with {}", items[0].name)));
         }
 

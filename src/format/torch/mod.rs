@@ -33,7 +33,8 @@ pub struct TorchFile<'i> {
 }
 
 fn damaged(blob: &dyn Blob, cause: impl std::fmt::Display) -> Error {
-    err!(Checkpoint, "{} is damaged: {cause}", blob.name()).help("copy or download it again, or use another save")
+    err!(Checkpoint: Damaged, "{} is damaged: {cause}", blob.name())
+        .help("copy or download it again, or use another save")
 }
 
 impl<'i> TorchFile<'i> {

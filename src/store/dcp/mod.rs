@@ -60,7 +60,7 @@ impl<'i> Dcp<'i> {
                 .help("it is a hidden file, which `cp *` leaves behind, and the last that a save writes; copy it too, or use another save"));
         }
         let damaged = |cause: &dyn std::fmt::Display| {
-            err!(Checkpoint, "{location} is damaged: {cause}").help("copy it again, or use another save")
+            err!(Checkpoint: Damaged, "{location} is damaged: {cause}").help("copy it again, or use another save")
         };
         let bytes = inputs.open(&location)?.read_all(limits::PICKLE_BYTES)?;
         if bytes.first() != Some(&0x80) {

@@ -1,14 +1,19 @@
 //! Errors and warnings as data. Rendering, through miette, comes last.
 
+mod code;
+mod render;
+mod span;
+
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
 
-use miette::{GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, NamedSource, Severity};
-use serde::{Deserialize, Serialize};
+use serde::{Serialize, Serializer};
+use serde_json::Value;
 
-/// Of a message or an excerpt, in bytes. Names and maps may be far longer.
-const LONGEST_LINE: usize = 2000;
+pub use code::Code;
+pub(crate) use render::{is_unprintable, printable};
+pub use span::Label;
+pub(crate) use span::{SourceFile, Span};
 
 /// The result of any mapc call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -34,63 +39,23 @@ pub enum ErrorKind {
     Interrupted,
 }
 
-/// The text of one `.map` file.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct SourceFile {
-    pub name: String,
-    pub text: String,
-}
-
-/// A range of bytes in a `.map` file.
-#[derive(Clone)]
-pub(crate) struct Span {
-    pub file: Arc<SourceFile>,
-    pub start: usize,
-    pub end: usize,
-}
-
-impl Span {
-    pub fn text(&self) -> &str {
-        &self.file.text[self.start..self.end]
-    }
-
-    /// Whether its lines are short enough to show.
-    fn is_quotable(&self) -> bool {
-        let (before, after) = (&self.file.text[..self.start], &self.file.text[self.end..]);
-        let margins = before.rsplit('\n').take(1).chain(after.split('\n').take(1));
-        margins.map(str::len).sum::<usize>() + self.text().len() <= LONGEST_LINE
-    }
-
-    pub fn location(&self) -> String {
-        format!("{}:{}", self.file.name, 1 + self.file.text[..self.start].matches('\n').count())
-    }
-}
-
-impl PartialEq for Span {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.file, &other.file) && (self.start, self.end) == (other.start, other.end)
-    }
-}
-
-impl fmt::Debug for Span {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.location())
-    }
-}
-
 /// One fault or warning: what is wrong, where, and what to do next.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Diagnostic {
+    /// What it is about.
+    pub code: Code,
+    /// The names and numbers in it, as its [`Code`] lists them.
+    pub facts: serde_json::Map<String, Value>,
     /// The cause, in one sentence.
     pub message: String,
-    /// Facts that support it.
+    /// Sentences that support it.
     pub notes: Vec<String>,
     /// The next step.
     pub help: Option<String>,
     /// Whether work went on in spite of it.
     pub is_warning: bool,
-    #[serde(skip)]
+    #[serde(rename = "spans", serialize_with = "serialize_labels")]
     pub(crate) labels: Vec<(Span, String)>,
 }
 
@@ -99,45 +64,18 @@ impl Diagnostic {
         Self { message: message.into(), is_warning: true, ..Self::default() }
     }
 
-    /// The text for a terminal, with an excerpt of the map where there is one.
-    pub fn render(&self, colour: bool) -> String {
-        let file = self.labels.first().map(|(span, _)| &span.file);
-        let (near, far): (Vec<_>, Vec<_>) = self
-            .labels
-            .iter()
-            .partition(|(span, _)| span.is_quotable() && file.is_some_and(|file| Arc::ptr_eq(file, &span.file)));
-        let printable = |text: &str| match text.floor_char_boundary(LONGEST_LINE) {
-            end if end < text.len() => printable(&text[..end]) + "...",
-            _ => printable(text),
-        };
-        let mut lines = vec![printable(&self.message)];
-        lines.extend(self.notes.iter().map(|note| printable(note)));
-        lines.extend(
-            far.iter()
-                .map(|(span, label)| printable(format!("{}: {label}", span.location()).trim_end_matches([':', ' ']))),
-        );
-
-        let labels = near.iter().map(|(span, label)| {
-            LabeledSpan::new(Some(printable(label)).filter(|text| !text.is_empty()), span.start, span.end - span.start)
-        });
-        let mut diagnostic = MietteDiagnostic::new(lines.join("\n"))
-            .with_severity(if self.is_warning { Severity::Warning } else { Severity::Error })
-            .with_labels(labels);
-        diagnostic.help = self.help.as_deref().map(printable);
-        let mut report = miette::Report::new(diagnostic);
-        if let Some(file) = file {
-            report = report.with_source_code(NamedSource::new(printable(&file.name), file.text.clone()));
-        }
-
-        let mut theme = if colour { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
-        (theme.characters.error, theme.characters.warning) = ("error:".into(), "warning:".into());
-        let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false).with_context_lines(0);
-        let mut text = String::new();
-        match handler.render_report(&mut text, report.as_ref()) {
-            Ok(()) => text.trim_start_matches('\n').to_owned(),
-            Err(fmt::Error) => lines.join("\n"),
-        }
+    /// The places in maps that it points at.
+    pub fn spans(&self) -> Vec<Label> {
+        self.labels.iter().map(Label::new).collect()
     }
+
+    pub(crate) fn coded(self, code: Code) -> Self {
+        Self { code, ..self }
+    }
+}
+
+fn serialize_labels<S: Serializer>(labels: &[(Span, String)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(labels.iter().map(Label::new))
 }
 
 /// Why mapc refused or failed. It holds every fault found, not only the first.
@@ -150,7 +88,10 @@ pub struct Error {
 impl Error {
     /// An error with one diagnostic.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, diagnostics: vec![Diagnostic { message: message.into(), ..Diagnostic::default() }] }
+        Self {
+            kind,
+            diagnostics: vec![Diagnostic { code: kind.into(), message: message.into(), ..Diagnostic::default() }],
+        }
     }
 
     /// Whose fault it is.
@@ -176,6 +117,26 @@ impl Error {
 
     pub(crate) fn message(&self) -> &str {
         &self.diagnostics[0].message
+    }
+
+    pub(crate) fn code(&self) -> Code {
+        self.diagnostics[0].code
+    }
+
+    pub(crate) fn coded(mut self, code: Code) -> Self {
+        self.diagnostics[0].code = code;
+        self
+    }
+
+    pub(crate) fn fact(mut self, name: &str, value: impl Serialize) -> Self {
+        self.diagnostics[0].facts.insert(name.into(), serde_json::json!(value));
+        self
+    }
+
+    /// Whether the two are one cause, met at different places.
+    pub(crate) fn has_cause_of(&self, other: &Self) -> bool {
+        let (own, other) = (&self.diagnostics[0], &other.diagnostics[0]);
+        !own.facts.is_empty() && own.code == other.code && own.facts == other.facts
     }
 
     pub(crate) fn help(mut self, help: impl Into<String>) -> Self {
@@ -223,7 +184,8 @@ impl Error {
     }
 
     pub(crate) fn into_warning(mut self) -> Diagnostic {
-        Diagnostic { is_warning: true, ..self.diagnostics.swap_remove(0) }
+        let code = if self.code() == self.kind.into() { Code::Notice } else { self.code() };
+        Diagnostic { code, is_warning: true, ..self.diagnostics.swap_remove(0) }
     }
 
     /// Fails with all of `errors` as one, if there are any.
@@ -241,8 +203,11 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// `err!(Kind, "format", ...)` builds an [`Error`].
+/// `err!(Kind, "format", ...)` builds an [`Error`], and `err!(Kind: Code, "format", ...)` one with a narrower code.
 macro_rules! err {
+    ($kind:ident: $code:ident, $($format:tt)*) => {
+        err!($kind, $($format)*).coded($crate::error::Code::$code)
+    };
     ($kind:ident, $($format:tt)*) => {
         $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($format)*))
     };
@@ -251,21 +216,4 @@ macro_rules! err {
 /// `bail!(Kind, "format", ...)` returns one.
 macro_rules! bail {
     ($($arguments:tt)*) => { return Err(err!($($arguments)*)) };
-}
-
-/// Whether it could drive a terminal or reorder its text. Names come from strangers' files.
-pub(crate) fn is_unprintable(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-pub(crate) fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for c in text.chars() {
-        if is_unprintable(c) {
-            safe.extend(c.escape_default());
-        } else {
-            safe.push(c);
-        }
-    }
-    safe
 }
