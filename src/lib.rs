@@ -25,6 +25,7 @@ mod format;
 mod io;
 mod limits;
 mod live;
+mod marked;
 mod mesh;
 mod output;
 mod plan;

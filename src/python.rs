@@ -27,7 +27,8 @@ impl From<Error> for PyErr {
 }
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
-    serde_json::from_str(text).map_err(|error| err!(Usage, "an argument is not usable: {error}"))
+    let text = crate::format::config::without_non_finite(text);
+    serde_json::from_str(&text).map_err(|error| err!(Usage, "an argument is not usable: {error}"))
 }
 
 /// Runs `work` without the GIL, on a thread of its own, so that this one can notice Ctrl-C.

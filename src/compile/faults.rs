@@ -38,7 +38,11 @@ impl Faults {
         if (first.purpose, second.purpose) != (Purpose::Drop, Purpose::Drop) {
             self.add(second.span, "overlap", tensor, || {
                 let error = if first.span == second.span {
-                    err!(Map, "this rule claims {tensor} more than once")
+                    let mut error = err!(Map, "this rule claims {tensor} more than once").at(first.span, "");
+                    if let Some((one, other)) = first.uses.iter().zip(&second.uses).find(|(one, other)| one != other) {
+                        error = error.at(one, "used here").at(other, "and here");
+                    }
+                    error
                 } else {
                     err!(Map, "two rules claim {tensor}").at(first.span, "this one").at(second.span, "and this one")
                 };

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::program::{Hand, Program, inside_part, part};
-use super::scope::Scope;
+use super::program::{Hand, Program};
+use super::scope::{Level, Scope};
 use super::template::{Captured, Captures, Path, Template, locals, word_combinations};
 use super::{Facts, operation, value};
 use crate::error::{Diagnostic, Error, Result, Span};
@@ -29,6 +29,8 @@ pub struct Rule<'a> {
     pub conditional: bool,
     pub purpose: Purpose,
     pub span: &'a Span,
+    /// The `use` lines that led to it, the outermost first.
+    pub uses: Vec<&'a Span>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,6 +45,11 @@ pub enum Purpose {
 impl Rule<'_> {
     pub fn side(&self, hand: Hand) -> &[Template] {
         if hand == Hand::Left { &self.left } else { &self.right }
+    }
+
+    /// Adds the `use` lines under which `error` arose.
+    pub fn trace(&self, error: Error) -> Error {
+        self.uses.iter().rev().fold(error.or_at(self.span), |error, used| error.at(used, "used here"))
     }
 
     /// Whether the rule is for these values of its captures.
@@ -61,6 +68,7 @@ impl Rule<'_> {
     }
 }
 
+#[derive(Default)]
 pub struct Flat<'a> {
     pub scope: Scope<'a>,
     pub rules: Vec<Rule<'a>>,
@@ -89,27 +97,13 @@ struct Surroundings<'a> {
     guards: Vec<(&'a Expr, bool)>,
     stage: Option<StageEnd>,
     conditional: bool,
+    uses: Vec<&'a Span>,
     depth: usize,
 }
 
 /// `picks` has the position, in order of preference, of the variant to take at each choice.
-pub fn flatten<'a>(program: &Program<'a>, facts: Facts<'a>, picks: &[usize]) -> Result<Flat<'a>> {
-    let (rules, assignments, warnings, faults, branching, unconditional, picked) = Default::default();
-    let mut flat = Flat {
-        scope: program.scope(facts)?,
-        rules,
-        assignments,
-        store: None,
-        stages: &[],
-        copy_ties: false,
-        warnings,
-        faults,
-        lost_rules: false,
-        branching,
-        unconditional,
-        picked,
-        visits: 0,
-    };
+pub fn flatten<'a>(program: &'a Program, facts: Facts<'a>, picks: &[usize]) -> Result<Flat<'a>> {
+    let mut flat = Flat { scope: program.scope(facts)?, ..Flat::default() };
     program.bodies().try_for_each(|(level, body)| flat.settle(body, level, picks, 0))?;
     for (_, body) in program.bodies().skip(program.layouts.len()) {
         flat.collect(body, &Surroundings::default())?;
@@ -142,12 +136,13 @@ impl<'a> Flat<'a> {
     }
 
     /// Makes the choices, and takes in the definitions under conditions.
-    fn settle(&mut self, body: &'a [Statement], level: usize, picks: &[usize], depth: usize) -> Result<()> {
+    fn settle(&mut self, body: &'a [Statement], level: Level, picks: &[usize], depth: usize) -> Result<()> {
         self.scope.define(body, level)?;
         for statement in body {
             self.visit(statement, depth)?;
             match &statement.kind {
-                Kind::Use(name) => self.settle(part(&self.scope, name)?, inside_part(level), picks, depth + 1)?,
+                Kind::Inlined(lines) => self.settle(lines, level.inside_part(), picks, depth + 1)?,
+                Kind::Fault(error) => return Err(error.clone()),
                 Kind::If { condition, then, otherwise } => {
                     for branch in self.branches(condition, then, otherwise)? {
                         self.settle(branch, level, picks, depth + 1)?;
@@ -195,7 +190,12 @@ impl<'a> Flat<'a> {
             self.visit(statement, around.depth)?;
             let in_block = !around.left.is_empty();
             match &statement.kind {
-                Kind::Use(name) => self.collect(part(&self.scope, name)?, &inner())?,
+                Kind::Inlined(lines) => {
+                    let mut inner = inner();
+                    inner.uses.push(&statement.span);
+                    self.collect(lines, &inner)?;
+                }
+                Kind::Fault(error) => return Err(error.clone()),
                 Kind::If { condition, then, otherwise } if in_block && self.mentions_capture(condition) => {
                     for (branch, outcome) in [(then, true), (otherwise, false)] {
                         let mut inner = Surroundings { conditional: true, ..inner() };
@@ -209,7 +209,7 @@ impl<'a> Flat<'a> {
                     }
                 }
                 Kind::OnStage { end, body } => self.collect(body, &Surroundings { stage: Some(*end), ..inner() })?,
-                Kind::Block { left, right, ops, body } => self.collect(body, &inner().enter(left, right, ops))?,
+                Kind::Prefix { left, right, ops, body } => self.collect(body, &inner().enter(left, right, ops))?,
                 Kind::Rule { left, right, ops } => self.rule(inner().enter(left, right, ops), None, &statement.span),
                 Kind::Empty(layer) => {
                     self.rule(inner().enter(layer, &None, &[]), Some(Purpose::EmptyLayer), &statement.span)
@@ -218,9 +218,10 @@ impl<'a> Flat<'a> {
                     self.faults
                         .push(err!(Map, "a map has rules, and cannot use a layout's part").at(&statement.span, ""));
                 }
+                Kind::Require { .. } | Kind::Warn(_) if around.guards.is_empty() => self.speak(statement)?,
                 _ if in_block || around.stage.is_some() => {
-                    self.faults
-                        .push(err!(Map, "only rules and conditions can be inside a block").at(&statement.span, ""));
+                    let error = err!(Map, "only rules and conditions can be under a prefix").at(&statement.span, "");
+                    self.faults.push(error.help("move it out, or into a part with parameters"));
                 }
                 Kind::Choose { .. } => {
                     if let Some(&variant) = self.picked.get(&std::ptr::from_ref(statement)) {
@@ -231,15 +232,23 @@ impl<'a> Flat<'a> {
                 Kind::Stages(arguments) => self.stages = arguments,
                 Kind::CopyTies => self.copy_ties = true,
                 Kind::Assign { .. } | Kind::Link { .. } => self.assignments.push(statement),
-                Kind::Require { .. } | Kind::Warn(_) if self.scope.facts.linting => {}
-                Kind::Require { condition, message } => {
-                    self.faults.extend(require(&self.scope, condition, message, &[]).err())
-                }
-                Kind::Warn(message) => {
-                    self.warnings.push(Diagnostic::warning(value::show(&self.scope.evaluate(message, &[])?)))
-                }
                 _ => {}
             }
+        }
+        Ok(())
+    }
+
+    /// Takes in a `require` or a `warn`.
+    fn speak(&mut self, statement: &Statement) -> Result<()> {
+        match &statement.kind {
+            _ if self.scope.facts.linting => {}
+            Kind::Require { condition, message } => {
+                self.faults.extend(require(&self.scope, condition, message, &[]).err())
+            }
+            Kind::Warn(message) => {
+                self.warnings.push(Diagnostic::warning(value::show(&self.scope.evaluate(message, &[])?)))
+            }
+            _ => {}
         }
         Ok(())
     }
@@ -260,7 +269,7 @@ impl<'a> Flat<'a> {
 
     /// A rule once for each of its words, and for each member of a tuple that is never joined or split.
     fn expand(&self, around: Surroundings<'a>, purpose: Option<Purpose>, span: &'a Span) -> Result<Vec<Rule<'a>>> {
-        let Surroundings { ops, guards, stage, conditional, .. } = around;
+        let Surroundings { ops, guards, stage, conditional, uses, .. } = around;
         let outline = operation::outline(&ops, &self.scope)?;
         let purpose = purpose.unwrap_or(if outline.drops { Purpose::Drop } else { Purpose::Move });
         let sides = [Path::new(&around.left, span, &self.scope)?, Path::new(&around.right, span, &self.scope)?];
@@ -281,6 +290,7 @@ impl<'a> Flat<'a> {
                 conditional,
                 purpose,
                 span,
+                uses: uses.clone(),
             };
             if matches!(purpose, Purpose::Drop | Purpose::EmptyLayer) {
                 rules.extend(left.into_iter().map(|left| rule(vec![left], vec![])));

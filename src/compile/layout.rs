@@ -3,14 +3,15 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
 use super::flatten::require;
-use super::program::{Program, part};
+use super::program::Program;
 use super::scope::{Locals, Scope};
 use super::template::{Captures, Path, Template, word_combinations};
+use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::syntax::ast::{Expr, Kind, Part, Pattern, Statement};
+use crate::syntax::ast::{Expr, Kind, Name, Part, Pattern, Statement};
 use crate::{limits, text};
 
 #[derive(Debug, Clone)]
@@ -20,6 +21,8 @@ pub struct Declared<'a> {
     pub tied_to: Option<String>,
     /// The head size, if rows are rotary pairs half a head apart.
     pub rotary: Option<u64>,
+    /// The dtype that it has whatever the rest of the model has.
+    pub dtype: Option<DType>,
     /// When linting: whether only some configs have it.
     pub conditional: bool,
     pub statement: &'a Statement,
@@ -33,9 +36,9 @@ impl<'a> Declared<'a> {
 
 pub type Layout<'a> = IndexMap<String, Declared<'a>>;
 
-pub fn expand<'a>(program: &Program<'a>, scope: &Scope<'a>) -> Result<Layout<'a>> {
+pub fn expand<'a>(program: &'a Program, scope: &Scope<'a>) -> Result<Layout<'a>> {
     let mut expander = Expander { scope, tensors: Layout::new(), visits: 0, conditions: 0, elements: 0 };
-    program.layouts.iter().try_for_each(|layout| expander.body(&layout.ast.body, "", &[], 0))?;
+    program.resolved.layouts.iter().try_for_each(|layout| expander.body(layout, "", &[], 0))?;
     let mut tensors = expander.tensors;
     for index in 0..tensors.len() {
         let Some(owner) = tensors[index].tied_to.clone() else { continue };
@@ -62,6 +65,13 @@ fn too_many() -> Error {
     err!(Map, "the layout has more than {} tensors", limits::TENSORS).help("check the config's counts")
 }
 
+pub fn own_dtype(name: &Name) -> Result<DType> {
+    name.text.parse().ok().filter(|dtype: &DType| dtype.is_castable()).ok_or_else(|| {
+        let error = err!(Map, "a tensor's own dtype cannot be `{}`", name.text).at(&name.span, "");
+        error.help("the choices are float64, float32, float16 and bfloat16")
+    })
+}
+
 type Bound = Vec<(String, serde_json::Value)>;
 
 impl<'a> Expander<'_, 'a> {
@@ -70,9 +80,11 @@ impl<'a> Expander<'_, 'a> {
         for statement in body {
             self.count(1, depth).map_err(|error| error.at(&statement.span, ""))?;
             let conditional = self.conditions > 0;
-            let declared = |shape, tied_to, rotary| Declared { shape, tied_to, rotary, conditional, statement };
+            let declared =
+                |shape, tied_to, rotary| Declared { shape, tied_to, rotary, dtype: None, conditional, statement };
             match &statement.kind {
-                Kind::Use(name) => self.body(part(scope, name)?, prefix, locals, depth + 1)?,
+                Kind::Inlined(lines) => self.body(lines, prefix, locals, depth + 1)?,
+                Kind::Fault(error) => return Err(error.clone()),
                 Kind::Require { .. } if scope.facts.linting => {}
                 Kind::Require { condition, message } => require(scope, condition, message, locals)?,
                 Kind::If { then, otherwise, .. } if scope.facts.linting => {
@@ -90,10 +102,11 @@ impl<'a> Expander<'_, 'a> {
                         depth + 1,
                     )?;
                 }
-                Kind::Block { left, body, .. } => {
+                Kind::Prefix { left, body, .. } => {
                     let (names, before) = (self.names(left, prefix, locals)?, self.tensors.len());
                     for (done, (name, locals)) in (1..).zip(&names) {
-                        self.body(body, &format!("{name}."), locals, depth + 1)?;
+                        let prefix = if name == prefix { name.clone() } else { format!("{name}.") };
+                        self.body(body, &prefix, locals, depth + 1)?;
                         // Once many of its repeats are written out, they tell what all would come to.
                         let made = self.tensors.len() - before;
                         if made > limits::TENSORS / 8 && made * names.len() / done > limits::TENSORS {
@@ -105,12 +118,13 @@ impl<'a> Expander<'_, 'a> {
                     let names = self.names(pattern, prefix, locals)?;
                     self.tensors.extend(names.into_iter().map(|(name, _)| (name, declared(vec![], None, None))));
                 }
-                Kind::Tensor { pattern, shape, rotary } => {
+                Kind::Tensor { pattern, shape, rotary, dtype } => {
+                    let dtype = dtype.as_ref().map(own_dtype).transpose()?;
                     for (name, locals) in self.names(pattern, prefix, locals)? {
                         let shape = shape.iter().map(|size| scope.size(size, &locals)).collect::<Result<Vec<_>>>()?;
                         limits::elements(&shape).map_err(|error| error.at(&statement.span, ""))?;
                         let rotary = rotary.as_ref().map(|size| scope.size(size, &locals)).transpose()?;
-                        self.add(name, declared(shape, None, rotary))?;
+                        self.add(name, Declared { dtype, ..declared(shape, None, rotary) })?;
                     }
                 }
                 Kind::Tie { pattern, owner } => {
@@ -196,16 +210,28 @@ impl<'a> Expander<'_, 'a> {
 
 /// Keeps a layout from one combination of choices to the next, as long as they do not bear on it.
 #[derive(Default)]
-pub struct Cache<'a>(RefCell<Option<(Vec<*const Statement>, Rc<Layout<'a>>)>>);
+pub struct Cache<'a>(RefCell<Option<Cached<'a>>>);
+
+struct Cached<'a> {
+    layout: Rc<Layout<'a>>,
+    /// Those that it uses, and what identifies the definitions that it was made under.
+    aliases: IndexSet<String>,
+    definitions: Vec<*const Statement>,
+}
 
 impl<'a> Cache<'a> {
-    pub fn expand(&self, program: &Program<'a>, scope: &Scope<'a>) -> Result<Rc<Layout<'a>>> {
-        let definitions = scope.watch();
-        if let Some((_, layout)) = self.0.borrow().as_ref().filter(|(known, _)| *known == definitions) {
-            return Ok(layout.clone());
+    pub fn expand(&self, program: &'a Program, scope: &Scope<'a>) -> Result<Rc<Layout<'a>>> {
+        if let Some(cached) = &*self.0.borrow()
+            && cached.definitions == scope.identity(&cached.aliases)
+        {
+            return Ok(cached.layout.clone());
         }
+        scope.watch();
         let layout = Rc::new(expand(program, scope)?);
-        self.0.replace((!scope.saw_choice.get()).then(|| (definitions, layout.clone())));
+        if !scope.saw_choice.get() {
+            let aliases = scope.seen_aliases.take();
+            self.0.replace(Some(Cached { layout: layout.clone(), definitions: scope.identity(&aliases), aliases }));
+        }
         Ok(layout)
     }
 }

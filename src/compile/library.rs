@@ -90,11 +90,13 @@ impl Library {
     pub fn layout_chain(&self, name: &str) -> Result<Vec<Item<'_, ast::Layout>>> {
         let all: Vec<_> = self.layouts().collect();
         let first = all.iter().find(|layout| layout.ast.name.text == name);
-        first.map_or(Ok(vec![]), |first| chain(*first, &all, |layout| (&layout.name, layout.extends.as_ref())))
+        first.map_or(Ok(vec![]), |first| {
+            chain(*first, &all, |layout| (&layout.name, layout.extends.as_ref().map(|parent| &parent.name)))
+        })
     }
 
     pub fn map_chain<'a>(&'a self, map: Item<'a, ast::Map>) -> Result<Vec<Item<'a, ast::Map>>> {
-        chain(map, &self.maps().collect::<Vec<_>>(), |map| (&map.left, map.extends.as_ref()))
+        chain(map, &self.maps().collect::<Vec<_>>(), |map| (&map.left, map.extends.as_ref().map(|parent| &parent.name)))
     }
 }
 

@@ -9,9 +9,9 @@ use super::layout::{self, Layout};
 use super::program::Program;
 use super::scope::{Namespace, Scope};
 use super::template::{Captured, Template};
-use super::{Facts, value};
+use super::{Facts, names};
 use crate::error::{Diagnostic, Error, Result, Span};
-use crate::syntax::ast::{Expr, ExprKind, Kind, Op, Part, Statement};
+use crate::syntax::ast::{Kind, Op};
 use crate::{limits, text};
 
 /// Returns warnings, or fails with every fault found under any combination of choices.
@@ -25,14 +25,13 @@ pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
         next = next_picks(&picks, &flat.branching);
         errors.append(&mut flat.faults);
         check_rules(&flat, &mut faults);
-        if picks.is_empty() {
-            errors.extend(undefined_names(program, &flat.scope));
-        }
         if program.layout_name().is_some() && program.map().is_some() && !flat.lost_rules {
             warnings.extend(check_layout(program, &flat, &layout::expand(program, &flat.scope)?, &mut faults));
         }
     }
+    errors.extend(names::undefined(program));
     errors.extend(faults.finish().0);
+    warnings.extend(names::misspellings(program, facts.config));
     // Each combination of choices meets the same faults again.
     let mut seen = HashSet::new();
     let mut is_new = |found: &Diagnostic| {
@@ -125,76 +124,4 @@ fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Fa
         faults.add(&layout[*first].statement.span, "unwritten", first, error);
     }
     warnings
-}
-
-fn undefined_names<'a>(program: &Program<'a>, scope: &Scope<'a>) -> Vec<Error> {
-    let definitions = program.modules().into_iter().flat_map(|module| &module.file.definitions);
-    let statements: Vec<&Statement> = program.statements(scope).into_iter().chain(definitions).collect();
-    let (mut names, mut exprs) = (HashSet::new(), Vec::<&Expr>::new());
-    for statement in statements {
-        let (mut patterns, mut calls) = (vec![], &[][..]);
-        match &statement.kind {
-            Kind::Let { name, parameters, value } => {
-                names.extend(parameters.iter().chain([&name.text]).map(String::as_str));
-                exprs.push(value);
-            }
-            Kind::Option { name, default } => {
-                names.insert(name.text.as_str());
-                exprs.push(default);
-            }
-            Kind::Op { parameters, ops, .. } => {
-                names.extend(parameters.iter().map(String::as_str));
-                calls = ops;
-            }
-            Kind::Choose { name, variants } => {
-                names.insert(name.text.as_str());
-                exprs.extend(variants.iter().filter_map(|variant| variant.preferred_if.as_ref()));
-            }
-            Kind::Block { left, right, ops, .. } | Kind::Rule { left, right, ops } => {
-                (patterns, calls) = ([left].into_iter().chain(right).collect(), ops)
-            }
-            Kind::Tensor { pattern, shape, rotary } => {
-                patterns.push(pattern);
-                exprs.extend(shape.iter().chain(rotary));
-            }
-            Kind::Alias { pattern, .. } => patterns.push(pattern),
-            Kind::Require { condition, message } => exprs.extend([condition, message]),
-            Kind::If { condition: expr, .. } | Kind::Assign { value: expr, .. } | Kind::Warn(expr) => exprs.push(expr),
-            Kind::Recognise(expr) | Kind::Evidence(expr) => exprs.push(expr),
-            Kind::Stages(arguments) => exprs.extend(arguments.iter().map(|argument| &argument.value)),
-            _ => {}
-        }
-        for op in calls.iter().filter(|op| op.name.text != "cast") {
-            exprs.extend(op.arguments.iter().map(|argument| &argument.value).chain(&op.condition));
-        }
-        for part in patterns.into_iter().flat_map(|pattern| &pattern.parts) {
-            match part {
-                Part::Range { capture, start, end } => {
-                    names.insert(capture);
-                    exprs.extend([start, end]);
-                }
-                Part::Words { capture, .. } | Part::AnyWord(capture) | Part::Placed { capture, .. } => {
-                    _ = names.insert(capture)
-                }
-                Part::Braces(expr) => names.extend(expr.operands().first().unwrap_or(&expr).as_variable()),
-                _ => {}
-            }
-        }
-    }
-    let mut errors = Vec::new();
-    while let Some(expr) = exprs.pop() {
-        match &*expr.kind {
-            ExprKind::Comprehension { variable, .. } => _ = names.insert(variable),
-            ExprKind::Variable(name) | ExprKind::Call(name, _) => {
-                let is_function = matches!(*expr.kind, ExprKind::Call(..)) && value::FUNCTIONS.contains(&name.as_str());
-                if !is_function && !scope.is_defined(name) && !names.contains(name.as_str()) {
-                    errors.push(scope.unknown_name(name, &[]).at(&expr.span, ""));
-                }
-            }
-            _ => {}
-        }
-        exprs.extend(expr.operands());
-    }
-    errors.reverse();
-    errors
 }

@@ -16,11 +16,13 @@ mod layout;
 mod library;
 mod lint;
 mod lists;
+mod names;
 mod operation;
 mod placement;
 mod program;
 mod rearrange;
 mod records;
+mod resolve;
 mod scope;
 mod template;
 pub mod value;
@@ -189,6 +191,7 @@ pub fn write(program: &Program, facts: Facts, mesh: MeshOfStore) -> Result<Compi
     let mut compiled =
         Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&Leftovers::default(), false);
     (compiled.config, compiled.args) = records::written(&flat)?;
+    compiled.warnings.extend(names::misspellings(program, facts.config));
     Ok(compiled.describe(flat))
 }
 
@@ -219,13 +222,14 @@ pub fn can_write(program: &Program, facts: Facts) -> bool {
 
 /// The circuit from `listing` to the layout, under the choices that fit it.
 pub fn read<'a>(
-    program: &Program<'a>,
+    program: &'a Program,
     facts: Facts<'a>,
     listing: &Listing,
     leftovers: &Leftovers,
     explain: bool,
 ) -> Result<Compiled> {
     let layouts = layout::Cache::default();
+    let misspellings = names::misspellings(program, facts.config);
     best_fit(program, facts, explain, |flat, hasty| {
         if hasty && !flat.faults.is_empty() {
             return Ok(Compiled::default());
@@ -234,6 +238,7 @@ pub fn read<'a>(
         let mut compiled =
             Binder::from_layout(flat, program.anchor, &layout, listing.mesh, Some(listing)).run(leftovers, hasty);
         compiled.circuit = compiled.circuit.inverse();
+        compiled.warnings.extend(misspellings.clone());
         Ok(compiled)
     })
 }
@@ -248,9 +253,11 @@ pub fn unchecked(
     leftovers: &Leftovers,
 ) -> Result<Compiled> {
     check_size(listing.tensors.len(), mesh)?;
+    let misspellings = names::misspellings(program, facts.config);
     let bind = |flat: &Flat, hasty| {
         let mut compiled = Binder::from_checkpoint(flat, from, listing, mesh).run(leftovers, hasty);
         (compiled.config, compiled.args) = records::written(flat)?;
+        compiled.warnings.extend(misspellings.clone());
         Ok(compiled)
     };
     if from == Hand::Left {
@@ -262,7 +269,7 @@ pub fn unchecked(
 
 /// Tries every combination of choices. Unless `explain` is set, a misfit has only its first fault.
 fn best_fit<'a>(
-    program: &Program<'a>,
+    program: &'a Program,
     facts: Facts<'a>,
     explain: bool,
     bind: impl Fn(&Flat<'a>, bool) -> Result<Compiled>,

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::Facts;
 use super::library::{Item, Library, Module};
-use super::scope::{Namespace, Scope};
+use super::resolve::{Resolved, resolve};
+use super::scope::{Level, Scope};
+use super::{Facts, names};
 use crate::error::{Result, Span};
 use crate::syntax::ast::{self, Expr, Kind, Statement};
-use crate::{limits, text};
+use crate::syntax::descendants;
 
 /// Which side of a map's arrow.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -29,6 +30,7 @@ pub struct Program<'a> {
     pub layouts: Vec<Item<'a, ast::Layout>>,
     /// The side that has the layout, if there is one.
     pub anchor: Hand,
+    pub(super) resolved: Arc<Resolved>,
 }
 
 impl<'a> Program<'a> {
@@ -37,10 +39,17 @@ impl<'a> Program<'a> {
         for (side, anchor) in [(&map.ast.right, Hand::Right), (&map.ast.left, Hand::Left)] {
             let layouts = library.layout_chain(&side.text)?;
             if !layouts.is_empty() {
-                return Ok(Self { maps, layouts, anchor });
+                return Self::of(maps, layouts, anchor);
             }
         }
-        Ok(Self { maps, layouts: vec![], anchor: Hand::Right })
+        Self::of(maps, vec![], Hand::Right)
+    }
+
+    fn of(maps: Vec<Item<'a, ast::Map>>, layouts: Vec<Item<'a, ast::Layout>>, anchor: Hand) -> Result<Self> {
+        let resolved = Arc::new(resolve(&layouts, &maps)?);
+        let program = Self { maps, layouts, anchor, resolved };
+        names::check_overrides(&program)?;
+        Ok(program)
     }
 
     /// The map that says how a layout's own framework stores it, or that of a layout that it extends.
@@ -48,7 +57,7 @@ impl<'a> Program<'a> {
         let layouts = library.layout_chain(layout)?;
         let own = |name: &str| library.maps().find(|map| map.ast.left.text == name && map.ast.right.text == name);
         let map = layouts.iter().rev().find_map(|layout| own(&layout.ast.name.text)).or_else(|| own(super::IDENTITY));
-        Ok(Self { maps: map.map_or(Ok(vec![]), |map| library.map_chain(map))?, layouts, anchor: Hand::Right })
+        Self::of(map.map_or(Ok(vec![]), |map| library.map_chain(map))?, layouts, Hand::Right)
     }
 
     pub fn map(&self) -> Option<&'a ast::Map> {
@@ -71,149 +80,90 @@ impl<'a> Program<'a> {
     }
 
     /// The files that it is written in, imports before their importers.
-    pub fn modules(&self) -> Vec<&'a Arc<Module>> {
-        fn add<'a>(module: &'a Arc<Module>, all: &mut Vec<&'a Arc<Module>>) {
-            if !all.iter().any(|known| Arc::ptr_eq(known, module)) {
-                module.imports.iter().for_each(|import| add(import, all));
-                all.push(module);
-            }
-        }
-        let mut all = Vec::new();
-        self.layouts.iter().for_each(|layout| add(layout.module, &mut all));
-        self.maps.iter().for_each(|map| add(map.module, &mut all));
-        all
+    pub fn modules(&self) -> Vec<&Arc<Module>> {
+        self.resolved.files.iter().map(|file| &file.module).collect()
     }
 
-    /// The bodies of layouts and then maps, each with its level. Files' definitions are at level 0.
-    pub fn bodies(&self) -> impl Iterator<Item = (usize, &'a [Statement])> {
-        let layouts = self.layouts.iter().map(|layout| layout.ast.body.as_slice());
-        (2..).step_by(2).zip(layouts.chain(self.maps.iter().map(|map| map.ast.body.as_slice())))
+    /// The bodies of its layouts and then its maps, each with its level.
+    pub(super) fn bodies(&self) -> impl Iterator<Item = (Level, &[Statement])> {
+        let bodies = self.resolved.layouts.iter().chain(&self.resolved.maps);
+        bodies.enumerate().map(|(position, body)| (Level::of_body(position), body.as_slice()))
     }
 
-    /// Every statement in any branch, parts that are used included.
-    pub fn statements(&self, scope: &Scope<'a>) -> Vec<&'a Statement> {
-        let mut pending: Vec<&'a Statement> = self.bodies().flat_map(|(_, body)| body).collect();
-        let (mut next, mut used) = (0, Vec::new());
-        while let Some(statement) = pending.get(next).copied() {
-            pending.extend(statement.bodies().into_iter().flatten());
-            if let Kind::Use(name) = &statement.kind
-                && !used.contains(&&name.text)
-            {
-                used.push(&name.text);
-                pending.extend(part(scope, name).unwrap_or_default());
-            }
-            next += 1;
-        }
-        pending
+    /// Every statement in any branch, and then its files' definitions.
+    pub(super) fn statements(&self) -> Vec<&Statement> {
+        let definitions = self.resolved.files.iter().flat_map(|file| &file.definitions);
+        self.bodies().flat_map(|(_, body)| descendants(body)).chain(definitions).collect()
     }
 
     /// A scope with the definitions that depend on no condition or choice.
-    pub fn scope(&self, facts: Facts<'a>) -> Result<Scope<'a>> {
-        fn define<'a>(scope: &mut Scope<'a>, body: &'a [Statement], level: usize, uses: &mut usize) -> Result<()> {
+    pub(super) fn scope<'p>(&'p self, facts: Facts<'p>) -> Result<Scope<'p>> {
+        fn define<'p>(scope: &mut Scope<'p>, body: &'p [Statement], level: Level) -> Result<()> {
             scope.define(body, level)?;
             for statement in body {
-                if let Kind::Use(name) = &statement.kind {
-                    *uses += 1;
-                    if *uses > 4 * limits::NESTING {
-                        return Err(
-                            err!(Map, "`{}` uses itself, or too many parts are used", name.text).at(&name.span, "")
-                        );
-                    }
-                    define(scope, part(scope, name)?, inside_part(level), uses)?;
+                match &statement.kind {
+                    Kind::Inlined(lines) => define(scope, lines, level.inside_part())?,
+                    Kind::Fault(error) => return Err(error.clone()),
+                    _ => {}
                 }
             }
             Ok(())
         }
         let mut scope = Scope::new(facts);
-        self.modules().into_iter().try_for_each(|module| scope.define(&module.file.definitions, 0))?;
-        for (level, body) in self.bodies() {
-            scope.define(body, level)?;
+        for file in &self.resolved.files {
+            define(&mut scope, &file.definitions, Level::FILE)?;
         }
         for (level, body) in self.bodies() {
-            define(&mut scope, body, level, &mut 0)?;
+            define(&mut scope, body, level)?;
         }
         Ok(scope)
     }
 
     /// Whether the layout is for the config in `facts`.
-    pub fn layout_recognises(&self, facts: Facts<'a>) -> Result<bool> {
-        let bodies = self.layouts.iter().map(|layout| layout.ast.body.as_slice());
-        self.last_condition(
-            bodies,
-            facts,
-            false,
-            |kind| if let Kind::Recognise(test) = kind { Some(test) } else { None },
-        )
+    pub fn layout_recognises(&self, facts: Facts) -> Result<bool> {
+        self.holds(last_recognition(&self.resolved.layouts), facts, false)
     }
 
     pub fn has_recognition(&self) -> bool {
-        self.layouts
-            .iter()
-            .flat_map(|layout| &layout.ast.body)
-            .any(|statement| matches!(statement.kind, Kind::Recognise(_)))
+        last_recognition(&self.resolved.layouts).is_some()
     }
 
     /// Whether the map is for the `args` in `facts`, which matters when there is no config.
-    pub fn map_recognises(&self, facts: Facts<'a>) -> Result<bool> {
-        let bodies = self.maps.iter().map(|map| map.ast.body.as_slice());
-        self.last_condition(
-            bodies,
-            facts,
-            false,
-            |kind| if let Kind::Recognise(test) = kind { Some(test) } else { None },
-        )
+    pub fn map_recognises(&self, facts: Facts) -> Result<bool> {
+        self.holds(last_recognition(&self.resolved.maps), facts, false)
     }
 
     /// Whether the checkpoint looks enough like this map's for it to be tried without `--from`.
     /// A map that asks for no evidence gives `default`.
-    pub fn has_evidence(&self, facts: Facts<'a>, default: bool) -> Result<bool> {
-        let bodies = self.maps.iter().map(|map| map.ast.body.as_slice());
-        self.last_condition(
-            bodies,
-            facts,
-            default,
-            |kind| if let Kind::Evidence(test) = kind { Some(test) } else { None },
-        )
+    pub fn has_evidence(&self, facts: Facts, default: bool) -> Result<bool> {
+        let mut lines = self.resolved.maps.iter().flatten().rev();
+        let test = lines.find_map(|line| if let Kind::Evidence(test) = &line.kind { Some(test) } else { None });
+        self.holds(test, facts, default)
     }
 
-    fn last_condition(
-        &self,
-        bodies: impl Iterator<Item = &'a [Statement]>,
-        facts: Facts<'a>,
-        default: bool,
-        select: fn(&'a Kind) -> Option<&'a Expr>,
-    ) -> Result<bool> {
-        let last = bodies.flatten().filter_map(|statement| select(&statement.kind)).last();
-        last.map_or(Ok(default), |test| self.scope(facts)?.holds(test, &[]))
+    fn holds(&self, test: Option<&Expr>, facts: Facts, default: bool) -> Result<bool> {
+        test.map_or(Ok(default), |test| self.scope(facts)?.holds(test, &[]))
     }
 
-    /// The names that `--set` can give a value: options and choices, and then the config's fields that are read.
-    pub fn settings(&self) -> Result<(Vec<&'a str>, Vec<&'a str>)> {
-        let scope = self.scope(Facts::default())?;
-        let (mut own, mut fields) = (Vec::new(), Vec::new());
-        let definitions = self.modules().into_iter().flat_map(|module| &module.file.definitions);
-        for statement in self.statements(&scope).into_iter().chain(definitions) {
+    /// Its options and choices, which `--set` can give a value.
+    pub fn options(&self) -> Vec<&str> {
+        let mut names = Vec::new();
+        for statement in self.statements() {
             if let Kind::Option { name, .. } | Kind::Choose { name, .. } = &statement.kind {
-                own.push(name.text.as_str());
+                names.push(name.text.as_str());
             }
-            let mentions = statement.span.text().split("config.").skip(1);
-            fields.extend(mentions.filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next()));
         }
-        Ok((own, fields))
+        names
+    }
+
+    /// The fields of the config that it names anywhere, nested ones with dots.
+    pub fn config_fields(&self) -> Vec<String> {
+        let expressions = self.statements().into_iter().flat_map(Statement::expressions);
+        expressions.flat_map(|expr| expr.fields_of("config")).map(|(path, _)| path.join(".")).collect()
     }
 }
 
-/// The statements of the part that `name` refers to.
-pub fn part<'a>(scope: &Scope<'a>, name: &ast::Name) -> Result<&'a [Statement]> {
-    match scope.definition(Namespace::Part, &name.text) {
-        Some(Kind::Part { body, .. }) => Ok(body),
-        _ => Err(err!(Map, "there is no part `{}`", name.text)
-            .at(&name.span, "")
-            .help(text::suggest(&name.text, scope.names(Namespace::Part)))),
-    }
-}
-
-/// What a part defines gives way to what its user defines, and overrides what that one inherits.
-pub fn inside_part(level: usize) -> usize {
-    (level - 1) | 1
+fn last_recognition(bodies: &[Vec<Statement>]) -> Option<&Expr> {
+    let mut lines = bodies.iter().flatten().rev();
+    lines.find_map(|line| if let Kind::Recognise(test) = &line.kind { Some(test) } else { None })
 }

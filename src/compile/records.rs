@@ -3,33 +3,29 @@
 use serde_json::Value;
 
 use super::flatten::Flat;
-use super::program::{Program, part};
+use super::program::Program;
 use super::scope::Scope;
 use super::{Facts, value};
 use crate::error::{Error, Result};
-use crate::syntax::ast::{Kind, Record, Statement};
+use crate::syntax::ast::{Expr, Kind, Statement};
 
 /// The config in `facts`, which may be absent, overlaid with what the map reads from `args`.
-pub fn derive_config<'a>(program: &Program<'a>, facts: Facts<'a>) -> Result<Value> {
+pub fn derive_config<'a>(program: &'a Program, facts: Facts<'a>) -> Result<Value> {
     fn assigns(statement: &Statement) -> bool {
-        matches!(statement.kind, Kind::Assign { record: Record::Config, .. } | Kind::Link { .. } | Kind::Use(_))
+        matches!(statement.kind, Kind::Assign { .. } | Kind::Link { .. })
             || statement.bodies().into_iter().flatten().any(assigns)
     }
-    fn walk<'a>(body: &'a [Statement], scope: &Scope<'a>, config: &mut Value, visits: &mut usize) -> Result<()> {
+    fn walk<'a>(body: &'a [Statement], scope: &Scope<'a>, config: &mut Value) -> Result<()> {
         for statement in body.iter().filter(|statement| assigns(statement)) {
             match &statement.kind {
-                Kind::Link { config: field, args } => set(config, field, scope.facts.args[args].clone()),
-                Kind::Assign { field, value, .. } => set(config, field, scope.evaluate(value, &[])?),
-                Kind::Use(name) if *visits > 4 * crate::limits::NESTING => {
-                    return Err(err!(Map, "`{}` uses itself", name.text).at(&name.span, ""));
+                Kind::Link { config: target, args } => set(config, target, "config", scope.evaluate(args, &[])?),
+                Kind::Assign { target, value } if target.path_from("config").is_some() => {
+                    set(config, target, "config", scope.evaluate(value, &[])?)
                 }
-                Kind::Use(name) => {
-                    *visits += 1;
-                    walk(part(scope, name)?, scope, config, visits)?;
-                }
+                Kind::Inlined(lines) => walk(lines, scope, config)?,
                 // A condition on the config itself cannot be what the config is derived under.
                 Kind::If { condition, then, otherwise } => match scope.holds(condition, &[]) {
-                    Ok(holds) => walk(if holds { then } else { otherwise }, scope, config, visits)?,
+                    Ok(holds) => walk(if holds { then } else { otherwise }, scope, config)?,
                     Err(_) => continue,
                 },
                 _ => {}
@@ -38,15 +34,15 @@ pub fn derive_config<'a>(program: &Program<'a>, facts: Facts<'a>) -> Result<Valu
         Ok(())
     }
     let (scope, mut config) = (program.scope(facts)?, facts.config.clone());
-    program.bodies().try_for_each(|(_, body)| walk(body, &scope, &mut config, &mut 0))?;
+    program.bodies().try_for_each(|(_, body)| walk(body, &scope, &mut config))?;
     Ok(config)
 }
 
 /// Refuses if anything that the layout defines differs between the config in `facts` and `derived`.
-pub fn check_agreement<'a>(program: &Program<'a>, facts: Facts<'a>, derived: &'a Value) -> Result<()> {
+pub fn check_agreement<'a>(program: &'a Program, facts: Facts<'a>, derived: &'a Value) -> Result<()> {
     let (given, recorded) = (program.scope(facts)?, program.scope(Facts { config: derived, ..facts })?);
     let mut compared = std::collections::HashSet::new();
-    let statements = program.layouts.iter().rev().flat_map(|layout| &layout.ast.body);
+    let statements = program.resolved.layouts.iter().rev().flatten();
     Error::all(statements.filter_map(|statement| {
         let Kind::Let { name, value, .. } = &statement.kind else { return None };
         if !compared.insert(&name.text) {
@@ -68,24 +64,22 @@ pub fn written(flat: &Flat) -> Result<(Value, Value)> {
     let (mut config, mut args) = (facts.config.clone(), facts.args.clone());
     for statement in &flat.assignments {
         match &statement.kind {
-            Kind::Link { config: field, args: name } => set(&mut args, name, facts.config[field].clone()),
-            Kind::Assign { record: Record::Config, field, value } => {
-                set(&mut config, field, flat.scope.evaluate(value, &[])?)
-            }
-            Kind::Assign { field, value, .. } => {
+            Kind::Link { config, args: target } => set(&mut args, target, "args", flat.scope.evaluate(config, &[])?),
+            Kind::Assign { target, value } => match target.path_from("args") {
                 // Megatron tells an option that is unset from one that is absent.
-                let value = flat.scope.evaluate(value, &[])?;
-                args = if args.is_object() { args } else { Value::Object(Default::default()) };
-                args[field] = value;
-            }
+                Some(path) => value::set(&mut args, &path, flat.scope.evaluate(value, &[])?),
+                None => set(&mut config, target, "config", flat.scope.evaluate(value, &[])?),
+            },
             _ => {}
         }
     }
     Ok((config, args))
 }
 
-fn set(record: &mut Value, field: &str, value: Value) {
-    if !value.is_null() && (record.is_object() || record.is_null()) {
-        record[field] = value;
+fn set(record: &mut Value, target: &Expr, root: &str, value: Value) {
+    if let Some(path) = target.path_from(root)
+        && !value.is_null()
+    {
+        value::set(record, &path, value);
     }
 }

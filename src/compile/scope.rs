@@ -9,10 +9,13 @@ use serde_json::Value;
 use super::{Facts, value};
 use crate::error::{Code, Error, Result};
 use crate::syntax::ast::{Expr, ExprKind, Kind, Statement};
-use crate::{limits, text};
+use crate::{limits, marked, text};
 
 pub const BUILT_IN_NAMES: [&str; 11] =
     ["config", "args", "tp", "pp", "ep", "vp", "reading", "writing", "store", "format", "optimizer"];
+
+/// Unlike the names above, a map may define this one itself.
+pub const INFINITY: &str = "inf";
 
 /// Captures and parameters. Later entries hide earlier ones.
 pub type Locals = [(String, Value)];
@@ -25,16 +28,39 @@ pub enum Namespace {
     Part,
 }
 
+/// Of two definitions of a name, that of the higher level counts, and within a level the later one.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub struct Level {
+    /// A map overrides its layout, and each overrides what it extends.
+    body: usize,
+    /// A body overrides the parts that it uses.
+    is_own: bool,
+}
+
+impl Level {
+    pub const FILE: Self = Self { body: 0, is_own: true };
+
+    pub fn of_body(position: usize) -> Self {
+        Self { body: position + 1, is_own: true }
+    }
+
+    pub fn inside_part(self) -> Self {
+        Self { is_own: false, ..self }
+    }
+}
+
+#[derive(Default)]
 pub struct Scope<'a> {
     pub facts: Facts<'a>,
-    /// Each with the level that it was defined at: a map overrides what it extends.
-    definitions: IndexMap<(Namespace, &'a str), (usize, &'a Statement)>,
+    definitions: IndexMap<(Namespace, &'a str), (Level, &'a Statement)>,
     pub chosen: IndexMap<String, Value>,
     cache: RefCell<HashMap<String, Value>>,
     depth: Cell<usize>,
     steps: Cell<usize>,
-    /// Set whenever a choice or an alias is looked up.
+    /// Set whenever a choice is looked up.
     pub saw_choice: Cell<bool>,
+    /// The aliases that have been looked up.
+    pub seen_aliases: RefCell<IndexSet<String>>,
 }
 
 pub fn defined_name(statement: &Statement) -> Option<(Namespace, &str)> {
@@ -47,29 +73,22 @@ pub fn defined_name(statement: &Statement) -> Option<(Namespace, &str)> {
     }
 }
 
+pub fn defined_twice(name: &str, first: &Statement, second: &Statement) -> Error {
+    err!(Map, "`{name}` is defined twice").at(&first.span, "here").at(&second.span, "and here")
+}
+
 impl<'a> Scope<'a> {
     pub fn new(facts: Facts<'a>) -> Self {
-        let (definitions, chosen, cache) = Default::default();
-        Self {
-            facts,
-            definitions,
-            chosen,
-            cache,
-            depth: Cell::new(0),
-            steps: Cell::new(0),
-            saw_choice: Cell::new(false),
-        }
+        Self { facts, ..Self::default() }
     }
 
     /// Takes in the definitions that are directly in `body`.
-    pub fn define(&mut self, body: &'a [Statement], level: usize) -> Result<()> {
+    pub fn define(&mut self, body: &'a [Statement], level: Level) -> Result<()> {
         let mut here = HashMap::new();
         for statement in body {
             let Some(key) = defined_name(statement) else { continue };
             if let Some(first) = here.insert(key, statement) {
-                return Err(err!(Map, "`{}` is defined twice", key.1)
-                    .at(&first.span, "here")
-                    .at(&statement.span, "and here"));
+                return Err(defined_twice(key.1, first, statement));
             }
             if key.0 == Namespace::Value && BUILT_IN_NAMES.contains(&key.1) {
                 return Err(err!(Map, "`{}` is a built-in name", key.1).at(&statement.span, "").help("choose another"));
@@ -83,17 +102,28 @@ impl<'a> Scope<'a> {
     }
 
     pub fn definition(&self, namespace: Namespace, name: &str) -> Option<&'a Kind> {
-        self.saw_choice.set(self.saw_choice.get() || namespace == Namespace::Alias);
-        let found = self.definitions.iter().find(|(key, _)| **key == (namespace, name));
-        found.map(|(_, (_, statement))| &statement.kind)
+        if namespace == Namespace::Alias && !self.seen_aliases.borrow().contains(name) {
+            self.seen_aliases.borrow_mut().insert(name.into());
+        }
+        // A map with shorter-lived keys can be asked for a shorter-lived name.
+        let definitions: &IndexMap<(Namespace, &str), (Level, &'a Statement)> = &self.definitions;
+        definitions.get(&(namespace, name)).map(|(_, statement)| &statement.kind)
     }
 
-    /// Starts watching for [`Self::saw_choice`], and returns what identifies the values and parts that are defined.
-    pub fn watch(&self) -> Vec<*const Statement> {
+    /// Starts anew to note the choices and aliases that are looked up.
+    pub fn watch(&self) {
         self.cache.borrow_mut().clear();
         self.saw_choice.set(false);
-        let definitions =
-            self.definitions.iter().filter(|(key, _)| matches!(key.0, Namespace::Value | Namespace::Part));
+        self.seen_aliases.borrow_mut().clear();
+    }
+
+    /// What identifies the definitions of all values, and of `aliases`.
+    pub fn identity(&self, aliases: &IndexSet<String>) -> Vec<*const Statement> {
+        let counts = |(namespace, name): &(Namespace, &str)| match namespace {
+            Namespace::Alias => aliases.contains(*name),
+            _ => *namespace == Namespace::Value,
+        };
+        let definitions = self.definitions.iter().filter(|(key, _)| counts(key));
         definitions.map(|(_, (_, statement))| std::ptr::from_ref(*statement)).collect()
     }
 
@@ -103,17 +133,15 @@ impl<'a> Scope<'a> {
 
     pub fn is_defined(&self, name: &str) -> bool {
         BUILT_IN_NAMES.contains(&name)
+            || name == INFINITY
             || self.chosen.contains_key(name)
             || self.definition(Namespace::Value, name).is_some()
     }
 
-    pub fn unknown_name(&self, name: &str, locals: &Locals) -> Error {
+    fn unknown_name(&self, name: &str, locals: &Locals) -> Error {
         let known = self.names(Namespace::Value).chain(self.chosen.keys().map(String::as_str));
         let known = known.chain(locals.iter().map(|(name, _)| name.as_str())).chain(BUILT_IN_NAMES);
-        let near = text::nearest(name, known).map(|near| format!("did you mean `{near}`?"));
-        err!(Map: UndefinedName, "`{name}` is not defined")
-            .fact("name", name)
-            .help(near.unwrap_or_else(|| format!("add `let {name} = ...`")))
+        super::names::not_defined(name, known)
     }
 
     pub fn evaluate(&self, expr: &Expr, locals: &Locals) -> Result<Value> {
@@ -156,9 +184,8 @@ impl<'a> Scope<'a> {
                     .help("put config.json in or beside the checkpoint, or pass --config FILE")
             }
             Some(field) => {
-                let name = field.span.text().trim_start_matches("config.");
-                let near =
-                    self.facts.config.as_object().and_then(|all| text::nearest(name, all.keys().map(String::as_str)));
+                let path = field.path_from("config").unwrap_or_default();
+                let (name, near) = (&path.join("."), value::near_field(self.facts.config, &path));
                 let help = near.map_or("add it to the config, or pass another with --config".into(), |near| {
                     format!("it has `{near}`: is one of the two misspelt?")
                 });
@@ -179,7 +206,7 @@ impl<'a> Scope<'a> {
         let is_null = |expr: &Expr| self.compute_quietly(expr).is_some_and(|found| found.is_null());
         match &*expr.kind {
             _ if depth > limits::NESTING => None,
-            ExprKind::Field(of, _) if of.as_variable() == Some("config") => is_null(expr).then_some(expr),
+            ExprKind::Field(..) if expr.path_from("config").is_some() => is_null(expr).then_some(expr),
             ExprKind::Variable(name) => match self.definition(Namespace::Value, name)? {
                 Kind::Let { value, .. } => self.missing_field(value, depth + 1),
                 _ => None,
@@ -192,8 +219,7 @@ impl<'a> Scope<'a> {
     fn compute_quietly(&self, expr: &Expr) -> Option<Value> {
         match &*expr.kind {
             ExprKind::Variable(name) => self.cache.borrow().get(name).cloned(),
-            ExprKind::Field(of, field) if of.as_variable() == Some("config") => Some(self.facts.config[field].clone()),
-            _ => None,
+            _ => Some(value::at(self.facts.config, &expr.path_from("config")?).clone()),
         }
     }
 
@@ -205,8 +231,11 @@ impl<'a> Scope<'a> {
         let (mut pending, mut seen, mut fields) =
             (exprs.into_iter().collect::<Vec<_>>(), IndexSet::new(), IndexSet::new());
         while let Some(expr) = pending.pop() {
+            if let Some(path) = expr.path_from("config").filter(|path| !path.is_empty()) {
+                fields.insert(path);
+                continue;
+            }
             match &*expr.kind {
-                ExprKind::Field(of, field) if of.as_variable() == Some("config") => drop(fields.insert(field)),
                 ExprKind::Variable(name) | ExprKind::Call(name, _) if seen.insert(name) => {
                     if let Some(Kind::Let { value, .. }) = self.definition(Namespace::Value, name) {
                         pending.push(value);
@@ -216,8 +245,13 @@ impl<'a> Scope<'a> {
             }
             pending.extend(expr.operands());
         }
-        let present = fields.into_iter().rev().filter(|field| !self.facts.config[field].is_null());
-        let present: Vec<_> = present.map(|field| format!("{field} = {}", self.facts.config[field])).collect();
+        let mut present = Vec::new();
+        for path in fields.iter().rev() {
+            let found = value::at(self.facts.config, path);
+            if !found.is_null() {
+                present.push(format!("{} = {found}", path.join(".")));
+            }
+        }
         (!present.is_empty()).then(|| format!("the config has {}", text::list(present, 6)))
     }
 
@@ -302,6 +336,7 @@ impl<'a> Scope<'a> {
             ("store", _) => facts.store.into(),
             ("format", _) => facts.format.into(),
             ("optimizer", _) => facts.optimizer.into(),
+            (INFINITY, _) => marked::number(f64::INFINITY),
             _ => return Err(self.unknown_name(name, locals)),
         };
         self.cache.borrow_mut().insert(name.into(), value.clone());
@@ -323,9 +358,9 @@ impl<'a> Scope<'a> {
             ("shape", [Value::String(name)]) => {
                 Ok(tensors.and_then(|all| all.get(name)?.values().next()).cloned().into())
             }
-            ("given", [Value::String(name)]) => {
-                Ok((self.facts.settings.contains_key(name) || !self.facts.given_config[name].is_null()).into())
-            }
+            ("given", [Value::String(name)]) => Ok((self.facts.settings.contains_key(name)
+                || !value::at(self.facts.given_config, &name.split('.').collect::<Vec<_>>()).is_null())
+            .into()),
             _ if !value::FUNCTIONS.contains(&function) => {
                 Err(err!(Map, "there is no function `{function}`").help(text::suggest(function, value::FUNCTIONS)))
             }

@@ -173,7 +173,7 @@ pub struct Path<'a> {
 impl<'a> Path<'a> {
     pub fn new(patterns: &[&'a Pattern], span: &'a Span, scope: &Scope<'a>) -> Result<Self> {
         let mut path = Self { parts: Vec::new(), span };
-        for pattern in patterns {
+        for pattern in patterns.iter().filter(|pattern| !pattern.parts.is_empty()) {
             // `None` is the dot between a block's prefix and what it holds.
             path.parts.push(None);
             path.extend(pattern, scope, 0)?;
@@ -299,10 +299,12 @@ fn segment(part: &Part, member: usize, scope: &Scope, bound: &Locals, any_words:
                         return Err(err!(Map, "a capture can only have a number added or taken off").at(&expr.span, ""));
                     }
                 };
-                Segment::Index(index(name.span.text(), offset))
+                Segment::Index(index(name.as_variable().unwrap_or_default(), offset))
             }
             ExprKind::Variable(name) if is_bound(name) => Segment::Text(value::show(&scope.variable(name, bound)?)),
-            _ if scope.facts.linting => Segment::Text(format!("<{}>", expr.span.text())),
+            _ if scope.facts.linting && expr.any(&mut |part| part.as_variable().is_some()) => {
+                Segment::Text(format!("<{}>", expr.span.text()))
+            }
             _ => match scope.evaluate(expr, bound)? {
                 Value::String(text) => Segment::Text(text),
                 _ => Segment::Text(number(expr)?.to_string()),

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::error::{Code, Error, Result};
+use crate::{marked, text};
 
 const LONGEST: usize = 1 << 16;
 pub const FUNCTIONS: [&str; 9] = ["min", "max", "round_up", "gcd", "int", "len", "has", "shape", "given"];
@@ -15,6 +16,26 @@ pub fn is_true(value: &Value) -> bool {
 /// Configs spell whole numbers as `32`, `32.0` and `3.2e1`.
 pub fn as_integer(value: &Value) -> Option<i64> {
     value.as_i64().or_else(|| value.as_f64().filter(|x| x.fract() == 0.0 && x.abs() < 9e15).map(|x| x as i64))
+}
+
+/// The field that `path` leads to, or null.
+pub fn at<'v>(record: &'v Value, path: &[impl AsRef<str>]) -> &'v Value {
+    path.iter().fold(record, |inner, key| &inner[key.as_ref()])
+}
+
+/// The field beside the end of `path` that its last key is most likely a misspelling of.
+pub fn near_field<'v>(record: &'v Value, path: &[&str]) -> Option<&'v str> {
+    let (last, outer) = path.split_last()?;
+    text::nearest(last, at(record, outer).as_object()?.keys().map(String::as_str))
+}
+
+/// Sets the field that `path` leads to, unless something that is no table is in the way.
+pub fn set(record: &mut Value, path: &[impl AsRef<str>], value: Value) {
+    match path.split_first() {
+        None => *record = value,
+        Some((key, rest)) if record.is_object() || record.is_null() => set(&mut record[key.as_ref()], rest, value),
+        Some(_) => {}
+    }
 }
 
 pub fn equal(a: &Value, b: &Value) -> bool {
@@ -32,7 +53,7 @@ pub fn equal(a: &Value, b: &Value) -> bool {
 pub fn show(value: &Value) -> String {
     match value {
         Value::Null => "none".into(),
-        Value::String(text) => text.clone(),
+        Value::String(text) => marked::bare(text).into(),
         other => other.to_string(),
     }
 }
@@ -67,10 +88,11 @@ pub fn binary(a: &Value, operator: &str, b: &Value) -> Result<Value> {
         ("in", _, Value::Array(items)) => return Ok(items.iter().any(|item| equal(a, item)).into()),
         ("in", Value::String(part), Value::String(whole)) => return Ok(whole.contains(part).into()),
         ("in", Value::String(key), Value::Object(fields)) => return Ok(fields.contains_key(key).into()),
+        ("+", Value::Array(first), Value::Array(second)) => return bounded([&first[..], second].concat().into()),
         ("in", _, Value::Null) => return Ok(false.into()),
         _ => {}
     }
-    let (Some(x), Some(y), false) = (a.as_f64(), b.as_f64(), operator == "in") else {
+    let (Some(x), Some(y), false) = (marked::as_number(a), marked::as_number(b), operator == "in") else {
         return Err(unfit(err!(Map, "cannot compute {a} {operator} {b}"), [a, b]));
     };
     let result = match (operator, a.as_i64().zip(b.as_i64())) {
@@ -99,8 +121,8 @@ pub fn binary(a: &Value, operator: &str, b: &Value) -> Result<Value> {
             "//" => (x / y).floor(),
             _ => x / y,
         })
-        .filter(|result| result.is_finite())
-        .map(Value::from),
+        .filter(|result| result.is_finite() || result.is_infinite() && (x.is_infinite() || y.is_infinite()))
+        .map(marked::number),
     };
     result.ok_or_else(|| err!(Map, "{a} {operator} {b} is out of range"))
 }

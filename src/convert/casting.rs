@@ -10,7 +10,7 @@ use crate::dtype::DType;
 use crate::error::{Diagnostic, Result};
 use crate::format::Stored;
 use crate::mesh::Slot;
-use crate::plan::{Casting, usual_dtype};
+use crate::plan::{Casting, OwnDtypes, usual_dtype};
 
 const FIELDS: [&str; 2] = ["dtype", "torch_dtype"];
 
@@ -18,6 +18,7 @@ const FIELDS: [&str; 2] = ["dtype", "torch_dtype"];
 pub fn plan<'a>(
     inputs: impl Iterator<Item = (&'a str, DType)> + Clone,
     outputs: impl Iterator<Item = &'a str>,
+    own: &OwnDtypes,
     config: &Value,
     options: &Options,
 ) -> Result<(Casting, Vec<Diagnostic>)> {
@@ -30,7 +31,7 @@ pub fn plan<'a>(
     spared.extend(named.iter().map(|name| name.to_string()));
     let idle = idle_globs(&options.keep_dtype, &globs, named).into_iter();
     let warnings = idle.map(|glob| Diagnostic::warning(format!("--keep-dtype '{glob}' matches no tensor")));
-    Ok((Casting { dtype: options.dtype, spared }, warnings.collect()))
+    Ok((Casting { dtype: options.dtype, spared, own: own.clone() }, warnings.collect()))
 }
 
 /// Makes every dtype in `config` that of the weights. With `must_state`, a config that has none gets one.

@@ -82,7 +82,8 @@ impl Lowered {
         let (mut lowered, weights) = (Self::default(), &checkpoint.weights);
         let outputs = circuit.outputs.tensors.iter().map(|(slot, _)| slot.name.as_str());
         let casting;
-        (casting, lowered.warnings) = casting::plan(weights.dtypes(), outputs, &checkpoint.config, options)?;
+        (casting, lowered.warnings) =
+            casting::plan(weights.dtypes(), outputs, &circuit.own_dtypes, &checkpoint.config, options)?;
         (lowered.outputs, lowered.cast) =
             lowered.lower(circuit, |slot| weights.tensors.get(slot), Role::Weights, &casting)?;
         if lowered.outputs.len() != circuit.outputs.tensors.len() {

@@ -133,10 +133,8 @@ impl Map {
     /// The files that it needs, each before those whose definitions it hides.
     pub(crate) fn sources(&self) -> Result<Vec<&SourceFile>> {
         let program = self.program()?;
-        let mut needed = program.modules();
-        if let Some(layout) = program.layout_name() {
-            needed.extend(Program::native(&self.library, layout)?.modules());
-        }
+        let native = program.layout_name().map(|layout| Program::native(&self.library, layout)).transpose()?;
+        let needed: Vec<_> = native.iter().chain([&program]).flat_map(Program::modules).collect();
         let mut seen = std::collections::HashSet::new();
         let modules =
             self.library.modules().iter().filter(|module| needed.iter().any(|other| Arc::ptr_eq(module, other)));

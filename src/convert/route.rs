@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::options::{Options, idle_globs};
 use super::reading::{self, Reading, framework};
 use super::settings::{apply_settings, check_settings};
-use super::{Map, Plan, as_is, base, encoded};
+use super::{Map, Plan, as_is, base, encoded, vocabulary};
 use crate::compile::{self, Compiled, Facts, Hand, Library, Parameter, Program, Settings};
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::{Mesh, Slot};
@@ -161,7 +161,7 @@ impl<'a> Route<'a> {
         let (circuit, warnings) = (read.circuit.then(written.circuit)?, [read.warnings, written.warnings].concat());
         let both = Compiled { circuit, warnings, config: written.config, args: written.args, ..read };
         let route = Self::new(checkpoint, [program.name(), writer.name()], kind, both);
-        Self { vocabulary: input_config["vocab_size"].as_u64(), ..route }.completed(options)
+        Self { vocabulary: vocabulary::size(&input_config), ..route }.completed(options)
     }
 
     fn new(checkpoint: Cow<'a, Checkpoint>, sides: [&str; 2], kind: Kind, compiled: Compiled) -> Self {
@@ -207,7 +207,7 @@ impl<'a> Route<'a> {
         let mut sides = program.map().map_or([compile::IDENTITY; 2], |map| [&map.left.text, &map.right.text]);
         sides.rotate_left(usize::from(from == Hand::Right));
         let mut route = Self::new(checkpoint, sides, kind, compiled);
-        route.vocabulary = config["vocab_size"].as_u64();
+        route.vocabulary = vocabulary::size(&config);
         // The base's names are those of a map's right side.
         let is_comparable = from == Hand::Left && options.mesh == Mesh::WHOLE;
         if is_comparable && let Some(base) = base::as_layout(&route.checkpoint).and(route.checkpoint.base.clone()) {

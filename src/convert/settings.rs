@@ -11,20 +11,32 @@ const ROTARY_BASE: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
 
 /// Puts the values that are no options or choices of `program` into `config`, and returns the others.
 pub fn apply_settings(program: &Program, given: &Settings, config: &mut Value) -> Result<Settings> {
-    let own = if given.is_empty() { vec![] } else { program.settings()?.0 };
+    if given.is_empty() {
+        return Ok(Settings::new());
+    }
+    let (own, named) = (program.options(), program.config_fields());
     let (settings, mut fields): (Vec<_>, Vec<_>) =
         given.clone().into_iter().partition(|(key, _)| own.contains(&key.as_str()));
     // A scaling keeps the old base, which a new one then replaces.
     fields.sort_by_key(|(key, _)| ROTARY_BASE.contains(&key.as_str()));
     if config.is_object() || config.is_null() {
         for (key, value) in fields {
-            set_field(config, &key, value)?;
+            // Where the config leaves a field to its default, only the map tells that it belongs to the text model.
+            let nested = format!("text_config.{key}");
+            let is_nested = config.get(&key).is_none() && !named.contains(&key) && named.contains(&nested);
+            set_field(config, if is_nested { &nested } else { &key }, value)?;
         }
     }
     Ok(settings.into_iter().collect())
 }
 
 fn set_field(config: &mut Value, key: &str, value: Value) -> Result<()> {
+    if let Some((outer, inner)) = key.split_once('.').filter(|_| config.get(key).is_none()) {
+        if !config[outer].is_object() && !config[outer].is_null() {
+            return Err(err!(Usage, "cannot set {key}: `{outer}` is {}, which has no fields", config[outer]));
+        }
+        return set_field(&mut config[outer], inner, value);
+    }
     let is_rotary = |key: &str| ["rope_scaling", "rope_parameters", "rope_theta"].contains(&key);
     let has = |config: &Value| {
         config.as_object().is_some_and(|all| all.keys().any(|own| own == key || is_rotary(own) && is_rotary(key)))
@@ -104,11 +116,16 @@ fn set_scaling(config: &mut Value, key: &str, value: Value) -> Result<()> {
 
 /// A key that nothing reads is most likely misspelt.
 pub fn check_settings(program: &Program, given: &Settings, config: &Value, flag: &str) -> Result<()> {
-    let (own, fields) = program.settings()?;
-    let known = || {
-        let present = [config, &config["text_config"]].into_iter().filter_map(Value::as_object).flatten();
-        own.iter().chain(&fields).copied().chain(present.map(|(key, _)| key.as_str()))
-    };
+    if given.is_empty() {
+        return Ok(());
+    }
+    let (own, mut paths) = (program.options(), program.config_fields());
+    add_paths(config, "", &mut paths);
+    let mut fields = Vec::new();
+    for path in paths.iter().flat_map(|path| [path, path.trim_start_matches("text_config.")]) {
+        fields.extend(path.match_indices('.').map(|(dot, _)| &path[..dot]).chain([path]));
+    }
+    let known = || own.iter().chain(&fields).copied();
     let Some(key) = given.keys().find(|key| !known().any(|known| known == *key)) else { return Ok(()) };
     let help = match text::nearest(key, known()) {
         Some(near) => format!("did you mean `{near}`?"),
@@ -116,4 +133,12 @@ pub fn check_settings(program: &Program, given: &Settings, config: &Value, flag:
         None => format!("its options are {}", text::list(own.iter().collect::<indexmap::IndexSet<_>>(), 12)),
     };
     Err(err!(Usage, "{flag} {key}: neither {} nor the config has that", program.name()).help(help))
+}
+
+/// Those of all fields in `config`, with dots between the keys.
+fn add_paths(config: &Value, prefix: &str, paths: &mut Vec<String>) {
+    for (key, inner) in config.as_object().into_iter().flatten() {
+        paths.push(format!("{prefix}{key}"));
+        add_paths(inner, &format!("{prefix}{key}."), paths);
+    }
 }

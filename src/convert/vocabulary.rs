@@ -8,6 +8,10 @@ use crate::format::{Stored, tokenizer};
 use crate::runtime::{self, Resources, Target, Task};
 use crate::store::Companions;
 
+pub fn size(config: &serde_json::Value) -> Option<u64> {
+    config["text_config"]["vocab_size"].as_u64().or(config["vocab_size"].as_u64())
+}
+
 /// Refuses to cut off rows that hold values and that the tokenizer or `args` uses, unless the user states the size.
 pub fn check(route: &Route, lowered: &Lowered, files: &Companions, options: &Options) -> Result<Option<Diagnostic>> {
     let Some(kept) = route.vocabulary else { return Ok(None) };

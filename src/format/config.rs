@@ -5,6 +5,7 @@ use serde_json::Value;
 use crate::error::Result;
 use crate::io::{Inputs, Location};
 use crate::limits;
+use crate::marked::{self, NON_FINITE};
 use crate::text::flag;
 
 /// The mapping in a file.
@@ -55,7 +56,21 @@ fn parse(text: &str, is_json: bool) -> Result<Value, String> {
 fn parse_yaml(text: &str) -> Result<Value, String> {
     let mut value: serde_yaml::Value = serde_yaml::from_str(text).map_err(|error| error.to_string())?;
     value.apply_merge().map_err(|error| error.to_string())?;
+    mark_non_finite(&mut value);
     serde_json::to_value(value).map_err(|error| error.to_string())
+}
+
+/// As JSON, YAML's `.inf` would become null.
+fn mark_non_finite(value: &mut serde_yaml::Value) {
+    match value {
+        serde_yaml::Value::Sequence(items) => items.iter_mut().for_each(mark_non_finite),
+        serde_yaml::Value::Mapping(fields) => fields.values_mut().for_each(mark_non_finite),
+        _ => {
+            if let Some(Value::String(word)) = value.as_f64().map(marked::number) {
+                *value = word.into();
+            }
+        }
+    }
 }
 
 /// Unquoted, these are booleans in YAML 1.1, which Python's trainers read and write. The parser follows 1.2.
@@ -80,16 +95,13 @@ fn depth(text: &str) -> usize {
     text.bytes().scan(0, step).max().unwrap_or(0)
 }
 
-/// Python writes `NaN` and `Infinity`, which JSON lacks. They are held as marked strings, and restored on writing.
-const NON_FINITE: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
-const MARK: &str = "\u{2060}";
-
-fn without_non_finite(text: &str) -> String {
+/// Python writes `NaN` and `Infinity`, which JSON lacks.
+pub fn without_non_finite(text: &str) -> String {
     let (mut result, mut rest, mut quoted) = (String::with_capacity(text.len()), text, false);
     while let Some(c) = rest.chars().next() {
         let mut length = c.len_utf8();
         if let Some(word) = NON_FINITE.iter().find(|word| !quoted && rest.starts_with(**word)) {
-            result += &format!("\"{MARK}{word}\"");
+            result += &format!("\"{}\"", marked::mark(word));
             rest = &rest[word.len()..];
             continue;
         }
@@ -104,7 +116,7 @@ fn without_non_finite(text: &str) -> String {
 }
 
 pub fn to_bytes(value: &Value) -> Vec<u8> {
-    let restore = |text: String, word: &&str| text.replace(&format!("\"{MARK}{word}\""), word);
+    let restore = |text: String, word: &&str| text.replace(&format!("\"{}\"", marked::mark(word)), word);
     NON_FINITE.iter().fold(format!("{value:#}\n"), restore).into_bytes()
 }
 
@@ -114,7 +126,8 @@ pub fn scalar(text: &str) -> Value {
         "True" => true.into(),
         "False" => false.into(),
         "None" | "none" => Value::Null,
-        other => serde_json::from_str(other).unwrap_or_else(|_| other.into()),
+        "inf" => marked::number(f64::INFINITY),
+        other => serde_json::from_str(&without_non_finite(other)).unwrap_or_else(|_| other.into()),
     }
 }
 
@@ -139,5 +152,7 @@ mod tests {
     fn pythons_infinity_survives() {
         let text = "{\n  \"limit\": Infinity,\n  \"name\": \"a \\\" NaN\"\n}\n";
         assert_eq!(to_bytes(&parse(text, true).unwrap()), text.as_bytes());
+        assert_eq!(parse("limit: [0, .inf]", false), parse(r#"{"limit": [0, Infinity]}"#, true));
+        assert_eq!(scalar("[0, Infinity]")[1], scalar("inf"));
     }
 }

@@ -136,10 +136,11 @@ impl Plan {
         let is_ours = |index: usize| replica == 0 && (shard == 0 || descriptions[index].extent != Extent::Whole);
         let dtypes = pairs.iter().map(|(index, slot)| (slot.name.as_str(), descriptions[*index].dtype));
         // A glob may be for another stage's tensors, so one that names nothing here is no mistake.
-        let (casting, _) = casting::plan(dtypes, std::iter::empty(), &self.config, options)?;
+        let own_dtypes = self.outward.as_ref().map(|circuit| circuit.own_dtypes.clone()).unwrap_or_default();
+        let (casting, _) = casting::plan(dtypes, std::iter::empty(), &own_dtypes, &self.config, options)?;
         let own = pairs.iter().filter(|(index, _)| is_ours(*index)).map(|(index, slot)| {
             let mut tensor = tensors[*index].source();
-            if let Some(dtype) = casting.dtype.filter(|_| !casting.spared.contains(&slot.name)) {
+            if let Some(dtype) = casting.of(&slot.name) {
                 tensor = tensor.cast_weight(dtype, &slot.name);
             }
             (slot.clone(), descriptions[*index].clone(), tensor)

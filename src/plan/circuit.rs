@@ -9,6 +9,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
+use super::OwnDtypes;
 use crate::error::Result;
 use crate::limits;
 use crate::mesh::{Mesh, Slot};
@@ -122,6 +123,9 @@ pub struct Circuit {
     /// In an order in which they can run.
     pub gates: Vec<Gate>,
     pub rules: Vec<RuleText>,
+    /// Of its outputs.
+    #[serde(default)]
+    pub own_dtypes: OwnDtypes,
 }
 
 impl Circuit {
@@ -162,6 +166,7 @@ impl Circuit {
             inputs: self.outputs,
             outputs: self.inputs,
             gates: self.gates.into_iter().rev().map(flip).collect(),
+            own_dtypes: OwnDtypes::new(),
             ..self
         }
     }
@@ -197,6 +202,7 @@ impl Circuit {
         }));
         self.shapes.extend(next.shapes);
         self.rules.extend(next.rules);
+        self.own_dtypes = next.own_dtypes;
         self.outputs = next.outputs;
         self.outputs.tensors.iter_mut().for_each(|(_, wire)| *wire = renamed[*wire]);
         Ok(self)

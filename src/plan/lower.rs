@@ -1,6 +1,6 @@
 //! Runs a circuit on views. Whatever the gates were, each output comes out as a list of copies.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{Circuit, Gate, Op};
 use crate::dtype::DType;
@@ -16,12 +16,25 @@ pub enum Role {
     Moments,
 }
 
+/// The tensors that a layout gives a dtype of their own, by name.
+pub type OwnDtypes = BTreeMap<String, DType>;
+
 /// The dtype that outputs are to have.
 #[derive(Debug, Default)]
 pub struct Casting {
     pub dtype: Option<DType>,
     /// The names of inputs and outputs that keep theirs.
     pub spared: HashSet<String>,
+    /// The outputs that take another in its place.
+    pub own: OwnDtypes,
+}
+
+impl Casting {
+    /// What the output of that name is cast to.
+    pub fn of(&self, name: &str) -> Option<DType> {
+        let dtype = self.dtype?;
+        if self.spared.contains(name) { None } else { Some(self.own.get(name).copied().unwrap_or(dtype)) }
+    }
 }
 
 /// A tensor as it was before its padding was cut off.
@@ -91,9 +104,8 @@ impl Circuit {
                 outputs.push(None);
                 continue;
             };
-            if let Some(dtype) = dtype
+            if let Some(dtype) = casting.of(&slot.name)
                 && !is_spared
-                && !casting.spared.contains(&slot.name)
             {
                 let before = tensor.dtype;
                 tensor = tensor.cast_weight(dtype, &slot.name);

@@ -6,5 +6,5 @@ mod lower;
 mod symbolic;
 
 pub use circuit::{Circuit, Gate, Object, Op, RuleText, Wire};
-pub use lower::{Casting, Role, Trimmed, usual_dtype};
+pub use lower::{Casting, OwnDtypes, Role, Trimmed, usual_dtype};
 pub use symbolic::Symbol;

@@ -1,8 +1,10 @@
 //! The syntax tree of a `.map` file.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
-use crate::error::Span;
+use crate::error::{Error, Span};
 
 #[derive(Debug, Clone)]
 pub struct Name {
@@ -13,35 +15,51 @@ pub struct Name {
 #[derive(Debug, Default)]
 pub struct File {
     pub imports: Vec<Name>,
-    /// `let`, `op` and `part` definitions outside any map or layout.
+    /// The definitions outside any map or layout.
     pub definitions: Vec<Statement>,
     pub layouts: Vec<Layout>,
     pub maps: Vec<Map>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Layout {
     pub name: Name,
-    pub extends: Option<Name>,
+    pub extends: Option<Parent>,
     pub body: Vec<Statement>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Map {
     pub left: Name,
     pub right: Name,
-    pub extends: Option<Name>,
+    pub extends: Option<Parent>,
     pub body: Vec<Statement>,
     pub span: Span,
 }
 
-#[derive(Debug)]
+/// What follows `extends`.
+#[derive(Debug, Clone)]
+pub struct Parent {
+    pub name: Name,
+    /// What `config` means to the parent, if not the same as to the child.
+    pub config: Option<Expr>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Parameter {
+    pub name: String,
+    pub default: Option<Expr>,
+}
+
+#[derive(Debug, Clone)]
 pub struct Statement {
     pub kind: Kind,
+    /// Whether it is a definition that says `override`.
+    pub overrides: bool,
     pub span: Span,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Kind {
     Let {
         name: Name,
@@ -63,9 +81,18 @@ pub enum Kind {
     },
     Part {
         name: Name,
+        /// A part with a list of parameters, even an empty one, is a block and has a scope of its own.
+        parameters: Option<Vec<Parameter>>,
         body: Vec<Statement>,
     },
-    Use(Name),
+    Use {
+        name: Name,
+        arguments: Vec<Argument>,
+    },
+    /// What resolving puts in place of a `use`: the part's lines.
+    Inlined(Vec<Statement>),
+    /// What resolving puts in place of a line that it cannot resolve. It is an error only if it is reached.
+    Fault(Error),
     If {
         condition: Expr,
         then: Vec<Statement>,
@@ -90,17 +117,17 @@ pub enum Kind {
     Stages(Vec<Argument>),
     CopyTies,
     Empty(Pattern),
+    /// Outside a record, each side is just a field.
     Link {
-        config: String,
-        args: String,
+        config: Expr,
+        args: Expr,
     },
     Assign {
-        record: Record,
-        field: String,
+        target: Expr,
         value: Expr,
     },
     /// A shared prefix, and operations that come before those of every rule in it.
-    Block {
+    Prefix {
         left: Pattern,
         right: Option<Pattern>,
         ops: Vec<Op>,
@@ -115,6 +142,7 @@ pub enum Kind {
         pattern: Pattern,
         shape: Vec<Expr>,
         rotary: Option<Expr>,
+        dtype: Option<Name>,
     },
     Tie {
         pattern: Pattern,
@@ -123,21 +151,9 @@ pub enum Kind {
 }
 
 impl Statement {
-    /// The lists of statements nested in this one.
-    pub fn bodies(&self) -> Vec<&[Statement]> {
-        match &self.kind {
-            Kind::Part { body, .. } | Kind::OnStage { body, .. } | Kind::Block { body, .. } => vec![body],
-            Kind::If { then, otherwise, .. } => vec![then, otherwise],
-            Kind::Choose { variants, .. } => variants.iter().map(|variant| variant.body.as_slice()).collect(),
-            _ => vec![],
-        }
+    pub fn new(kind: Kind, span: Span) -> Self {
+        Self { kind, overrides: false, span }
     }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Record {
-    Config,
-    Args,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -146,20 +162,20 @@ pub enum StageEnd {
     Last,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Variant {
     pub name: Name,
     pub preferred_if: Option<Expr>,
     pub body: Vec<Statement>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Pattern {
     pub parts: Vec<Part>,
     pub span: Span,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Part {
     Literal(String),
     Alias(Name),
@@ -185,7 +201,7 @@ pub enum Part {
     Braces(Expr),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Op {
     pub name: Name,
     pub arguments: Vec<Argument>,
@@ -196,19 +212,19 @@ pub struct Op {
     pub span: Span,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Argument {
     pub name: Option<Name>,
     pub value: Expr,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Expr {
-    pub kind: Box<ExprKind>,
+    pub kind: Arc<ExprKind>,
     pub span: Span,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum ExprKind {
     Literal(Value),
     Variable(String),
@@ -233,27 +249,4 @@ pub enum ExprKind {
         condition: Expr,
         otherwise: Expr,
     },
-}
-
-impl Expr {
-    pub fn operands(&self) -> Vec<&Expr> {
-        match &*self.kind {
-            ExprKind::Literal(_) | ExprKind::Variable(_) => vec![],
-            ExprKind::Text(items) | ExprKind::List(items) | ExprKind::Call(_, items) => items.iter().collect(),
-            ExprKind::Comprehension { item, start, end, .. } => vec![item, start, end],
-            ExprKind::Table(fields) => fields.iter().map(|(_, value)| value).collect(),
-            ExprKind::Field(of, _) | ExprKind::Not(of) | ExprKind::Negate(of) => vec![of],
-            ExprKind::Index(a, b) | ExprKind::Binary(a, _, b) => vec![a, b],
-            ExprKind::Conditional { then, condition, otherwise } => vec![then, condition, otherwise],
-        }
-    }
-
-    pub fn as_variable(&self) -> Option<&str> {
-        if let ExprKind::Variable(name) = &*self.kind { Some(name) } else { None }
-    }
-
-    /// Whether `test` holds for this expression or any inside it.
-    pub fn any(&self, test: &mut impl FnMut(&Expr) -> bool) -> bool {
-        test(self) || self.operands().iter().any(|operand| operand.any(test))
-    }
 }

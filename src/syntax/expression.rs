@@ -8,7 +8,7 @@ use crate::error::{Result, Span};
 
 pub(super) fn expr(node: Node) -> Result<Expr> {
     let span = node.span();
-    let made = |kind| Expr { kind: Box::new(kind), span: span.clone() };
+    let made = |kind| Expr::new(kind, &span);
     let mut parts = node.children();
     Ok(match node.rule() {
         Rule::expr => match (expr(parts.take_one()?)?, parts.next()) {
@@ -22,7 +22,7 @@ pub(super) fn expr(node: Node) -> Result<Expr> {
             while let Some(operator) = parts.next() {
                 let right = expr(parts.take_one()?)?;
                 let span = Span { end: right.span.end, ..span.clone() };
-                left = Expr { kind: Box::new(ExprKind::Binary(left, operator.text().into(), right)), span };
+                left = Expr::new(ExprKind::Binary(left, operator.text().into(), right), &span);
             }
             left
         }
@@ -38,7 +38,7 @@ pub(super) fn expr(node: Node) -> Result<Expr> {
             }
             if negative { made(ExprKind::Negate(value)) } else { value }
         }
-        Rule::postfix => {
+        Rule::postfix | Rule::field => {
             let first = expr(parts.take_one()?)?;
             parts.try_fold(first, |of, next| -> Result<Expr> {
                 let is_field = next.rule() == Rule::ident;

@@ -5,6 +5,7 @@ mod expression;
 mod format;
 mod lines;
 mod statement;
+mod walk;
 
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use pest::error::{ErrorVariant, InputLocation};
 use pest::iterators::Pair;
 
 pub use format::format;
+pub use walk::descendants;
 
 use crate::error::{Error, Result, SourceFile, Span};
 

@@ -1,6 +1,6 @@
 //! Builds files and statements from a tree of lines.
 
-use super::ast::{self, Kind, Part, Pattern, Record, StageEnd, Statement, Variant};
+use super::ast::{self, Kind, Parameter, Parent, Part, Pattern, StageEnd, Statement, Variant};
 use super::expression::{alias_name, arguments, expr, ops, pattern};
 use super::lines::Line;
 use super::{Children, LANGUAGE_VERSION, Node, Rule};
@@ -39,7 +39,6 @@ struct Builder {
 impl Builder {
     fn item(&mut self, node: Node, line: &Line, file: &mut ast::File) -> Result<()> {
         let mut parts = node.children();
-        let parent = |parts: &mut Children, rule| parts.take_if(rule)?.children().next().map(|name| name.name());
         match node.rule() {
             Rule::import => {
                 let path = parts.take_one()?;
@@ -48,17 +47,17 @@ impl Builder {
             }
             Rule::layout_head => file.layouts.push(ast::Layout {
                 name: parts.take_one()?.name(),
-                extends: parent(&mut parts, Rule::extends_layout),
+                extends: parent(&mut parts)?,
                 body: self.body(&line.children, Rule::layout_line),
             }),
             Rule::map_head => {
                 let (left, right) = (parts.take_one()?.name(), parts.take_one()?.name());
-                let extends = parent(&mut parts, Rule::extends_map);
+                let extends = parent(&mut parts)?;
                 let mut body = self.body(&line.children, Rule::map_line);
                 if let Some(node) = parts.next() {
                     let (span, ops) = (node.span(), ops(node)?);
                     let left = Pattern { parts: vec![Part::Rest], span: span.clone() };
-                    body.push(Statement { kind: Kind::Rule { left, right: None, ops }, span });
+                    body.push(Statement::new(Kind::Rule { left, right: None, ops }, span));
                 }
                 file.maps.push(ast::Map { left, right, extends, body, span: line.span.clone() });
             }
@@ -100,18 +99,23 @@ impl Builder {
         let mut next = || parts.take_one();
         let names = |list: Node| list.children().map(|name| name.text().to_owned()).collect();
         let kind = match node.rule() {
+            Rule::file_override | Rule::shared_override | Rule::map_override => {
+                return Ok(Statement { overrides: true, ..self.statement(next()?, line, context)? });
+            }
             Rule::let_def => Kind::Let { name: next()?.name(), parameters: names(next()?), value: expr(next()?)? },
             Rule::op_def => Kind::Op { name: next()?.name(), parameters: names(next()?), ops: ops(next()?)? },
             Rule::option_def => Kind::Option { name: next()?.name(), default: expr(next()?)? },
-            Rule::name_def => Kind::Alias {
-                name: alias_name(&next()?),
-                pattern: parts.next().map_or(Ok(Pattern { parts: vec![], span: node.span() }), pattern)?,
-            },
+            Rule::name_def => Kind::Alias { name: alias_name(&next()?), pattern: pattern(next()?)? },
             Rule::part_def => {
                 let context = parts.take_if(Rule::of_layout).map_or(context, |_| Rule::layout_line);
-                Kind::Part { name: parts.take_one()?.name(), body: self.block(line, context)? }
+                let name = parts.take_one()?.name();
+                Kind::Part {
+                    name,
+                    parameters: parts.next().map(signature).transpose()?,
+                    body: self.block(line, context)?,
+                }
             }
-            Rule::use_part => Kind::Use(next()?.name()),
+            Rule::use_part => use_of(&node)?.kind,
             Rule::if_head => {
                 Kind::If { condition: expr(next()?)?, then: self.block(line, context)?, otherwise: vec![] }
             }
@@ -128,24 +132,12 @@ impl Builder {
             Rule::stages => Kind::Stages(arguments(next()?)?),
             Rule::copy_ties => Kind::CopyTies,
             Rule::empty => Kind::Empty(pattern(next()?)?),
-            Rule::link => match (field(next()?)?, field(next()?)?) {
-                ((Record::Config, config), (Record::Args, args)) | ((Record::Args, args), (Record::Config, config)) => {
-                    Kind::Link { config, args }
-                }
-                _ => {
-                    return Err(
-                        err!(Map: Syntax, "`<->` joins a field of `config` and one of `args`").at(&line.span, "")
-                    );
-                }
-            },
-            Rule::assign => {
-                let (record, field) = field(next()?)?;
-                Kind::Assign { record, field, value: expr(next()?)? }
-            }
+            Rule::link => link(expr(next()?)?, expr(next()?)?, line)?,
+            Rule::assign => Kind::Assign { target: expr(next()?)?, value: expr(next()?)? },
             Rule::declaration => self.declaration(parts, line)?,
-            _ => return Ok(Statement { kind: self.rule(parts, line)?, span: line.span.clone() }),
+            _ => return Ok(Statement::new(self.rule(parts, line)?, line.span.clone())),
         };
-        let statement = Statement { kind, span: line.span.clone() };
+        let statement = Statement::new(kind, line.span.clone());
         if statement.bodies().is_empty() {
             no_body(line)?;
         }
@@ -171,14 +163,19 @@ impl Builder {
     fn declaration(&mut self, mut parts: Children, line: &Line) -> Result<Kind> {
         let name = pattern(parts.take_one()?)?;
         Ok(match parts.next() {
-            None => Kind::Block { left: name, right: None, ops: vec![], body: self.block(line, Rule::layout_line)? },
+            None => Kind::Prefix { left: name, right: None, ops: vec![], body: self.block(line, Rule::layout_line)? },
+            Some(used) if used.rule() == Rule::use_part => {
+                no_body(line)?;
+                Kind::Prefix { left: name, right: None, ops: vec![], body: vec![use_of(&used)?] }
+            }
             Some(tie) if tie.rule() == Rule::tie => {
                 Kind::Tie { pattern: name, owner: pattern(tie.children().take_one()?)? }
             }
             Some(shape) => Kind::Tensor {
                 pattern: name,
                 shape: shape.children().map(expr).collect::<Result<_>>()?,
-                rotary: parts.next().map(expr).transpose()?,
+                rotary: parts.take_if(Rule::rotary).map(|rotary| expr(rotary.children().take_one()?)).transpose()?,
+                dtype: parts.next().map(|dtype| dtype.name()),
             },
         })
     }
@@ -186,6 +183,10 @@ impl Builder {
     fn rule(&mut self, mut parts: Children, line: &Line) -> Result<Kind> {
         let left = pattern(parts.take_one()?)?;
         let right = parts.take_if(Rule::pattern).map(pattern).transpose()?;
+        if let Some(used) = parts.take_if(Rule::use_part) {
+            no_body(line)?;
+            return Ok(Kind::Prefix { left, right, ops: vec![], body: vec![use_of(&used)?] });
+        }
         let mut own = parts.next().map_or(Ok(vec![]), ops)?;
         let holds_operations = |child: &Line| {
             let text = child.span.text();
@@ -193,7 +194,7 @@ impl Builder {
                 || !text.contains(':') && text.contains('(') && Node::parse(Rule::map_line, &child.span).is_err()
         };
         if !line.children.iter().all(holds_operations) || own.is_empty() && line.children.is_empty() {
-            return Ok(Kind::Block { left, right, ops: own, body: self.block(line, Rule::map_line)? });
+            return Ok(Kind::Prefix { left, right, ops: own, body: self.block(line, Rule::map_line)? });
         }
         for child in &line.children {
             own.extend(ops(Node::parse(Rule::ops_line, &child.span)?)?);
@@ -203,10 +204,39 @@ impl Builder {
     }
 }
 
-fn field(node: Node) -> Result<(Record, String)> {
+fn parent(parts: &mut Children) -> Result<Option<Parent>> {
+    let Some(node) = parts.take_if(Rule::extends) else { return Ok(None) };
     let mut parts = node.children();
-    let record = if parts.take_one()?.text() == "config" { Record::Config } else { Record::Args };
-    Ok((record, parts.take_one()?.text().into()))
+    Ok(Some(Parent { name: parts.take_one()?.name(), config: parts.next().map(expr).transpose()? }))
+}
+
+fn signature(node: Node) -> Result<Vec<Parameter>> {
+    let mut parameters: Vec<Parameter> = Vec::new();
+    for parameter in node.children() {
+        let mut parts = parameter.children();
+        let name = parts.take_one()?.name();
+        if parameters.iter().any(|earlier| earlier.name == name.text) {
+            return Err(err!(Map: Syntax, "there are two parameters called `{}`", name.text).at(&name.span, ""));
+        }
+        parameters.push(Parameter { name: name.text, default: parts.next().map(expr).transpose()? });
+    }
+    Ok(parameters)
+}
+
+fn use_of(node: &Node) -> Result<Statement> {
+    let mut parts = node.children();
+    let (name, arguments) = (parts.take_one()?.name(), parts.next().map_or(Ok(vec![]), arguments)?);
+    Ok(Statement::new(Kind::Use { name, arguments }, node.span()))
+}
+
+/// The side that reads `args` may be written first or second.
+fn link(first: ast::Expr, second: ast::Expr, line: &Line) -> Result<Kind> {
+    let reads_args = |side: &ast::Expr| !side.fields_of("args").is_empty();
+    match (reads_args(&first), reads_args(&second)) {
+        (false, true) => Ok(Kind::Link { config: first, args: second }),
+        (true, false) => Ok(Kind::Link { config: second, args: first }),
+        _ => Err(err!(Map: Syntax, "`<->` joins a field of `config` and one of `args`").at(&line.span, "")),
+    }
 }
 
 fn no_body(line: &Line) -> Result<()> {

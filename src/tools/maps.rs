@@ -31,10 +31,10 @@ struct Listed {
 pub fn list() -> Result<Catalogue> {
     let listed = |program: Program| {
         let (name, layout) = (program.name(), program.layout_name().unwrap_or_default());
-        let options = program.settings()?.0.into_iter().map(String::from).collect();
-        Ok(Listed { name: name.into(), framework: reading::framework(name).into(), layout: layout.into(), options })
+        let options = program.options().into_iter().map(String::from).collect();
+        Listed { name: name.into(), framework: reading::framework(name).into(), layout: layout.into(), options }
     };
-    let mut maps = reading::programs(Library::built_in()?)?.into_iter().map(listed).collect::<Result<Vec<_>>>()?;
+    let mut maps = reading::programs(Library::built_in()?)?.into_iter().map(listed).collect::<Vec<_>>();
     maps.sort_by(|a, b| a.layout.cmp(&b.layout));
     Ok(Catalogue { maps })
 }

@@ -136,7 +136,7 @@ impl<'b, 'a> Binder<'b, 'a> {
                 }
                 self.faulty.extend(items.iter().map(|item| item.name.to_owned()));
                 self.unbuilt.insert(items[0].name.into());
-                self.faults.add(rule.span, "operation", items[0].name, || error);
+                self.faults.add(rule.span, "operation", items[0].name, || rule.trace(error));
             }
         }
         let stopped = hasty && !(self.faults.is_empty() && self.missing.is_empty());
@@ -212,6 +212,9 @@ impl<'b, 'a> Binder<'b, 'a> {
             return Ok(());
         }
         self.compare_with_checkpoint(index, items, &ends);
+        if let Some(dtype) = self.layout.and_then(|layout| items.iter().find_map(|item| layout[item.name].dtype)) {
+            self.circuit.own_dtypes.extend(ends.derived.iter().map(|(slot, _)| (slot.name.clone(), dtype)));
+        }
         self.circuit.inputs.tensors.extend(ends.known);
         self.add_derived(index, ends.derived);
         Ok(())

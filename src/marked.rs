@@ -1,0 +1,29 @@
+//! Values that Python has and JSON lacks. In a config they are held as strings that begin with an invisible mark.
+
+use serde_json::Value;
+
+const MARK: char = '\u{2060}';
+/// As Python's `json` module spells them.
+pub const NON_FINITE: [&str; 3] = ["-Infinity", "Infinity", "NaN"];
+
+pub fn mark(word: &str) -> String {
+    format!("{MARK}{word}")
+}
+
+/// Without the mark, if it has one.
+pub fn bare(text: &str) -> &str {
+    text.strip_prefix(MARK).unwrap_or(text)
+}
+
+pub fn number(value: f64) -> Value {
+    match value {
+        f64::NEG_INFINITY => mark(NON_FINITE[0]).into(),
+        f64::INFINITY => mark(NON_FINITE[1]).into(),
+        _ if value.is_nan() => mark(NON_FINITE[2]).into(),
+        _ => value.into(),
+    }
+}
+
+pub fn as_number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.strip_prefix(MARK)?.parse().ok())
+}
