@@ -33,6 +33,7 @@ mod plan;
 mod python;
 mod runtime;
 mod store;
+mod stored;
 mod syntax;
 mod tensor;
 mod text;

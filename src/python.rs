@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::compile::Settings;
 use crate::live::Description;
+use crate::mesh::Axes;
 use crate::threads::lock;
 use crate::{Device, Error, Holding, Live, Map, Mesh, Options, Progress, Result};
 
@@ -58,6 +59,7 @@ struct Given {
     output: Option<PathBuf>,
     source: Option<String>,
     mesh: Mesh,
+    axes: Axes,
     format: Option<String>,
     config: Option<Value>,
     config_path: Option<PathBuf>,
@@ -93,6 +95,7 @@ fn options(text: &str) -> Result<Options> {
         output: given.output,
         from: given.source,
         mesh: given.mesh,
+        axes: given.axes,
         format: given.format,
         config: given.config,
         config_path: given.config_path,
@@ -147,13 +150,14 @@ struct Plan(crate::Plan);
 #[pymethods]
 impl Plan {
     #[new]
-    fn new(py: Python, map: PathBuf, config: &str, mesh: &str, settings: &str) -> PyResult<Self> {
+    fn new(py: Python, map: PathBuf, config: &str, mesh: &str, axes: &str, settings: &str) -> PyResult<Self> {
         let text = map.to_str().filter(|text| text.contains("->") && text.contains(':') && !map.exists());
         let compile = || {
-            crate::Plan::compile(
+            crate::Plan::compile_on(
                 &text.map_or_else(|| Map::open(&map), Map::parse)?,
                 &crate::format::config::from_json(config)?,
                 parse(mesh)?,
+                &parse(axes)?,
                 &parse(settings)?,
             )
         };
@@ -184,7 +188,15 @@ impl Plan {
 
     fn facts(&self) -> String {
         let plan = &self.0;
-        json!({"map": plan.map.name, "mesh": plan.mesh, "gathers": plan.gathers(&Options::default()), "warnings": plan.warnings()}).to_string()
+        json!({"map": plan.map.name, "mesh": plan.mesh(), "axes": plan.axes(), "is_plain": plan.mesh.is_plain(), "gathers": plan.gathers(&Options::default()), "warnings": plan.warnings()}).to_string()
+    }
+
+    fn ranks(&self) -> String {
+        json!(self.0.ranks()).to_string()
+    }
+
+    fn rank(&self, coordinates: &str) -> PyResult<String> {
+        Ok(json!(self.0.rank(&parse(coordinates)?)?).to_string())
     }
 
     fn tensors(&self, rank: &str) -> PyResult<String> {

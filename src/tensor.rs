@@ -3,15 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::view::View;
 
 /// One operation on every element. Each result is rounded to the tensor's dtype, as torch does.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Step {
     /// Without `to` it keeps the dtype: it is the inverse of a cast that did not say where from.
     Cast {

@@ -98,7 +98,8 @@ impl Case {
         let mut axes = self.mesh.clone();
         let mut degree = |axis: &str| axes.remove(axis).map_or(1, |degree| degree.as_u64().unwrap() as u32);
         let mesh = Mesh { tp: degree("tp"), pp: degree("pp"), ep: degree("ep"), vp: degree("vp") };
-        let plan = Plan::compile(&Map::parse(&self.text)?, &self.config, mesh, &self.settings)?;
+        let axes = serde_json::from_value(axes.into()).unwrap();
+        let plan = Plan::compile_on(&Map::parse(&self.text)?, &self.config, mesh, &axes, &self.settings)?;
         Ok(if self.is_reversed { plan.inverse() } else { plan })
     }
 

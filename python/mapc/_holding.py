@@ -10,7 +10,7 @@ from .errors import UsageError
 
 AXES = ("tp", "pp", "ep", "vp")
 # Which data-parallel copy a process is, and under ZeRO-3 or FSDP which shard of how many it has.
-PLACE_KEYS = ("tp", "pp", "ep", "dp", "shard", "shards")
+PLACE_KEYS = ("tp", "pp", "ep", "etp", "dp", "shard", "shards")
 
 
 @dataclass
@@ -43,10 +43,11 @@ class Holding:
         }
 
 
-def checked_place(rank: Mapping[str, int]) -> dict[str, int]:
-    if not isinstance(rank, Mapping) or not set(rank) <= set(PLACE_KEYS):
+def checked_place(rank: Mapping[str, int], further_axes: Sequence[str]) -> dict[str, int]:
+    keys = [*PLACE_KEYS, *(axis for axis in further_axes if axis not in PLACE_KEYS)]
+    if not isinstance(rank, Mapping) or not set(rank) <= set(keys):
         raise UsageError(
-            f"a rank is a dict with keys among {', '.join(PLACE_KEYS)}, such as {{'tp': 1, 'pp': 0}}, and not {rank!r}"
+            f"a rank is a dict with keys among {', '.join(keys)}, such as {{'tp': 1, 'pp': 0}}, and not {rank!r}"
         )
     return {key: int(value) for key, value in rank.items()}
 

@@ -39,6 +39,10 @@ def _config_text(config: Any) -> str:
     return json.dumps(config and dict(config), default=lambda value: str(value).removeprefix("torch."))
 
 
+def _further_axes(etp: int | None, axes: Mapping[str, int] | None) -> dict[str, int]:
+    return dict(axes or {}) | ({} if etp is None else {"etp": etp})
+
+
 def compile(
     map: Path,
     config: Any = None,
@@ -47,15 +51,19 @@ def compile(
     pp: int = 1,
     ep: int = 1,
     vp: int = 1,
+    etp: int | None = None,
+    axes: Mapping[str, int] | None = None,
     set: Mapping[str, Any] | None = None,
 ) -> "Plan":
     """Compile a map for one model and the framework's degrees.
 
     `map` is a built-in name, a file or a map's text. `config` is a dict, a path or a transformers config.
+    `etp` is the experts' tensor-parallel degree, and `axes` has those of any axes that the map declares.
     `set` holds what the command's `--set` takes.
     """
     mesh = json.dumps({"tp": tp, "pp": pp, "ep": ep, "vp": vp})
-    plan = Plan(_native.Plan(map, _config_text(config), mesh, json.dumps(dict(set or {}))))
+    further = json.dumps(_further_axes(etp, axes))
+    plan = Plan(_native.Plan(map, _config_text(config), mesh, further, json.dumps(dict(set or {}))))
     warn(plan._facts["warnings"])
     return plan
 
@@ -75,6 +83,8 @@ def convert(
     pp: int = 1,
     ep: int = 1,
     vp: int = 1,
+    etp: int | None = None,
+    axes: Mapping[str, int] | None = None,
     set: Mapping[str, Any] | None = None,
     format: str | None = None,
     dtype: Any = None,
@@ -99,6 +109,7 @@ def convert(
         select=select,
         from_set=from_set and dict(from_set),
         mesh={"tp": tp, "pp": pp, "ep": ep, "vp": vp},
+        axes=_further_axes(etp, axes),
         set=set and dict(set),
         format=format,
         dtype=dtype,
@@ -145,8 +156,8 @@ class Plan:
 
     @property
     def mesh(self) -> dict[str, int]:
-        """The framework's degrees."""
-        return dict(self._facts["mesh"])
+        """The framework's degrees, and those of further axes unless they have their defaults."""
+        return {**self._facts["mesh"], **self._facts["axes"]}
 
     def inverse(self) -> "Plan":
         """The plan whose `apply` goes the other way."""
@@ -154,12 +165,26 @@ class Plan:
 
     def shapes(self, rank: Rank | None = None) -> dict[str, tuple[int, ...]]:
         """The tensors that the framework has on a rank, and with `"vp"` in one of its virtual stages."""
-        rank = {axis: (rank or {}).get(axis, 0) for axis in AXES}
+        rank = self._located(rank or {})
+        rank = {axis: rank.get(axis, 0) for axis in AXES}
         tensors = json.loads(self._native.tensors(json.dumps(rank)))
         return {slot["name"]: tuple(shape) for slot, shape in tensors if slot["rank"].get("vp", 0) == rank["vp"]}
 
     def _holding(self, model: Any, rank: Rank | None, is_target: bool) -> Holding:
-        return adapters.holding(model, rank, self.mesh, is_target)
+        holding = adapters.holding(model, rank, self.mesh, is_target)
+        holding.place = self._located(holding.place or {})
+        return holding
+
+    def _located(self, place: Rank) -> dict[str, int]:
+        """With the `tp` and `ep` by which the plan knows the process at these coordinates."""
+        if self._facts["is_plain"]:
+            return dict(place)
+        coordinates = {axis: at for axis, at in place.items() if axis in self.mesh}
+        return {**place, "tp": 0, "ep": 0, **json.loads(self._native.rank(json.dumps(coordinates)))}
+
+    def _ranks(self) -> list[dict[str, int]]:
+        processes = [dict.fromkeys(AXES, 0) | rank for rank in json.loads(self._native.ranks())]
+        return [rank | {"vp": vp} for vp in range(self.mesh["vp"]) for rank in processes]
 
     def load(
         self,
@@ -298,12 +323,13 @@ class Plan:
         """Gather, split and rename in memory, into new tensors or into those of `out`.
 
         The framework's side is a list of state dicts, with tp changing fastest, then ep, pp and vp.
+        With further axes, a stage's processes are in the order of the map's grid.
         The other side is one state dict.
         """
-        whole = dict.fromkeys(AXES, 1)
-        meshes = (self.mesh, whole) if self._facts["gathers"] else (whole, self.mesh)
-        held, ranks = _on_ranks(state_dicts, meshes[0]), _ranks(meshes[1])
-        inputs, outputs = Bound(held), [] if out is None else [Bound(_on_ranks(out, meshes[1]))]
+        whole = [dict.fromkeys(AXES, 0)]
+        sources, ranks = (self._ranks(), whole) if self._facts["gathers"] else (whole, self._ranks())
+        held = _on_ranks(state_dicts, sources)
+        inputs, outputs = Bound(held), [] if out is None else [Bound(_on_ranks(out, ranks))]
         made: list[dict[str, Any]] = [{} for _ in ranks]
 
         def allocate(described: str) -> _native.Tensors:
@@ -311,7 +337,7 @@ class Plan:
                 for slot, kind, shape in json.loads(described):
                     rank = ranks.index(dict.fromkeys(AXES, 0) | slot["rank"])
                     made[rank][slot["name"]] = _memory.empty_like(held[0].data, shape, kind)
-                outputs.append(Bound(_on_ranks(made, meshes[1])))
+                outputs.append(Bound(_on_ranks(made, ranks)))
             return outputs[0].native
 
         given = options(
@@ -341,13 +367,8 @@ def _takes_first(replicas: str) -> bool:
     return replicas == "first"
 
 
-def _ranks(mesh: Rank) -> list[dict[str, int]]:
-    tp, pp, ep, vp = (range(mesh[axis]) for axis in AXES)
-    return [{"tp": t, "pp": p, "ep": e, "vp": v} for v in vp for p in pp for e in ep for t in tp]
-
-
-def _on_ranks(state_dicts: StateDict | Sequence[StateDict], mesh: Rank) -> list[Held]:
-    dicts, ranks = [state_dicts] if isinstance(state_dicts, Mapping) else list(state_dicts), _ranks(mesh)
+def _on_ranks(state_dicts: StateDict | Sequence[StateDict], ranks: list[dict[str, int]]) -> list[Held]:
+    dicts = [state_dicts] if isinstance(state_dicts, Mapping) else list(state_dicts)
     if len(dicts) != len(ranks) or not all(isinstance(tensors, Mapping) for tensors in dicts):
         raise UsageError(
             f"this side of the plan has {len(ranks)} ranks, and needs a state dict for each, but has {len(dicts)} items"

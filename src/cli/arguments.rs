@@ -241,6 +241,12 @@ pub struct Input {
     /// The same for expert ranks
     #[arg(long, value_name = "N")]
     from_ep: Option<u32>,
+    /// The same for the experts' tensor-parallel degree
+    #[arg(long, value_name = "N")]
+    from_etp: Option<u32>,
+    /// The same for any axis that the map declares
+    #[arg(long, value_name = "NAME=N", value_parser = axis)]
+    from_axis: Vec<(String, u32)>,
     /// The key in a trainer's dict under which the weights are
     #[arg(long, value_name = "KEY")]
     select: Option<String>,
@@ -264,6 +270,12 @@ pub struct Shape {
     /// Expert-parallel degree
     #[arg(long, value_name = "N", default_value_t = 1)]
     ep: u32,
+    /// Tensor-parallel degree of the experts [default: --tp]
+    #[arg(long, value_name = "N")]
+    etp: Option<u32>,
+    /// The degree of any axis that the map declares
+    #[arg(long, value_name = "NAME=N", value_parser = axis)]
+    axis: Vec<(String, u32)>,
     /// Virtual stages in each pipeline stage
     #[arg(long, value_name = "N", default_value_t = 1)]
     vp: u32,
@@ -350,11 +362,18 @@ fn parsed<T: std::str::FromStr<Err = crate::Error>>(text: &str) -> Result<T, Str
         .map_err(|error| format!("{}; {}", error.message(), error.diagnostics()[0].help.as_deref().unwrap_or_default()))
 }
 
+fn axis(text: &str) -> Result<(String, u32), &'static str> {
+    let parsed =
+        text.split_once('=').and_then(|(name, degree)| Some((name.trim().into(), degree.trim().parse().ok()?)));
+    parsed.ok_or("write an axis and its degree, as in etp=2")
+}
+
 impl Input {
     pub fn fill(self, options: &mut Options) -> Result<()> {
         options.config = self.config.as_ref().map(crate::read_config).transpose()?;
         (options.config_path, options.base, options.fill) = (self.config, self.base, self.fill);
         (options.from_tp, options.from_pp, options.from_ep) = (self.from_tp, self.from_pp, self.from_ep);
+        options.from_axes = self.from_axis.into_iter().chain(self.from_etp.map(|etp| ("etp".into(), etp))).collect();
         (options.from_set, options.select, options.keep, options.drop) =
             (self.from_set.into_iter().collect(), self.select, self.keep, self.drop);
         Ok(())
@@ -363,6 +382,7 @@ impl Input {
 
 impl Shape {
     pub fn fill(self, options: &mut Options) {
+        options.axes = self.axis.into_iter().chain(self.etp.map(|etp| ("etp".into(), etp))).collect();
         (options.mesh, options.set) =
             (Mesh { tp: self.tp, pp: self.pp, ep: self.ep, vp: self.vp }, self.set.into_iter().collect());
     }

@@ -62,7 +62,7 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             let config = config.map(|path| read_config_with(&path, &inputs)).transpose()?.unwrap_or_default();
             terminal.diagnostics(&inputs.warnings());
             output::spare(&Location::parse(&output)?, &[map.files(), inputs.locations()].concat())?;
-            let plan = Plan::compile(&map, &config, options.mesh, &options.set)?;
+            let plan = Plan::compile_on(&map, &config, options.mesh, &options.axes, &options.set)?;
             terminal.diagnostics(plan.warnings());
             if reverse { plan.inverse() } else { plan }.write(&output)?;
             terminal.result(&Written { output });

@@ -99,6 +99,17 @@ impl<'s, 'a> Arguments<'s, 'a> {
         self.typed(self.expr(name), "a list of positive whole numbers", read)
     }
 
+    /// As [`Self::count`], but it may be 0.
+    pub fn length(&self, name: &str) -> Result<Option<u64>> {
+        self.typed(self.expr(name), "a whole number from 0", natural)
+    }
+
+    pub fn lengths(&self, name: &str) -> Result<Option<Vec<u64>>> {
+        self.typed(self.expr(name), "a list of whole numbers from 0", |list| {
+            list.as_array()?.iter().map(natural).collect()
+        })
+    }
+
     pub fn other_counts(&self) -> Result<HashMap<String, u64>> {
         let read = |expr| self.typed(Some(expr), "a positive whole number", positive);
         self.others.iter().map(|(name, expr)| Ok((name.to_string(), read(expr)?.unwrap_or(1)))).collect()
@@ -134,5 +145,9 @@ impl<'s, 'a> Arguments<'s, 'a> {
 }
 
 fn positive(value: &Value) -> Option<u64> {
-    u64::try_from(value::as_integer(value)?).ok().filter(|n| (1..=limits::ELEMENTS).contains(n))
+    natural(value).filter(|n| *n > 0)
+}
+
+fn natural(value: &Value) -> Option<u64> {
+    u64::try_from(value::as_integer(value)?).ok().filter(|n| *n <= limits::ELEMENTS)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::gates::Builder;
 use super::operation::{Along, Located, Operation};
 use crate::error::Result;
-use crate::mesh::Mesh;
+use crate::mesh::Grid;
 use crate::plan::Wire;
 
 #[derive(Debug, Clone, Default)]
@@ -16,10 +16,9 @@ pub struct Bundle {
 }
 
 /// The number of ranks on a mesh axis.
-pub fn degree(mesh: Mesh, along: &Along) -> Option<u64> {
+pub fn degree(mesh: Grid, along: &Along) -> Option<u64> {
     match along {
-        Along::Tp => Some(mesh.tp.into()),
-        Along::Ep => Some(mesh.ep.into()),
+        Along::Axis(axis) => mesh.degree(axis).map(u64::from),
         Along::Pp => Some(mesh.stages().into()),
         Along::Tuple | Along::Index(_) => None,
     }
@@ -27,23 +26,23 @@ pub fn degree(mesh: Mesh, along: &Along) -> Option<u64> {
 
 impl Bundle {
     /// `mesh` is the one that divisions spread tensors over.
-    pub fn apply(mut self, located: &Located, mesh: Mesh, builder: &mut Builder) -> Result<Self> {
+    pub fn apply(mut self, located: &Located, mesh: Grid, builder: &mut Builder) -> Result<Self> {
         let operation = &located.operation;
         match operation {
             Operation::Join(Along::Tuple, joint, parts) => {
                 for tuple in self.cells.values_mut() {
-                    *tuple = vec![builder.join(tuple, joint, parts)?];
+                    *tuple = vec![builder.join(tuple, &joint.for_members(1)?[0], parts)?];
                 }
             }
             Operation::Divide(Along::Tuple, joint, parts) => {
                 for tuple in self.cells.values_mut() {
-                    *tuple = builder.divide(tuple[0], joint, parts, None)?;
+                    *tuple = builder.divide(tuple[0], &joint.for_members(1)?[0], parts, None)?;
                 }
             }
             Operation::Join(along, joint, parts) => {
                 let Some(axis) = self.axes.iter().position(|axis| axis == along) else {
                     return Err(err!(Map, "there is no `{along}` to work over here").help(
-                        "an axis is tp, pp, ep, or a capture that only one side of the rule has; each is used once",
+                        "an axis is tp, pp, ep, one that the map declares, or a capture that only one side of the rule has; each is used once",
                     ));
                 };
                 self.axes.remove(axis);
@@ -54,7 +53,9 @@ impl Bundle {
                 }
                 for (position, row) in rows {
                     let member = |member: usize| row.iter().map(|tuple| tuple[member]).collect::<Vec<_>>();
-                    let joined = (0..row[0].len()).map(|index| builder.join(&member(index), joint, parts));
+                    let joints = joint.for_members(row[0].len())?;
+                    let joined =
+                        joints.iter().enumerate().map(|(index, joint)| builder.join(&member(index), joint, parts));
                     self.cells.insert(position, joined.collect::<Result<_>>()?);
                 }
             }
@@ -64,7 +65,9 @@ impl Bundle {
                 }
                 self.axes.push(along.clone());
                 for (position, tuple) in std::mem::take(&mut self.cells) {
-                    let divided = tuple.iter().map(|&wire| builder.divide(wire, joint, parts, degree(mesh, along)));
+                    let (joints, count) = (joint.for_members(tuple.len())?, degree(mesh, along));
+                    let divided =
+                        tuple.iter().zip(&joints).map(|(&wire, joint)| builder.divide(wire, joint, parts, count));
                     let divided = divided.collect::<Result<Vec<_>>>()?;
                     if divided.iter().any(|parts| parts.len() != divided[0].len()) {
                         bail!(Map, "the tensors of the tuple differ in their length along `{along}`");

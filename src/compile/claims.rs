@@ -10,7 +10,7 @@ use super::program::Hand;
 use super::template::{Captured, Captures, Template};
 use super::{Leftovers, Listing};
 use crate::error::Result;
-use crate::mesh::Rank;
+use crate::mesh::{Grid, Rank};
 
 /// One known tensor on one rank.
 pub struct Item<'k> {
@@ -41,7 +41,7 @@ pub fn one_sided<'r>(ours: &'r [Template], theirs: &[Template]) -> Vec<&'r str> 
 pub fn claim<'k>(
     flat: &Flat,
     hand: Hand,
-    known: &'k Listing,
+    (known, mesh): (&'k Listing, Grid),
     leftovers: Option<&Leftovers>,
     lists: &mut Lists,
     faults: &mut Faults,
@@ -59,7 +59,7 @@ pub fn claim<'k>(
         )
         .collect();
 
-    let partitions = placement::observe(flat, hand, lists, known);
+    let partitions = placement::observe(flat, hand, lists, known, mesh);
 
     let mut claims = Claims::default();
     for (name, copies) in &known.tensors {
@@ -76,7 +76,11 @@ pub fn claim<'k>(
                     break;
                 }
                 let captures =
-                    placement::globalise(&partitions, lists, (*rule, template), captures.clone(), known.mesh, rank);
+                    placement::globalise(&partitions, lists, (*rule, template), captures.clone(), mesh, rank);
+                let is_here = |stages: Vec<u32>| stages.contains(&mesh.stage_of(rank));
+                if flat.rules[*rule].is_pinned && !flat.rules[*rule].stages_in(mesh).is_ok_and(is_here) {
+                    continue;
+                }
                 let admitted: Result<bool> = flat.rules[*rule].admits(&captures, &flat.scope);
                 match (admitted, &winner) {
                     (Err(error), _) => faults.add(flat.rules[*rule].span, "guard", name, || error),

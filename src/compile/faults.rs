@@ -9,7 +9,7 @@ use super::program::Hand;
 use super::scope::Scope;
 use super::template::Template;
 use crate::error::{Code, Error, Span};
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Grid, Slot};
 use crate::text;
 
 /// How many earlier errors one is compared with, so that very many take no quadratic time.
@@ -84,7 +84,7 @@ impl Faults {
 /// A tensor of the checkpoint that does not have the shape that the layout and a rule imply.
 pub struct WrongShape<'e, 'a> {
     pub slot: &'e Slot,
-    pub mesh: Mesh,
+    pub mesh: Grid,
     pub expected: &'e [u64],
     pub found: &'e [u64],
     pub target: (&'e str, &'e Declared<'a>),

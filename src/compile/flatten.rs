@@ -1,6 +1,6 @@
 //! Settles a map's conditions and choices, and writes its blocks out as a flat list of rules.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::Value;
 
@@ -9,7 +9,8 @@ use super::scope::{Level, Scope};
 use super::template::{Captured, Captures, Path, Template, locals, word_combinations};
 use super::{Facts, operation, value};
 use crate::error::{Diagnostic, Error, Result, Span};
-use crate::syntax::ast::{Argument, Expr, Kind, Name, Op, Pattern, StageEnd, Statement, Variant};
+use crate::mesh::Grid;
+use crate::syntax::ast::{Argument, Expr, Kind, Name, Op, Pattern, Statement, Variant};
 use crate::{limits, text};
 
 #[derive(Debug, Clone)]
@@ -24,7 +25,10 @@ pub struct Rule<'a> {
     pub guards: Vec<(&'a Expr, bool)>,
     /// The word that each `{p in ...}` stands for.
     pub words: Vec<(String, Value)>,
-    pub stage: Option<StageEnd>,
+    /// The stages that it is for, negative ones from the end. Empty means all.
+    pub stages: Vec<i64>,
+    /// Whether a rule for other stages has one of its names, which therefore must not be looked for elsewhere.
+    pub is_pinned: bool,
     /// Whether any `if` is around it.
     pub conditional: bool,
     pub purpose: Purpose,
@@ -45,6 +49,19 @@ pub enum Purpose {
 impl Rule<'_> {
     pub fn side(&self, hand: Hand) -> &[Template] {
         if hand == Hand::Left { &self.left } else { &self.right }
+    }
+
+    /// The stages of `grid` that it is for, in order.
+    pub fn stages_in(&self, grid: Grid) -> Result<Vec<u32>> {
+        let count = i64::from(grid.stages());
+        if self.stages.is_empty() {
+            return Ok((0..grid.stages()).collect());
+        }
+        if let Some(stage) = self.stages.iter().find(|stage| !(-count..count).contains(stage)) {
+            bail!(Map, "there is no stage {stage} among {count}");
+        }
+        let numbers: BTreeSet<u32> = self.stages.iter().map(|stage| stage.rem_euclid(count) as u32).collect();
+        Ok(numbers.into_iter().collect())
     }
 
     /// Adds the `use` lines under which `error` arose.
@@ -76,6 +93,7 @@ pub struct Flat<'a> {
     pub assignments: Vec<&'a Statement>,
     pub store: Option<&'a Name>,
     pub stages: &'a [Argument],
+    pub grid_lines: Vec<&'a [Name]>,
     pub copy_ties: bool,
     pub warnings: Vec<Diagnostic>,
     pub faults: Vec<Error>,
@@ -95,7 +113,7 @@ struct Surroundings<'a> {
     right: Vec<&'a Pattern>,
     ops: Vec<&'a Op>,
     guards: Vec<(&'a Expr, bool)>,
-    stage: Option<StageEnd>,
+    stages: Vec<i64>,
     conditional: bool,
     uses: Vec<&'a Span>,
     depth: usize,
@@ -108,7 +126,24 @@ pub fn flatten<'a>(program: &'a Program, facts: Facts<'a>, picks: &[usize]) -> R
     for (_, body) in program.bodies().skip(program.layouts.len()) {
         flat.collect(body, &Surroundings::default())?;
     }
+    pin_namesakes(&mut flat.rules);
     Ok(flat)
+}
+
+fn pin_namesakes(rules: &mut [Rule]) {
+    let names = |rule: &Rule| {
+        let sides = [&rule.left, &rule.right].into_iter().enumerate();
+        sides.flat_map(|(side, all)| all.iter().map(move |one| (side, one.to_string()))).collect::<Vec<_>>()
+    };
+    let mut placements = HashMap::<_, HashSet<Vec<i64>>>::new();
+    for rule in rules.iter().filter(|rule| !rule.stages.is_empty()) {
+        for name in names(rule) {
+            placements.entry(name).or_default().insert(rule.stages.clone());
+        }
+    }
+    for rule in rules.iter_mut().filter(|rule| !rule.stages.is_empty()) {
+        rule.is_pinned = names(rule).iter().any(|name| placements[name].len() > 1);
+    }
 }
 
 impl<'a> Flat<'a> {
@@ -208,7 +243,9 @@ impl<'a> Flat<'a> {
                         self.collect(branch, &Surroundings { conditional: true, ..inner() })?;
                     }
                 }
-                Kind::OnStage { end, body } => self.collect(body, &Surroundings { stage: Some(*end), ..inner() })?,
+                Kind::OnStage { stages, body } => {
+                    self.collect(body, &Surroundings { stages: self.stage_numbers(stages)?, ..inner() })?
+                }
                 Kind::Prefix { left, right, ops, body } => self.collect(body, &inner().enter(left, right, ops))?,
                 Kind::Rule { left, right, ops } => self.rule(inner().enter(left, right, ops), None, &statement.span),
                 Kind::Empty(layer) => {
@@ -219,7 +256,7 @@ impl<'a> Flat<'a> {
                         .push(err!(Map, "a map has rules, and cannot use a layout's part").at(&statement.span, ""));
                 }
                 Kind::Require { .. } | Kind::Warn(_) if around.guards.is_empty() => self.speak(statement)?,
-                _ if in_block || around.stage.is_some() => {
+                _ if in_block || !around.stages.is_empty() => {
                     let error = err!(Map, "only rules and conditions can be under a prefix").at(&statement.span, "");
                     self.faults.push(error.help("move it out, or into a part with parameters"));
                 }
@@ -230,6 +267,7 @@ impl<'a> Flat<'a> {
                 }
                 Kind::Store(name) => self.store = Some(name),
                 Kind::Stages(arguments) => self.stages = arguments,
+                Kind::Grid(axes) => self.grid_lines.push(axes),
                 Kind::CopyTies => self.copy_ties = true,
                 Kind::Assign { .. } | Kind::Link { .. } => self.assignments.push(statement),
                 _ => {}
@@ -253,6 +291,19 @@ impl<'a> Flat<'a> {
         Ok(())
     }
 
+    fn stage_numbers(&self, stages: &Expr) -> Result<Vec<i64>> {
+        if self.scope.facts.linting && stages.any(&mut |part| part.as_variable().is_some()) {
+            // The numbers are unknown, and taken to differ from those of any other line.
+            return Ok(vec![i64::MIN + stages.span.start as i64]);
+        }
+        let found = self.scope.evaluate(stages, &[])?;
+        let numbers = found.as_array().map_or(std::slice::from_ref(&found), Vec::as_slice);
+        let numbers: Option<Vec<i64>> = numbers.iter().map(value::as_integer).collect();
+        numbers
+            .filter(|numbers| !numbers.is_empty())
+            .ok_or_else(|| err!(Map, "expected a stage's number or a list of them, found {found}").at(&stages.span, ""))
+    }
+
     fn mentions_capture(&self, condition: &Expr) -> bool {
         condition.any(&mut |expr| expr.as_variable().is_some_and(|name| !self.scope.is_defined(name)))
     }
@@ -269,7 +320,7 @@ impl<'a> Flat<'a> {
 
     /// A rule once for each of its words, and for each member of a tuple that is never joined or split.
     fn expand(&self, around: Surroundings<'a>, purpose: Option<Purpose>, span: &'a Span) -> Result<Vec<Rule<'a>>> {
-        let Surroundings { ops, guards, stage, conditional, uses, .. } = around;
+        let Surroundings { ops, guards, stages, conditional, uses, .. } = around;
         let outline = operation::outline(&ops, &self.scope)?;
         let purpose = purpose.unwrap_or(if outline.drops { Purpose::Drop } else { Purpose::Move });
         let sides = [Path::new(&around.left, span, &self.scope)?, Path::new(&around.right, span, &self.scope)?];
@@ -286,7 +337,8 @@ impl<'a> Flat<'a> {
                 only: only.clone(),
                 guards: guards.clone(),
                 words: words.clone(),
-                stage,
+                stages: stages.clone(),
+                is_pinned: false,
                 conditional,
                 purpose,
                 span,

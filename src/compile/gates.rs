@@ -72,7 +72,7 @@ impl Builder<'_> {
                 self.permute(wire, order)
             }
             Operation::Reorder { dim, order, groups } => {
-                let joint = Joint::Concat { dim: *dim, groups: *groups, distinct: None };
+                let joint = Joint::Concat { dim: *dim, groups: *groups, distinct: vec![] };
                 let blocks = self.divide(wire, &joint, &Parts::Unstated, Some(order.len() as u64))?;
                 self.join(&order.iter().map(|&block| blocks[block]).collect::<Vec<_>>(), &joint, &Parts::Unstated)
             }
@@ -127,7 +127,7 @@ impl Builder<'_> {
 
     pub fn join(&mut self, wires: &[Wire], joint: &Joint, parts: &Parts) -> Result<Wire> {
         let first = self.shape(wires[0]);
-        let Joint::Concat { dim, groups, distinct } = *joint else {
+        let Joint::Concat { dim, groups, ref distinct } = *joint else {
             if let Some(&other) = wires.iter().find(|&&wire| self.circuit.shapes[wire] != first) {
                 bail!(Map, "these tensors must have one shape, but have {first:?} and {:?}", self.shape(other));
             }
@@ -197,7 +197,7 @@ impl Builder<'_> {
                 let slices = self.split(wire, dim, &vec![1; count as usize])?;
                 slices.into_iter().map(|slice| self.respell(slice, dim, 1, &[])).collect()
             }
-            Joint::Concat { dim, groups, distinct } => {
+            Joint::Concat { dim, groups, ref distinct } => {
                 let (dim, copies) = (axis(dim, shape.len())?, replication(count, distinct)?);
                 let lengths = part_lengths(shape[dim], parts, count / copies)?;
                 let mut wires = Vec::new();
@@ -227,8 +227,8 @@ fn axis(dim: i64, rank: usize) -> Result<usize> {
 }
 
 /// How many neighbours hold the same part.
-fn replication(count: u64, distinct: Option<u64>) -> Result<u64> {
-    match distinct {
+fn replication(count: u64, distinct: &[u64]) -> Result<u64> {
+    match distinct.first().copied() {
         Some(distinct) if count.is_multiple_of(distinct) => Ok(count / distinct),
         Some(distinct) if !distinct.is_multiple_of(count) => {
             bail!(Map, "{distinct} distinct parts cannot be shared among {count}")

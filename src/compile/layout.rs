@@ -179,7 +179,7 @@ impl<'a> Expander<'_, 'a> {
         let words = word_combinations(path.word_lists(), &pattern.span)?;
         let mut bindings: Vec<Bound> = words.into_iter().map(|words| [locals, &words].concat()).collect();
         for part in &pattern.parts {
-            let Part::Range { capture, start, end } = part else { continue };
+            let Part::Range { capture, start, end, .. } = part else { continue };
             let mut wider = Vec::new();
             for bound in bindings {
                 let linting = self.scope.facts.linting;

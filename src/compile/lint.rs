@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::arrangement::{Arrangement, in_lines};
 use super::claims::one_sided;
 use super::faults::Faults;
 use super::flatten::{Flat, Purpose, flatten, next_picks};
@@ -9,7 +10,7 @@ use super::layout::{self, Layout};
 use super::program::Program;
 use super::scope::{Namespace, Scope};
 use super::template::{Captured, Template};
-use super::{Facts, names};
+use super::{Facts, names, operation};
 use crate::error::{Diagnostic, Error, Result, Span};
 use crate::syntax::ast::{Kind, Op};
 use crate::{limits, text};
@@ -25,6 +26,7 @@ pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
         next = next_picks(&picks, &flat.branching);
         errors.append(&mut flat.faults);
         check_rules(&flat, &mut faults);
+        errors.extend(Arrangement::whole(&flat).and_then(|whole| in_lines(whole.full, &flat)).err());
         if program.layout_name().is_some() && program.map().is_some() && !flat.lost_rules {
             warnings.extend(check_layout(program, &flat, &layout::expand(program, &flat.scope)?, &mut faults));
         }
@@ -60,17 +62,23 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
             faults
                 .add(rule.span, "capture", name, || err!(Map, "`{name}` is on only one side of this rule").help(help));
         }
+        for (op, _) in rule.ops.iter().zip(&rule.only).filter(|(op, only)| only.is_some() && joins(op, &flat.scope)) {
+            faults.add(rule.span, "on", &op.name.text, || operation::join_with_on().at(&op.span, ""));
+        }
     }
     let unconditional: Vec<_> = flat.rules.iter().filter(|rule| !rule.conditional).take(2000).collect();
     for (position, second) in unconditional.iter().enumerate() {
         for first in &unconditional[..position] {
+            if first.is_pinned && second.is_pinned && first.stages != second.stages {
+                continue;
+            }
             let pairs = [(&first.left, &second.left), (&first.right, &second.right)];
             let pairs = pairs.into_iter().flat_map(|(a, b)| a.iter().flat_map(move |a| b.iter().map(move |b| (a, b))));
             let clash = |a: &Template, b: &Template| {
                 (a.precedence() == b.precedence() && b.matches(&example(a)).is_some()).then(|| a.to_string())
             };
             // Offsets and ranges are not evaluated here, so numbered names cannot be told apart.
-            let is_plain = |template: &Template| template.indices().all(|index| index.offset == 0);
+            let is_plain = |template: &Template| template.indices().all(|index| index.range.is_none());
             if let Some(name) =
                 pairs.filter(|(a, b)| is_plain(a) && is_plain(b)).find_map(|(a, b)| clash(a, b).or_else(|| clash(b, a)))
             {
@@ -78,6 +86,23 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
             }
         }
     }
+}
+
+fn joins(op: &Op, scope: &Scope) -> bool {
+    match scope.definition(Namespace::Op, &op.name.text) {
+        Some(Kind::Op { ops, .. }) => ops.iter().any(|inner| joins(inner, scope)),
+        _ => operation::JOINS.contains(&op.name.text.as_str()),
+    }
+}
+
+/// Whether `template` matches `name` under some config. Values in braces are unknown here, and stand in `<>`.
+fn may_match(template: &Template, name: &str) -> bool {
+    if template.matches(name).is_some() {
+        return true;
+    }
+    let own = example(template);
+    let is_alike = |(one, other): (&str, &str)| one == other || one.contains('<') || other.contains('<');
+    own.split('.').count() == name.split('.').count() && own.split('.').zip(name.split('.')).all(is_alike)
 }
 
 fn op_mentions(op: &Op, name: &str, scope: &Scope) -> bool {
@@ -93,8 +118,15 @@ fn op_mentions(op: &Op, name: &str, scope: &Scope) -> bool {
 
 fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Faults) -> Vec<Diagnostic> {
     let gives = |rule: &super::flatten::Rule, name: &str| {
-        rule.side(program.anchor).iter().any(|template| template.matches(name).is_some())
+        rule.side(program.anchor).iter().any(|template| may_match(template, name))
     };
+    for declared in layout.values() {
+        if let Kind::Tensor { dtype: Some(dtype), .. } = &declared.statement.kind
+            && let Err(error) = layout::own_dtype(dtype)
+        {
+            faults.add(&dtype.span, "dtype", &dtype.text, || error);
+        }
+    }
     let names = || layout.keys().map(String::as_str);
     let own = program.map().map(|map| &map.span);
     let is_own =

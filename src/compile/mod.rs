@@ -5,6 +5,7 @@
 //! and inverted.
 
 mod arguments;
+mod arrangement;
 mod bind;
 mod bundle;
 mod claims;
@@ -24,6 +25,7 @@ mod rearrange;
 mod records;
 mod resolve;
 mod scope;
+mod stage_text;
 mod template;
 pub mod value;
 
@@ -39,9 +41,11 @@ pub use program::{Hand, Program};
 pub use records::{check_agreement, derive_config};
 
 use crate::error::{Code, Diagnostic, Error, Result, Span};
-use crate::mesh::{Mesh, Rank, Slot};
+use crate::mesh::{Grid, Rank, Slot};
 use crate::plan::Circuit;
+use crate::syntax::ast::Kind;
 use crate::{limits, text};
+use arrangement::Arrangement;
 use bind::Binder;
 use flatten::{Flat, flatten, next_picks};
 
@@ -53,12 +57,12 @@ pub type Settings = serde_json::Map<String, Value>;
 /// The names and shapes of a set of tensors, on each rank that has them.
 #[derive(Debug, Clone, Default)]
 pub struct Listing {
-    pub mesh: Mesh,
+    pub mesh: Grid,
     pub tensors: IndexMap<String, BTreeMap<Rank, Vec<u64>>>,
 }
 
 impl Listing {
-    pub fn new<'a>(mesh: Mesh, tensors: impl IntoIterator<Item = (&'a Slot, &'a [u64])>) -> Self {
+    pub fn new<'a>(mesh: Grid, tensors: impl IntoIterator<Item = (&'a Slot, &'a [u64])>) -> Self {
         let mut listing = Self { mesh, tensors: IndexMap::new() };
         for (slot, shape) in tensors {
             listing.tensors.entry(slot.name.clone()).or_default().insert(slot.rank, shape.to_vec());
@@ -85,7 +89,7 @@ pub struct Facts<'a> {
     /// The framework's own record of the model, such as `params.json`.
     pub args: &'a Value,
     pub settings: &'a Settings,
-    pub degrees: Mesh,
+    pub degrees: Grid,
     pub reading: bool,
     pub store: Option<&'a str>,
     pub format: Option<&'a str>,
@@ -101,7 +105,7 @@ impl Default for Facts<'_> {
     fn default() -> Self {
         static NO_SETTINGS: std::sync::LazyLock<Settings> = std::sync::LazyLock::new(Settings::new);
         let (config, args, settings) = (&Value::Null, &Value::Null, &*NO_SETTINGS);
-        let degrees = Mesh::WHOLE;
+        let degrees = Grid::WHOLE;
         Self {
             config,
             given_config: config,
@@ -179,15 +183,27 @@ impl Compiled {
     }
 }
 
-/// Tells the mesh that a store's files have, given the store that a map asks for.
-pub type MeshOfStore<'a> = &'a dyn Fn(Option<&str>) -> Mesh;
+/// Tells whether the files hold whole tensors whatever the degrees, given the store that a map asks for.
+pub type IsWhole<'a> = &'a dyn Fn(Option<&str>) -> bool;
+
+/// The degrees in `facts`, with their axes arranged as the map says.
+pub fn arrange(program: &Program, facts: Facts) -> Result<Grid> {
+    let has_grid = program.statements().iter().any(|line| matches!(line.kind, Kind::Axis { .. } | Kind::Grid(_)));
+    if facts.degrees.is_plain() && !has_grid {
+        return Ok(facts.degrees);
+    }
+    Ok(Arrangement::new(&flatten(program, facts, &[])?, facts.degrees)?.brief)
+}
 
 /// The circuit from the layout to the framework's tensors, with default choices.
-pub fn write(program: &Program, facts: Facts, mesh: MeshOfStore) -> Result<Compiled> {
+pub fn write(program: &Program, facts: Facts, is_whole: IsWhole) -> Result<Compiled> {
     let flat = flatten(program, facts, &[])?;
     let layout = layout::expand(program, &flat.scope)?;
-    let mesh = mesh(flat.store.map(|store| store.text.as_str()));
-    check_size(layout.len(), mesh)?;
+    let mut mesh = Arrangement::new(&flat, facts.degrees)?;
+    if is_whole(flat.store.map(|store| store.text.as_str())) {
+        mesh = Arrangement::whole(&flat)?;
+    }
+    check_size(layout.len(), mesh.brief)?;
     let mut compiled =
         Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&Leftovers::default(), false);
     (compiled.config, compiled.args) = records::written(&flat)?;
@@ -196,7 +212,7 @@ pub fn write(program: &Program, facts: Facts, mesh: MeshOfStore) -> Result<Compi
 }
 
 /// Refuses at once what would pass the limit only after seconds of building.
-fn check_size(tensors: usize, mesh: Mesh) -> Result<()> {
+fn check_size(tensors: usize, mesh: Grid) -> Result<()> {
     if tensors * mesh.tp as usize > limits::WIRES {
         return Err(
             err!(Map: TooLarge, "{tensors} tensors at {mesh} make a plan of more than {} tensors", limits::WIRES)
@@ -208,16 +224,12 @@ fn check_size(tensors: usize, mesh: Mesh) -> Result<()> {
 
 /// Whether [`write`] would succeed, found out with little work if it would not.
 pub fn can_write(program: &Program, facts: Facts) -> bool {
-    let binds = |flat: &Flat| {
-        let layout = layout::expand(program, &flat.scope);
-        layout.is_ok_and(|layout| {
-            Binder::from_layout(flat, program.anchor, &layout, facts.degrees, None)
-                .run(&Leftovers::default(), true)
-                .faults
-                .is_empty()
-        })
+    let binds = |flat: &Flat| -> Result<bool> {
+        let (layout, mesh) = (layout::expand(program, &flat.scope)?, Arrangement::new(flat, facts.degrees)?);
+        let binder = Binder::from_layout(flat, program.anchor, &layout, mesh, None);
+        Ok(binder.run(&Leftovers::default(), true).faults.is_empty())
     };
-    flatten(program, facts, &[]).is_ok_and(|flat| flat.faults.is_empty() && binds(&flat))
+    flatten(program, facts, &[]).is_ok_and(|flat| flat.faults.is_empty() && binds(&flat).unwrap_or(false))
 }
 
 /// The circuit from `listing` to the layout, under the choices that fit it.
@@ -235,8 +247,9 @@ pub fn read<'a>(
             return Ok(Compiled::default());
         }
         let layout = layouts.expand(program, &flat.scope)?;
+        let mesh = Arrangement::of_files(flat, listing.mesh)?;
         let mut compiled =
-            Binder::from_layout(flat, program.anchor, &layout, listing.mesh, Some(listing)).run(leftovers, hasty);
+            Binder::from_layout(flat, program.anchor, &layout, mesh, Some(listing)).run(leftovers, hasty);
         compiled.circuit = compiled.circuit.inverse();
         compiled.warnings.extend(misspellings.clone());
         Ok(compiled)
@@ -249,13 +262,14 @@ pub fn unchecked(
     facts: Facts,
     listing: &Listing,
     from: Hand,
-    mesh: Mesh,
+    mesh: Grid,
     leftovers: &Leftovers,
 ) -> Result<Compiled> {
     check_size(listing.tensors.len(), mesh)?;
     let misspellings = names::misspellings(program, facts.config);
     let bind = |flat: &Flat, hasty| {
-        let mut compiled = Binder::from_checkpoint(flat, from, listing, mesh).run(leftovers, hasty);
+        let mesh = if mesh == Grid::WHOLE { Arrangement::whole(flat) } else { Arrangement::new(flat, mesh) }?;
+        let mut compiled = Binder::from_checkpoint(flat, from, listing, mesh)?.run(leftovers, hasty);
         (compiled.config, compiled.args) = records::written(flat)?;
         compiled.warnings.extend(misspellings.clone());
         Ok(compiled)

@@ -179,7 +179,9 @@ impl<'p> Checker<'p> {
             error =
                 error.help(format!("a `let` under a prefix is not seen; make it a parameter: `part name({name}):`"));
         }
-        self.errors.push(error);
+        if !self.errors.iter().any(|known| known.has_cause_of(&error)) {
+            self.errors.push(error);
+        }
     }
 }
 
@@ -270,7 +272,7 @@ fn absent_fields(program: &Program, config: &Value) -> Vec<Diagnostic> {
         let near =
             if config.is_null() { text::nearest(name, usual.iter().copied()) } else { value::near_field(config, path) };
         // A map that names both spellings means both.
-        if let Some(near) = near.filter(|near| !own.contains(near)) {
+        if let Some(near) = near.filter(|near| !own.contains(near) && is_slip(name, near)) {
             let warning = err!(Map: Misspelt, "the field `{name}` may be a misspelling of `{near}`");
             warnings.push(warning.fact("name", name).fact("near", near).at(&expr.span, "").into_warning());
         }
@@ -279,6 +281,13 @@ fn absent_fields(program: &Program, config: &Value) -> Vec<Diagnostic> {
         }
     }
     warnings
+}
+
+/// `v_head_dim` is near both `head_dim` and `k_head_dim`, and a misspelling of neither.
+fn is_slip(name: &str, near: &str) -> bool {
+    let (words, others) = (name.split('_'), near.split('_'));
+    words.clone().count() == others.clone().count()
+        && words.zip(others).all(|(one, other)| one == other || other.len() > 3)
 }
 
 /// The names of all fields that the built-in files read.

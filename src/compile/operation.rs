@@ -9,6 +9,7 @@ use super::flatten::Rule;
 use super::rearrange::Rearrangement;
 use super::scope::{Locals, Namespace, Scope};
 use crate::error::{Error, Result, Span};
+use crate::mesh::AxisName;
 use crate::syntax::ast::{Kind, Op};
 use crate::tensor::Step;
 use crate::text;
@@ -32,14 +33,14 @@ const SIGNATURES: [(&str, &[&str]); 16] = [
     ("add", &["value"]),
     ("scale", &["factor"]),
 ];
+pub const JOINS: [&str; 5] = ["concat", "split", "stack", "unstack", "same"];
 const MOST_OPERATIONS: usize = 256;
 
 /// What the several tensors of a join or a division are.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Along {
     Tuple,
-    Tp,
-    Ep,
+    Axis(AxisName),
     Pp,
     Index(String),
 }
@@ -48,8 +49,7 @@ impl fmt::Display for Along {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Tuple => "the tuple",
-            Self::Tp => "tp",
-            Self::Ep => "ep",
+            Self::Axis(name) => name,
             Self::Pp => "pp",
             Self::Index(name) => name,
         })
@@ -81,12 +81,30 @@ pub enum Joint {
     Concat {
         dim: i64,
         groups: u64,
-        distinct: Option<u64>,
+        /// Nothing, one for all members of the tuple, or one for each.
+        distinct: Vec<u64>,
     },
     Stack {
         dim: i64,
     },
     Same,
+}
+
+impl Joint {
+    /// As it is for each member of a tuple.
+    pub fn for_members(&self, members: usize) -> Result<Vec<Self>> {
+        match *self {
+            Self::Concat { dim, groups, ref distinct } if distinct.len() > 1 => {
+                if distinct.len() != members {
+                    let error =
+                        err!(Map, "`distinct` has {} numbers, for {}", distinct.len(), text::count(members, "tensor"));
+                    return Err(error.help("a list is for the members of a tuple that `split` has made, over an axis"));
+                }
+                Ok(distinct.iter().map(|&own| Self::Concat { dim, groups, distinct: vec![own] }).collect())
+            }
+            _ => Ok(vec![self.clone(); members]),
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -172,7 +190,7 @@ pub fn outline<'a>(ops: &[&'a Op], scope: &Scope<'a>) -> Result<Outline> {
         }
         Arguments::bind(op, &parameters(op, scope)?, scope, &[])?;
         match (scope.definition(Namespace::Op, &op.name.text), op.name.text.as_str(), &op.over) {
-            (None, "concat" | "split" | "stack" | "unstack" | "same", over) => {
+            (None, name, over) if JOINS.contains(&name) => {
                 let has_index = op.name.text.ends_with("stack")
                     && op.arguments.iter().any(|a| a.name.as_ref().is_none_or(|n| n.text == "index"));
                 outline.regroups |= over.is_none() && !has_index;
@@ -213,6 +231,11 @@ fn parameters<'a>(op: &Op, scope: &Scope<'a>) -> Result<Vec<&'a str>> {
     })
 }
 
+pub fn join_with_on() -> Error {
+    let help = "where members differ in how ranks repeat them, give each its own number: distinct=[heads, kv, kv]";
+    err!(Map, "joins and divisions take no `on`").help(help)
+}
+
 /// Evaluates a rule's operations, which [`outline`] has accepted.
 pub fn resolve<'a>(rule: &Rule<'a>, scope: &Scope<'a>, locals: &Locals) -> Result<Vec<Located<'a>>> {
     let (left, right) = (rule.left.len(), rule.right.len());
@@ -226,9 +249,7 @@ pub fn resolve<'a>(rule: &Rule<'a>, scope: &Scope<'a>, locals: &Locals) -> Resul
     let (mut members, mut last_parts) = (left as u64, Parts::Count(left as u64));
     for located in &mut resolved {
         let fault = match &mut located.operation {
-            Operation::Join(..) | Operation::Divide(..) if located.only.is_some() => {
-                Some(err!(Map, "joins and divisions take no `on`"))
-            }
+            Operation::Join(..) | Operation::Divide(..) if located.only.is_some() => Some(join_with_on()),
             _ if located.only.iter().flatten().any(|member| members == 1 || *member as u64 >= members) => {
                 Some(err!(Map, "the members that `on` names are not apart at this point"))
             }
@@ -286,25 +307,27 @@ fn inline<'a>(
         let locals = parameters.iter().map(bind).collect::<Result<Vec<_>>>()?;
         return ops.iter().try_for_each(|inner| inline(inner, call, scope, &locals, resolved));
     }
-    let operation = built_in(op, &arguments).map_err(|error| error.or_at(&op.span))?;
+    let operation = built_in(op, &arguments, scope).map_err(|error| error.or_at(&op.span))?;
     resolved.extend(operation.map(|operation| Located { operation, only: None, call, definition: &op.span }));
     Ok(())
 }
 
-fn built_in(op: &Op, arguments: &Arguments) -> Result<Option<Operation>> {
+fn built_in(op: &Op, arguments: &Arguments, scope: &Scope) -> Result<Option<Operation>> {
     let name = op.name.text.as_str();
     let along = match op.over.as_ref().map(|axis| axis.text.as_str()).or(arguments.word("index")?) {
         None => Along::Tuple,
-        Some("tp") => Along::Tp,
-        Some("ep") => Along::Ep,
         Some("pp") => Along::Pp,
-        Some(index) => Along::Index(index.into()),
+        Some(name) => scope.axis(name).map_or_else(|| Along::Index(name.into()), Along::Axis),
     };
     let dim = || arguments.required("dim", Arguments::integer);
     let forward = match name {
         "rename" => return Ok(None),
         "concat" | "split" => {
-            let (groups, distinct) = (arguments.count("groups")?.unwrap_or(1), arguments.count("distinct")?);
+            let groups = arguments.count("groups")?.unwrap_or(1);
+            let distinct = match arguments.value("distinct")? {
+                Some(Value::Array(_)) => arguments.required("distinct", Arguments::counts)?,
+                _ => arguments.count("distinct")?.into_iter().collect(),
+            };
             let parts = match (arguments.value("parts")?, arguments.counts("sizes")?) {
                 (Some(_), Some(_)) => bail!(Map, "give `parts` or `sizes`, not both"),
                 (Some(Value::Array(_)), _) => Parts::Proportions(arguments.required("parts", Arguments::counts)?),

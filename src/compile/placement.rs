@@ -10,19 +10,29 @@ use super::program::Hand;
 use super::template::{Captured, Captures, Index, Spread, Template};
 use super::value;
 use crate::error::{Result, Span};
-use crate::mesh::{Mesh, Rank};
+use crate::mesh::{Grid, Rank};
 
 impl Spread {
-    pub fn holders(self, mesh: Mesh) -> u32 {
-        if self == Self::Stages { mesh.stages() } else { mesh.ep }
+    pub fn holders(self, mesh: Grid) -> u32 {
+        match self {
+            Self::Stages => mesh.stages(),
+            Self::Axis(axis) => mesh.degree(&axis).unwrap_or(1),
+        }
     }
 
-    pub fn holder(self, mesh: Mesh, rank: Rank) -> u32 {
-        if self == Self::Stages { mesh.stage_of(rank) } else { rank.ep }
+    pub fn holder(self, mesh: Grid, rank: Rank) -> u32 {
+        match self {
+            Self::Stages => mesh.stage_of(rank),
+            Self::Axis(axis) => mesh.coordinate(rank, &axis),
+        }
     }
 
-    pub fn noun(self) -> &'static str {
-        if self == Self::Stages { "pipeline stage" } else { "expert rank" }
+    pub fn noun(self) -> String {
+        match self {
+            Self::Stages => "pipeline stage".into(),
+            Self::Axis(axis) if axis.as_str() == "ep" => "expert rank".into(),
+            Self::Axis(axis) => format!("{axis} rank"),
+        }
     }
 }
 
@@ -57,8 +67,8 @@ impl Partition {
         (self.starts.partition_point(|&start| start <= index) - 1).min(self.starts.len() - 2) as u32
     }
 
-    /// Spreads `total` values as the map's `stages(...)` says, or evenly over expert ranks.
-    pub fn balance(total: u64, spread: Spread, mesh: Mesh, flat: &Flat, span: &Span) -> Result<Self> {
+    /// Spreads `total` values as the map's `stages(...)` says, or evenly over another axis.
+    pub fn balance(total: u64, spread: Spread, mesh: Grid, flat: &Flat, span: &Span) -> Result<Self> {
         let holders = u64::from(spread.holders(mesh));
         let stages = if spread == Spread::Stages { flat.stages } else { &[] };
         let arguments =
@@ -66,7 +76,7 @@ impl Partition {
         let is_given =
             |name| Ok::<_, crate::Error>(holders > 1 && arguments.value(name)?.is_some_and(|given| !given.is_null()));
         if is_given("lengths")? {
-            let lengths = arguments.required("lengths", Arguments::counts)?;
+            let lengths = arguments.required("lengths", Arguments::lengths)?;
             if lengths.len() as u64 != holders || lengths.iter().sum::<u64>() != total {
                 bail!(Map, "the stage lengths {lengths:?} do not spread {total} layers over {holders} stages");
             }
@@ -74,7 +84,7 @@ impl Partition {
         }
         // The ends are counted for whole pipeline stages, which virtual stages then share.
         let pp = if spread == Spread::Stages { mesh.pp.into() } else { holders };
-        let end = |name| if is_given(name)? && pp > 1 { arguments.count(name) } else { Ok(None) };
+        let end = |name| if is_given(name)? && pp > 1 { arguments.length(name) } else { Ok(None) };
         let (first, last) = (end("first")?, end("last")?);
         let middle = pp - u64::from(first.is_some()) - u64::from(last.is_some());
         let surplus = arguments.value("surplus")?.map_or("first".into(), |policy| value::show(&policy));
@@ -85,7 +95,7 @@ impl Partition {
         let rest = total.checked_sub(first.unwrap_or(0) + last.unwrap_or(0)).ok_or_else(uneven)?;
         let (each, extra) = (rest.checked_div(middle).unwrap_or(0), rest.checked_rem(middle).unwrap_or(rest));
         let lucky = match surplus.as_str() {
-            _ if extra > 0 && (middle == 0 || spread == Spread::Experts) || each == 0 && middle > 0 => {
+            _ if extra > 0 && (middle == 0 || spread != Spread::Stages) || each == 0 && middle > 0 => {
                 return Err(uneven());
             }
             "refuse" if extra > 0 => return Err(uneven()),
@@ -108,18 +118,18 @@ impl Partition {
 pub type Partitions = HashMap<ListKey, Partition>;
 
 /// The indices of `template` that restart on each of several holders.
-fn restarting(template: &Template, mesh: Mesh) -> impl Iterator<Item = (&Index, Spread)> {
+fn restarting(template: &Template, mesh: Grid) -> impl Iterator<Item = (&Index, Spread)> {
     let local = template.indices().filter(|index| index.local);
     local.filter_map(move |index| Some((index, index.spread.filter(|spread| spread.holders(mesh) > 1)?)))
 }
 
 /// Counts what each holder in `listing` has of the lists whose numbers restart, on the `hand` side of the rules.
-pub fn observe(flat: &Flat, hand: Hand, lists: &Lists, listing: &Listing) -> Partitions {
+pub fn observe(flat: &Flat, hand: Hand, lists: &Lists, listing: &Listing, mesh: Grid) -> Partitions {
     let mut templates = Vec::new();
     for (rule, template) in
         flat.rules.iter().enumerate().flat_map(|(at, rule)| rule.side(hand).iter().map(move |t| (at, t)))
     {
-        templates.extend(restarting(template, listing.mesh).map(|(index, spread)| (rule, template, index, spread)));
+        templates.extend(restarting(template, mesh).map(|(index, spread)| (rule, template, index, spread)));
     }
     let depths: BTreeSet<usize> = templates.iter().map(|(rule, _, index, _)| lists.depth(*rule, &index.name)).collect();
     let mut partitions = Partitions::new();
@@ -134,10 +144,10 @@ pub fn observe(flat: &Flat, hand: Hand, lists: &Lists, listing: &Listing) -> Par
                 let Some(captures) = template.matches(name) else { continue };
                 let Some(&Captured::Index(local)) = captures.get(&index.name) else { continue };
                 for &rank in copies.keys() {
-                    let global = globalise(&partitions, lists, (rule, template), captures.clone(), listing.mesh, rank);
+                    let global = globalise(&partitions, lists, (rule, template), captures.clone(), mesh, rank);
                     let lengths = counted.entry(lists.key(rule, &index.name, &global));
-                    let lengths = lengths.or_insert_with(|| vec![0; spread.holders(listing.mesh) as usize]);
-                    let length = &mut lengths[spread.holder(listing.mesh, rank) as usize];
+                    let lengths = lengths.or_insert_with(|| vec![0; spread.holders(mesh) as usize]);
+                    let length = &mut lengths[spread.holder(mesh, rank) as usize];
                     *length = (local + 1).max(*length);
                 }
             }
@@ -153,7 +163,7 @@ pub fn globalise(
     lists: &Lists,
     (rule, template): (usize, &Template),
     mut captures: Captures,
-    mesh: Mesh,
+    mesh: Grid,
     rank: Rank,
 ) -> Captures {
     for (index, spread) in restarting(template, mesh) {

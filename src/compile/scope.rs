@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::{Facts, value};
 use crate::error::{Code, Error, Result};
+use crate::mesh::AxisName;
 use crate::syntax::ast::{Expr, ExprKind, Kind, Statement};
 use crate::{limits, marked, text};
 
@@ -53,6 +54,8 @@ impl Level {
 pub struct Scope<'a> {
     pub facts: Facts<'a>,
     definitions: IndexMap<(Namespace, &'a str), (Level, &'a Statement)>,
+    /// The further axes, each with its default degree.
+    pub axes: IndexMap<&'a str, &'a Expr>,
     pub chosen: IndexMap<String, Value>,
     cache: RefCell<HashMap<String, Value>>,
     depth: Cell<usize>,
@@ -65,7 +68,9 @@ pub struct Scope<'a> {
 
 pub fn defined_name(statement: &Statement) -> Option<(Namespace, &str)> {
     match &statement.kind {
-        Kind::Let { name, .. } | Kind::Option { name, .. } => Some((Namespace::Value, &name.text)),
+        Kind::Let { name, .. } | Kind::Option { name, .. } | Kind::Axis { name, .. } => {
+            Some((Namespace::Value, &name.text))
+        }
         Kind::Alias { name, .. } => Some((Namespace::Alias, &name.text)),
         Kind::Op { name, .. } => Some((Namespace::Op, &name.text)),
         Kind::Part { name, .. } => Some((Namespace::Part, &name.text)),
@@ -82,6 +87,17 @@ impl<'a> Scope<'a> {
         Self { facts, ..Self::default() }
     }
 
+    /// The same definitions and choices, under other facts.
+    pub fn under(&self, facts: Facts<'a>) -> Self {
+        let (definitions, axes, chosen) = (self.definitions.clone(), self.axes.clone(), self.chosen.clone());
+        Self { definitions, axes, chosen, ..Self::new(facts) }
+    }
+
+    /// Any axis but the stages.
+    pub fn axis(&self, name: &str) -> Option<AxisName> {
+        if name == "tp" || name == "ep" || self.axes.contains_key(name) { AxisName::from(name).ok() } else { None }
+    }
+
     /// Takes in the definitions that are directly in `body`.
     pub fn define(&mut self, body: &'a [Statement], level: Level) -> Result<()> {
         let mut here = HashMap::new();
@@ -92,6 +108,9 @@ impl<'a> Scope<'a> {
             }
             if key.0 == Namespace::Value && BUILT_IN_NAMES.contains(&key.1) {
                 return Err(err!(Map, "`{}` is a built-in name", key.1).at(&statement.span, "").help("choose another"));
+            }
+            if let Kind::Axis { default, .. } = &statement.kind {
+                self.axes.insert(key.1, default);
             }
             if self.definitions.get(&key).is_none_or(|(old, _)| *old <= level) {
                 self.definitions.insert(key, (level, statement));
@@ -324,6 +343,10 @@ impl<'a> Scope<'a> {
                 given.clone()
             }
             (_, Some(Kind::Option { default, .. })) => self.evaluate(default, &[])?,
+            (_, Some(Kind::Axis { default, .. })) => match facts.degrees.degree(name) {
+                Some(stated) => stated.into(),
+                None => self.evaluate(default, &[])?,
+            },
             (_, Some(_)) => self.call(name, vec![])?,
             ("config", _) => facts.config.clone(),
             ("args", _) => facts.args.clone(),
@@ -361,6 +384,9 @@ impl<'a> Scope<'a> {
             ("given", [Value::String(name)]) => Ok((self.facts.settings.contains_key(name)
                 || !value::at(self.facts.given_config, &name.split('.').collect::<Vec<_>>()).is_null())
             .into()),
+            ("stage_counts", [Value::String(layout), Value::String(symbol)]) => {
+                Ok(super::stage_text::counts(layout, symbol)?.into())
+            }
             _ if !value::FUNCTIONS.contains(&function) => {
                 Err(err!(Map, "there is no function `{function}`").help(text::suggest(function, value::FUNCTIONS)))
             }

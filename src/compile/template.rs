@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::scope::{Locals, Namespace, Scope};
 use super::value;
 use crate::error::{Result, Span};
-use crate::syntax::ast::{Expr, ExprKind, Kind, Part, Pattern};
+use crate::mesh::AxisName;
+use crate::syntax::ast::{Expr, ExprKind, Kind, Part, Pattern, Placement};
 use crate::{limits, text};
 
 /// The name under which `*` captures.
@@ -36,7 +37,7 @@ pub fn locals(words: &Locals, captures: &Captures) -> Vec<(String, Value)> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Spread {
     Stages,
-    Experts,
+    Axis(AxisName),
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -48,6 +49,25 @@ pub struct Index {
     pub spread: Option<Spread>,
     /// Whether numbers restart on each rank of `spread`.
     pub local: bool,
+}
+
+/// When linting, the range of an index whose range or offset is unknown.
+const ANY: Range<u64> = 0..u64::MAX;
+
+impl Index {
+    fn placed(self, placement: Option<&Placement>, scope: &Scope) -> Result<Self> {
+        let Some(Placement { axis, local }) = placement else { return Ok(self) };
+        let spread = match scope.axis(&axis.text) {
+            Some(axis) => Spread::Axis(axis),
+            None if axis.text == "pp" => Spread::Stages,
+            None => {
+                let help = text::suggest(&axis.text, ["pp", "ep", "tp"].into_iter().chain(scope.axes.keys().copied()));
+                let error = err!(Map: UndefinedName, "there is no axis `{}` to spread an index over", axis.text);
+                return Err(error.fact("name", &axis.text).at(&axis.span, "").help(help));
+            }
+        };
+        Ok(Self { spread: Some(spread), local: *local, ..self })
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -161,7 +181,8 @@ fn match_from(segments: &[Segment], name: &str, captures: &mut Captures, tries: 
 fn read_index(index: &Index, digits: &str) -> Option<u64> {
     let shown: u32 = digits.parse().ok().filter(|_| digits == "0" || !digits.starts_with('0'))?;
     let value = u64::try_from(i64::from(shown).checked_sub(index.offset)?).ok()?;
-    index.range.as_ref().is_none_or(|range| range.contains(&value)).then_some(value)
+    // A number that restarts is held against its range once it counts through the whole list.
+    (index.local || index.range.as_ref().is_none_or(|range| range.contains(&value))).then_some(value)
 }
 
 /// The patterns of a rule or declaration and of the blocks around it, with aliases replaced.
@@ -260,8 +281,13 @@ impl<'a> Path<'a> {
 fn segment(part: &Part, member: usize, scope: &Scope, bound: &Locals, any_words: &[&str]) -> Result<Segment> {
     let is_bound = |name: &str| bound.iter().any(|(local, _)| local == name);
     let is_capture = |name: &&str| !is_bound(name) && !scope.is_defined(name);
-    let number = |expr: &Expr| if scope.facts.linting { Ok(1) } else { scope.integer(expr, bound) };
     let index = |name: &str, offset| Index { name: name.into(), offset, ..Index::default() };
+    let shifted = |name: &str, sign: i64, offset: &Expr| -> Result<Index> {
+        if scope.facts.linting {
+            return Ok(Index { range: Some(ANY), ..index(name, 0) });
+        }
+        Ok(index(name, scope.integer(offset, bound)?.saturating_mul(sign)))
+    };
     Ok(match part {
         Part::Literal(text) => Segment::Text(text.clone()),
         Part::Alias(_) => Segment::Text(String::new()),
@@ -272,42 +298,34 @@ fn segment(part: &Part, member: usize, scope: &Scope, bound: &Locals, any_words:
             Segment::Text(value::show(&scope.variable(capture, bound)?))
         }
         Part::Words { capture, .. } => Segment::Word(capture.clone()),
-        Part::Range { capture, .. } if scope.facts.linting => Segment::Index(index(capture, 0)),
-        Part::Range { capture, start, end } => Segment::Index(Index {
-            range: Some(scope.size(start, bound)?..scope.size(end, bound)?),
-            ..index(capture, 0)
-        }),
-        Part::Placed { capture, offset, local, axis } => {
-            let spread = match axis.text.as_str() {
-                "pp" => Spread::Stages,
-                "ep" => Spread::Experts,
-                other => {
-                    return Err(err!(Map, "an index is spread over `pp` or `ep`, not `{other}`").at(&axis.span, ""));
-                }
-            };
-            let offset = offset.as_ref().map_or(Ok(0), number)?;
-            Segment::Index(Index { spread: Some(spread), local: *local, ..index(capture, offset) })
+        Part::Range { capture, start, end, placement } => {
+            let range = if scope.facts.linting { ANY } else { scope.size(start, bound)?..scope.size(end, bound)? };
+            Segment::Index(Index { range: Some(range), ..index(capture, 0) }.placed(placement.as_ref(), scope)?)
+        }
+        Part::Placed { capture, offset, placement } => {
+            let index = offset.as_ref().map_or(Ok(index(capture, 0)), |offset| shifted(capture, 1, offset))?;
+            Segment::Index(index.placed(Some(placement), scope)?)
         }
         Part::Braces(expr) => match &*expr.kind {
             ExprKind::Variable(name) if any_words.contains(&name.as_str()) => Segment::Word(name.clone()),
             ExprKind::Variable(name) if is_capture(&name.as_str()) => Segment::Index(index(name, 0)),
             ExprKind::Binary(name, sign, offset) if name.as_variable().filter(is_capture).is_some() => {
-                let offset = match sign.as_str() {
-                    "+" => number(offset)?,
-                    "-" => number(offset)?.saturating_neg(),
+                let sign = match sign.as_str() {
+                    "+" => 1,
+                    "-" => -1,
                     _ => {
                         return Err(err!(Map, "a capture can only have a number added or taken off").at(&expr.span, ""));
                     }
                 };
-                Segment::Index(index(name.as_variable().unwrap_or_default(), offset))
+                Segment::Index(shifted(name.as_variable().unwrap_or_default(), sign, offset)?)
             }
             ExprKind::Variable(name) if is_bound(name) => Segment::Text(value::show(&scope.variable(name, bound)?)),
             _ if scope.facts.linting && expr.any(&mut |part| part.as_variable().is_some()) => {
-                Segment::Text(format!("<{}>", expr.span.text()))
+                Segment::Text(format!("<{}>", expr.span.text().replace('.', " ")))
             }
             _ => match scope.evaluate(expr, bound)? {
                 Value::String(text) => Segment::Text(text),
-                _ => Segment::Text(number(expr)?.to_string()),
+                _ => Segment::Text(scope.integer(expr, bound)?.to_string()),
             },
         },
     })

@@ -6,7 +6,8 @@ use crate::error::{Code, Error, Result};
 use crate::{marked, text};
 
 const LONGEST: usize = 1 << 16;
-pub const FUNCTIONS: [&str; 9] = ["min", "max", "round_up", "gcd", "int", "len", "has", "shape", "given"];
+pub const FUNCTIONS: [&str; 11] =
+    ["min", "max", "round_up", "gcd", "int", "len", "nonzero", "stage_counts", "has", "shape", "given"];
 
 /// Only `none` and `false` are false, so that `config.x or default` keeps a zero.
 pub fn is_true(value: &Value) -> bool {
@@ -142,6 +143,9 @@ pub fn call(function: &str, arguments: &[Value]) -> Option<Value> {
         }
         ("int", [number], _) => as_integer(&number.as_f64()?.floor().into())?.into(),
         ("len", [Value::Array(items)], _) => items.len().into(),
+        ("nonzero", [Value::Array(items)], _) => {
+            (0..items.len()).filter(|&at| is_true(&items[at]) && as_integer(&items[at]) != Some(0)).collect()
+        }
         ("len", [Value::Null], _) => 0.into(),
         _ => return None,
     })

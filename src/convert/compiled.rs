@@ -13,7 +13,7 @@ use crate::compile::{self, Facts, Hand, Settings};
 use crate::error::{Diagnostic, Result, SourceFile};
 use crate::io::Location;
 use crate::limits;
-use crate::mesh::{Mesh, Rank, Slot};
+use crate::mesh::{Grid, Mesh, Rank, Slot};
 use crate::plan::Circuit;
 use crate::plan::file::{self, PlanFile};
 use crate::store::Checkpoint;
@@ -23,7 +23,7 @@ use crate::store::Checkpoint;
 pub struct Plan {
     pub(crate) map: Map,
     pub(crate) config: Value,
-    pub(crate) mesh: Mesh,
+    pub(crate) mesh: Grid,
     pub(crate) settings: Settings,
     choices: Settings,
     pub(crate) reverse: bool,
@@ -36,18 +36,31 @@ pub struct Plan {
 impl Plan {
     /// `mesh` is the framework's, and `settings` are as `--set` takes them.
     pub fn compile(map: &Map, config: &Value, mesh: Mesh, settings: &Settings) -> Result<Self> {
+        Self::compile_on(map, config, mesh, &BTreeMap::new(), settings)
+    }
+
+    /// The same, with the degrees of further axes that the map declares, such as `etp`.
+    pub fn compile_on(
+        map: &Map,
+        config: &Value,
+        mesh: Mesh,
+        axes: &BTreeMap<String, u32>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let (program, mut config) = (map.program()?, config.clone());
         if !config.is_null() && !config.is_object() {
             bail!(Usage, "a config has keys and values, unlike {config}");
         }
         check_settings(&program, settings, &config, "--set")?;
         let settings = apply_settings(&program, settings, &mut config)?;
-        let facts = Facts { config: &config, settings: &settings, degrees: mesh.checked()?, ..Facts::default() };
+        let facts =
+            Facts { config: &config, settings: &settings, degrees: Grid::stated(mesh, axes)?, ..Facts::default() };
         let (outward, choices, warnings) = match program.layout_name() {
             Some(_) => route::write(&program, facts)
                 .map(|(compiled, _)| (Some(Arc::new(compiled.circuit)), compiled.choices, compiled.warnings))?,
             None => (None, Settings::new(), compile::lint(&program)?),
         };
+        let mesh = compile::arrange(&program, facts)?;
         outward.iter().try_for_each(|circuit| circuit.validate())?;
         Ok(Self {
             map: map.clone(),
@@ -69,7 +82,22 @@ impl Plan {
 
     /// The framework's degrees.
     pub fn mesh(&self) -> Mesh {
-        self.mesh
+        self.mesh.mesh()
+    }
+
+    /// The degrees of its further axes. There are none if all have their defaults and add no ranks.
+    pub fn axes(&self) -> BTreeMap<String, u32> {
+        self.mesh.further_axes()
+    }
+
+    /// One rank for each of the framework's processes, stage by stage.
+    pub fn ranks(&self) -> Vec<Rank> {
+        self.mesh.processes().collect()
+    }
+
+    /// The first rank that has all these coordinates, such as `tp` 1, `ep` 1 and `etp` 0.
+    pub fn rank(&self, coordinates: &BTreeMap<String, u32>) -> Result<Rank> {
+        self.mesh.find(coordinates)
     }
 
     /// What compiling it warned of.
@@ -98,7 +126,7 @@ impl Plan {
             .sources()?
             .into_iter()
             .map(|source| SourceFile { name: source.name.clone(), text: source.text.clone() });
-        let bytes = file::encode(&PlanFile {
+        let bytes = file::encode(PlanFile {
             map: self.map.name.clone(),
             file: self.map.file.clone(),
             sources: sources.collect(),
@@ -174,7 +202,7 @@ impl Plan {
             self.map.name,
             texts,
             self.config.as_object().map(sorted),
-            self.mesh,
+            crate::stored::Grid::from(self.mesh),
             sorted(&self.settings)
         ]);
         file::digest(described.to_string().as_bytes())
@@ -209,21 +237,21 @@ impl Plan {
                 .map_err(|error| error.context("the plan is for another model").help(recompile))?;
         }
         if !self.gathers(options) {
-            if options.mesh != Mesh::WHOLE && options.mesh != self.mesh {
-                return Err(err!(Usage, "the plan is for {}, not {}", self.mesh, options.mesh).help(recompile));
+            let has_other_axes = !options.axes.is_empty() && options.axes != self.axes();
+            if options.mesh != Mesh::WHOLE && options.mesh != self.mesh() || has_other_axes {
+                return Err(err!(Usage, "the plan is for {}, not {}", self.mesh, options.degrees()?).help(recompile));
             }
             let set = self.settings.clone().into_iter().chain(options.set.clone()).collect();
             return Ok(Options {
                 set,
-                mesh: self.mesh,
                 reverse: self.framework_side() == Hand::Left,
-                ..options.clone()
+                ..options.with_degrees(self.mesh)
             });
         }
         if checkpoint.tp_is_open && checkpoint.mesh.tp.is_multiple_of(self.mesh.tp) {
             *checkpoint = checkpoint.with_tp(self.mesh.tp)?;
         }
-        if (Mesh { vp: self.mesh.vp, ..checkpoint.degrees }) != self.mesh {
+        if (Mesh { vp: self.mesh.vp, ..checkpoint.degrees.mesh() }) != self.mesh() {
             return Err(err!(Usage, "the plan is for {}, and the checkpoint has {}", self.mesh, checkpoint.degrees)
                 .help(recompile));
         }

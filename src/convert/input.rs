@@ -9,6 +9,7 @@ use super::{Lowered, Options, Plan, Report, Route, base, casting, reading, vocab
 use crate::error::{Error, Result};
 use crate::format::Part;
 use crate::io::{Inputs, Location};
+use crate::mesh::Grid;
 use crate::output::{self, Job, Replace};
 use crate::plan::file::digest;
 use crate::store::names::{self, Library};
@@ -186,10 +187,11 @@ impl Input {
         } else {
             &name
         };
-        let degrees = if options.mesh == crate::Mesh::WHOLE {
+        let degrees = options.degrees().unwrap_or_default();
+        let degrees = if degrees == Grid::WHOLE {
             String::new()
         } else {
-            format!("-{}", options.mesh).replace(", ", "-").replace(' ', "")
+            format!("-{degrees}").replace(", ", "-").replace(' ', "")
         };
         self.location.parent().join(&format!("{stem}-{}{degrees}", reading::framework(&route.target)))
     }
@@ -203,7 +205,8 @@ impl Input {
             }
         }
         let files: Vec<_> = files.iter().map(|file| (&file.name, file.size())).collect();
-        let inputs = (self.location.to_string(), self.files.stamps(), &options.select, route.checkpoint.mesh);
+        let inputs =
+            (self.location.to_string(), self.files.stamps(), &options.select, route.checkpoint.mesh.to_string());
         let choices = (options.dtype, &options.keep_dtype, options.optimizer, options.first_replica);
         let outputs = (files, headers.finalize().to_vec(), &route.config, &route.args, route.circuit.digest());
         let described = serde_json::to_vec(&(env!("CARGO_PKG_VERSION"), inputs, choices, outputs));

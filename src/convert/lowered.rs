@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use super::{Options, Route, casting};
 use crate::error::{Code, Diagnostic, Error, Result};
 use crate::format::Stored;
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Grid, Slot};
 use crate::plan::{Casting, Circuit, Role, Trimmed};
 use crate::runtime::{Source, Task, cpu, sample};
 use crate::store::{Checkpoint, MOMENTS, Optimizer, Tensors};
@@ -103,7 +103,7 @@ impl Lowered {
     pub fn new(route: &Route, options: &Options) -> Result<Self> {
         let mut lowered = Self::weights(&route.circuit, &route.checkpoint, options)?;
         let is_assumed =
-            !route.is_checked && route.source == crate::compile::IDENTITY && route.checkpoint.mesh != Mesh::WHOLE;
+            !route.is_checked && route.source == crate::compile::IDENTITY && route.checkpoint.mesh != Grid::WHOLE;
         for equality in &mut lowered.equalities {
             equality.is_assumed = is_assumed;
             if options.first_replica && equality.is_of_shares()? {

@@ -1,6 +1,6 @@
 //! What a conversion can be told.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::compile::{Leftovers, Settings};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::io::Inputs;
-use crate::mesh::Mesh;
+use crate::mesh::{Grid, Mesh};
 use crate::output::Worker;
 use crate::runtime::Resources;
 use crate::store::Request;
@@ -28,12 +28,16 @@ pub struct Options {
     pub from: Option<String>,
     /// The output's degrees.
     pub mesh: Mesh,
+    /// The degrees of further axes that the output's map declares, such as `etp`.
+    pub axes: BTreeMap<String, u32>,
     /// The input's tensor-parallel degree, where its files cannot tell.
     pub from_tp: Option<u32>,
     /// The same for pipeline stages.
     pub from_pp: Option<u32>,
     /// The same for expert ranks.
     pub from_ep: Option<u32>,
+    /// The same for further axes.
+    pub from_axes: BTreeMap<String, u32>,
     /// The output's store, if not the framework's usual one.
     pub format: Option<String>,
     /// In place of the config in or beside the checkpoint.
@@ -85,6 +89,8 @@ impl Default for Options {
             reverse: false,
             from: None,
             mesh: Mesh::WHOLE,
+            axes: BTreeMap::new(),
+            from_axes: BTreeMap::new(),
             from_tp: None,
             from_pp: None,
             from_ep: None,
@@ -122,9 +128,19 @@ impl Options {
         if !self.fill.is_empty() && self.base.is_none() {
             return Err(err!(Usage, "--fill takes tensors from a base model").help("name its folder with --base"));
         }
-        self.mesh.checked()?;
+        self.degrees()?;
+        Grid::stated(Mesh::WHOLE, &self.from_axes)?;
         self.worker.checked()?;
         self.resources.check()
+    }
+
+    /// The output's, before a map has arranged them.
+    pub(crate) fn degrees(&self) -> Result<Grid> {
+        Grid::stated(self.mesh, &self.axes)
+    }
+
+    pub(crate) fn with_degrees(&self, degrees: Grid) -> Self {
+        Self { mesh: degrees.mesh(), axes: degrees.further_axes(), ..self.clone() }
     }
 
     pub(crate) fn request<'a>(&'a self, inputs: &'a Inputs) -> Request<'a> {
@@ -133,6 +149,7 @@ impl Options {
             optimizer: self.optimizer,
             select: self.select.as_deref(),
             stated: [self.from_tp, self.from_pp, self.from_ep],
+            stated_axes: &self.from_axes,
         }
     }
 

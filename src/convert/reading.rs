@@ -48,6 +48,16 @@ pub fn facts<'a>(
     }
 }
 
+/// With its files given to the ranks of the map's grid, if they are only numbered.
+pub fn arranged(program: &Program, checkpoint: &Checkpoint, options: &Options) -> Result<Option<Checkpoint>> {
+    if !checkpoint.awaits_grid {
+        return Ok(None);
+    }
+    let (listing, mut config) = (checkpoint.listing(), checkpoint.config.clone());
+    let settings = apply_settings(program, &options.from_set, &mut config)?;
+    checkpoint.on_grid(compile::arrange(program, facts(checkpoint, &listing, &config, &settings))?).map(Some)
+}
+
 impl<'a> Reading<'a> {
     /// With `explain`, a misfit has all of its faults, which takes longer.
     pub fn attempt(
@@ -57,6 +67,10 @@ impl<'a> Reading<'a> {
         options: &Options,
         explain: bool,
     ) -> Result<Self> {
+        if let Some(arranged) = arranged(program, checkpoint, options)? {
+            let listing = arranged.listing();
+            return Self::exactly(program, Cow::Owned(arranged), &listing, options, explain);
+        }
         let mut best = Self::exactly(program, Cow::Borrowed(checkpoint), listing, options, explain)?;
         let open_tp = if checkpoint.tp_is_open { checkpoint.mesh.tp } else { 1 };
         let regrouped =

@@ -1,5 +1,6 @@
 //! What a conversion did.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
@@ -8,7 +9,7 @@ use super::{Lowered, Options, Route};
 use crate::compile::{Settings, value};
 use crate::error::{Diagnostic, printable};
 use crate::io::Location;
-use crate::mesh::Mesh;
+use crate::mesh::{Grid, Mesh};
 use crate::store::Optimizer;
 use crate::text;
 
@@ -22,12 +23,16 @@ pub struct Report {
     pub from: String,
     /// The input's degrees.
     pub from_mesh: Mesh,
+    /// Those of its further axes, such as `etp`.
+    pub from_axes: BTreeMap<String, u32>,
     /// The variants that the input turned out to have.
     pub choices: Settings,
     /// The same as `from`, for the output.
     pub to: String,
     /// The output's degrees.
     pub mesh: Mesh,
+    /// Those of its further axes.
+    pub axes: BTreeMap<String, u32>,
     /// The output's store.
     pub format: String,
     /// Where it is.
@@ -71,7 +76,9 @@ impl Report {
         Self {
             input: route.checkpoint.description.clone(),
             from: route.source.clone(),
-            from_mesh: route.checkpoint.degrees,
+            from_mesh: route.checkpoint.degrees.mesh(),
+            from_axes: route.checkpoint.degrees.further_axes(),
+            axes: options.axes.clone(),
             choices: route.choices.clone(),
             to: route.target.clone(),
             mesh: options.mesh,
@@ -99,16 +106,19 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let degrees = |mesh: Mesh| if mesh == Mesh::WHOLE { String::new() } else { format!(" at {mesh}") };
+        let degrees = |mesh, axes| match Grid::stated(mesh, axes) {
+            Ok(degrees) if degrees != Grid::WHOLE => format!(" at {degrees}"),
+            _ => String::new(),
+        };
         let choices = self.choices.iter().map(|(key, variant)| format!("{key}={}", value::show(variant)));
         let choices = if self.choices.is_empty() { String::new() } else { format!(" ({})", text::list(choices, 8)) };
         let mut lines = vec![
-            format!("read     {} as {}{}{choices}", self.input, self.from, degrees(self.from_mesh)),
+            format!("read     {} as {}{}{choices}", self.input, self.from, degrees(self.from_mesh, &self.from_axes)),
             format!(
                 "{} {}{} as {}",
                 if self.dry_run { "planned " } else { "wrote   " },
                 self.to,
-                degrees(self.mesh),
+                degrees(self.mesh, &self.axes),
                 self.format
             ),
             format!("tensors  {} written, {} dropped, {} cast", self.tensors, self.dropped.len(), self.cast),

@@ -10,7 +10,7 @@ use super::settings::{apply_settings, check_settings};
 use super::{Map, Plan, as_is, base, encoded, vocabulary};
 use crate::compile::{self, Compiled, Facts, Hand, Library, Parameter, Program, Settings};
 use crate::error::{Diagnostic, Error, Result};
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Grid, Slot};
 use crate::plan::Circuit;
 use crate::store::{Checkpoint, Kind, names};
 use crate::text;
@@ -88,7 +88,7 @@ impl<'a> Route<'a> {
                     _ => reading::no_map(to, &checkpoint.config, &[]),
                 });
             }
-            refuse_degrees(compile::IDENTITY, options.mesh)?;
+            refuse_degrees(compile::IDENTITY, options.degrees()?)?;
             return Self::without_layout(
                 as_is::prepare(checkpoint, options)?,
                 &Program::native(library, compile::IDENTITY)?,
@@ -116,7 +116,7 @@ impl<'a> Route<'a> {
     fn by_map(checkpoint: &'a Checkpoint, map: &'a Map, options: &Options) -> Result<Self> {
         let (program, from) = (map.program()?, if options.reverse { Hand::Right } else { Hand::Left });
         let Some(layout) = program.layout_name() else {
-            let is_identity = map.file.is_none() && map.name == compile::IDENTITY && options.mesh == Mesh::WHOLE;
+            let is_identity = map.file.is_none() && map.name == compile::IDENTITY && options.degrees()? == Grid::WHOLE;
             let input = if is_identity { as_is::prepare(checkpoint, options)? } else { Cow::Borrowed(checkpoint) };
             return Self::without_layout(input, &program, from, options);
         };
@@ -137,7 +137,7 @@ impl<'a> Route<'a> {
 
     pub fn join(reading: Reading<'a>, writer: &Program, options: &Options) -> Result<Self> {
         if Some(writer.name()) == writer.layout_name() {
-            refuse_degrees(writer.name(), options.mesh)?;
+            refuse_degrees(writer.name(), options.degrees()?)?;
         }
         check_settings(writer, &options.set, &reading.config, "--set")?;
         // Resharding keeps what the checkpoint says about itself.
@@ -150,7 +150,7 @@ impl<'a> Route<'a> {
             config: &config,
             args,
             settings: &settings,
-            degrees: options.mesh,
+            degrees: options.degrees()?,
             format: options.format.as_deref(),
             ..Facts::default()
         };
@@ -190,26 +190,31 @@ impl<'a> Route<'a> {
         from: Hand,
         options: &Options,
     ) -> Result<Self> {
+        let checkpoint = reading::arranged(program, &checkpoint, options)?.map_or(checkpoint, Cow::Owned);
         let (listing, mut config) = (checkpoint.listing(), checkpoint.config.clone());
         let mut settings = Settings::new();
         for (given, flag) in [(&options.from_set, "--from-set"), (&options.set, "--set")] {
             check_settings(program, given, &checkpoint.config, flag)?;
             settings.extend(apply_settings(program, given, &mut config)?);
         }
-        let degrees = if from == Hand::Left && options.mesh == Mesh::WHOLE { checkpoint.degrees } else { options.mesh };
+        let degrees = if from == Hand::Left && options.degrees()? == Grid::WHOLE {
+            checkpoint.degrees
+        } else {
+            options.degrees()?
+        };
         let facts = reading::facts(&checkpoint, &listing, &config, &settings);
         let facts = Facts { degrees, reading: from == Hand::Left, format: options.format.as_deref(), ..facts };
         let compiled =
-            compile::unchecked(program, facts, &listing, from, options.mesh, &options.leftovers()?)?.checked()?;
+            compile::unchecked(program, facts, &listing, from, options.degrees()?, &options.leftovers()?)?.checked()?;
 
         let store = compiled.store.as_ref().filter(|_| from == Hand::Right).map(|(name, _)| name.as_str());
-        let kind = Kind::choose(store, options.format.as_deref(), options.mesh)?;
+        let kind = Kind::choose(store, options.format.as_deref(), options.degrees()?)?;
         let mut sides = program.map().map_or([compile::IDENTITY; 2], |map| [&map.left.text, &map.right.text]);
         sides.rotate_left(usize::from(from == Hand::Right));
         let mut route = Self::new(checkpoint, sides, kind, compiled);
         route.vocabulary = vocabulary::size(&config);
         // The base's names are those of a map's right side.
-        let is_comparable = from == Hand::Left && options.mesh == Mesh::WHOLE;
+        let is_comparable = from == Hand::Left && options.degrees()? == Grid::WHOLE;
         if is_comparable && let Some(base) = base::as_layout(&route.checkpoint).and(route.checkpoint.base.clone()) {
             base::fit(&mut route, &base, options)?;
             route.is_checked = true;
@@ -297,8 +302,8 @@ impl<'a> Route<'a> {
     }
 }
 
-fn refuse_degrees(layout: &str, mesh: Mesh) -> Result<()> {
-    if mesh == Mesh::WHOLE {
+fn refuse_degrees(layout: &str, mesh: Grid) -> Result<()> {
+    if mesh == Grid::WHOLE {
         return Ok(());
     }
     Err(err!(Usage, "the output is {layout}, which is never split, so {mesh} does not apply").help(
@@ -322,10 +327,10 @@ pub fn read_with<'a>(program: &Program<'a>, checkpoint: &'a Checkpoint, options:
 /// The circuit from the layout to `program`'s framework, and the store for it.
 pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, Kind)> {
     let kind = |store: Option<&str>| Kind::choose(store, facts.format, facts.degrees);
-    let mesh = |store: Option<&str>| kind(store).map_or(facts.degrees, |kind| kind.mesh(facts.degrees));
-    let mut compiled = compile::write(program, facts, &mesh)?;
+    let is_whole = |store: Option<&str>| kind(store).is_ok_and(|kind| kind == Kind::TorchDist);
+    let mut compiled = compile::write(program, facts, &is_whole)?;
     if let Some(built_in) = namesake(program)?
-        && let Ok(theirs) = compile::write(&built_in, facts, &mesh).and_then(Compiled::checked)
+        && let Ok(theirs) = compile::write(&built_in, facts, &is_whole).and_then(Compiled::checked)
     {
         let inverse = |compiled: &Compiled| Compiled {
             circuit: compiled.circuit.clone().inverse(),
@@ -341,7 +346,7 @@ pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, Kind)> {
 
 /// If one degree is at fault, the values that it could have.
 fn working_degrees(program: &Program, facts: Facts) -> Option<String> {
-    type Field = fn(&mut Mesh) -> &mut u32;
+    type Field = fn(&mut Grid) -> &mut u32;
     let axes: [(&str, Field); 4] = [
         ("tp", |mesh| &mut mesh.tp),
         ("pp", |mesh| &mut mesh.pp),
@@ -350,12 +355,12 @@ fn working_degrees(program: &Program, facts: Facts) -> Option<String> {
     ];
     let advice =
         axes.into_iter().filter(|(_, field)| *field(&mut { facts.degrees }) > 1).filter_map(|(name, field)| {
-            let works = |base: Mesh, degree: u32| {
+            let works = |base: Grid, degree: u32| {
                 let mut degrees = base;
                 *field(&mut degrees) = degree;
                 compile::can_write(program, Facts { degrees, ..facts })
             };
-            let base = [facts.degrees, Mesh::WHOLE]
+            let base = [facts.degrees, Grid::WHOLE]
                 .into_iter()
                 .find(|base| works(*base, 1) && !works(*base, *field(&mut { facts.degrees })))?;
             Some(format!(

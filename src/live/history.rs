@@ -11,7 +11,8 @@ use super::repeat::{LastCall, Outcome, SharedOutcome, Verdict};
 use super::{Process, SaveId};
 use crate::error::{Diagnostic, Result};
 use crate::io::Location;
-use crate::mesh::Mesh;
+use crate::mesh::Grid;
+use crate::store::receipt;
 use crate::store::save::{self, Save};
 use crate::text;
 use crate::threads::lock;
@@ -67,7 +68,7 @@ pub fn own_folder(path: &Location) -> Option<String> {
 /// `digest` reads the tensors that are to be saved.
 pub fn begin(
     path: &Location,
-    mesh: Mesh,
+    mesh: Grid,
     process: Process,
     id: &SaveId,
     digest: &dyn Fn() -> Result<u64>,
@@ -86,7 +87,7 @@ pub fn begin(
         attempt.has_lost_count = last.has_lost_count || verdict == Verdict::Unknown;
     }
     let is_written = matches!(verdict, Verdict::Written { .. });
-    let receipt = format!("{}.json", save::stem(process.rank, process.shard));
+    let receipt = format!("{}.json", receipt::stem(process.rank, process.shard));
     let mut look_at_storage = || {
         // A part that is there already is from an earlier launch.
         while verdict == Verdict::New && !is_copy && folder(attempt.count).join(&receipt).is_file()? {
@@ -124,7 +125,7 @@ pub fn begin(
     Ok(Begun { name, outcome: attempt.outcome, is_written, warnings })
 }
 
-fn never_completed(folders: &[PathBuf], mesh: Mesh) -> Vec<Diagnostic> {
+fn never_completed(folders: &[PathBuf], mesh: Grid) -> Vec<Diagnostic> {
     let mut warnings = Vec::new();
     for save in folders.iter().filter_map(|folder| Location::parse(folder).and_then(Save::read).ok()) {
         let missing = save.missing(mesh);

@@ -53,7 +53,7 @@ impl Plan {
             }
             _ => {
                 let reverse = program.anchor == Hand::Right;
-                let options = Options { reverse, mesh: self.mesh, set: self.settings.clone(), ..options.clone() };
+                let options = Options { reverse, set: self.settings.clone(), ..options.with_degrees(self.mesh) };
                 let Route { checkpoint, circuit, .. } = Route::apply(&input.checkpoint, &self.map, &options)?;
                 (checkpoint, circuit, vec![])
             }

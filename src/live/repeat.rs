@@ -11,7 +11,7 @@ use super::history::now;
 use crate::error::Result;
 use crate::format::Stored;
 use crate::io::{Checksum, Location};
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Grid, Slot};
 use crate::runtime::{self, Resources, Target, Task};
 use crate::store::save::Save;
 use crate::threads::lock;
@@ -75,7 +75,7 @@ pub struct LastCall<'a> {
     /// How often it had repeated this save before.
     pub round: u32,
     pub outcome: &'a SharedOutcome,
-    pub mesh: Mesh,
+    pub mesh: Grid,
     pub is_copy: bool,
 }
 

@@ -16,7 +16,8 @@ use crate::io::{Checksum, Location, local};
 use crate::mesh::{Rank, Slot};
 use crate::output;
 use crate::runtime::{self, Source, Target, Task, overflow};
-use crate::store::save::{self, Extent, Receipt, Saved};
+use crate::store::receipt::{self, Receipt, Saved};
+use crate::store::save::{self, Extent};
 use crate::tensor::{Data, Tensor};
 use crate::threads::lock;
 
@@ -160,7 +161,6 @@ impl Plan {
             .then(|| self.to_bytes().map(<[u8]>::to_vec))
             .transpose()?;
         let receipt = (replica == 0 && !is_written).then(|| Receipt {
-            version: save::VERSION,
             save_id: name.clone(),
             plan: self.digest(),
             mesh: self.mesh,
@@ -237,7 +237,7 @@ impl Snapshot {
             .filter_map(|part| if let Part::Tensor(_, checksum) = part { Some(checksum) } else { None });
         let checksums: Vec<Arc<Checksum>> = checksums.map(|checksum| checksum.insert(Arc::default()).clone()).collect();
 
-        let (stem, sync) = (save::stem(receipt.rank, receipt.shard[0]), self.options.sync);
+        let (stem, sync) = (receipt::stem(receipt.rank, receipt.shard[0]), self.options.sync);
         self.folder.create_folder()?;
         output::write_file(&self.folder.join(&format!("{stem}.safetensors")), &parts, sync, &self.options.resources)?;
         self.plan.iter().try_for_each(|plan| self.folder.join(save::PLAN).write(plan, sync))?;
@@ -259,7 +259,7 @@ impl Snapshot {
             .into_iter()
             .flat_map(|folder| folder.ancestors().take(3))
             .try_for_each(local::sync_folder)?;
-        self.folder.join(&format!("{stem}.json")).write(serde_json::json!(receipt).to_string().as_bytes(), sync)?;
+        self.folder.join(&format!("{stem}.json")).write(&receipt.to_bytes(), sync)?;
         Ok(repeat::digest(receipt.tensors.iter().map(|saved| (&saved.slot, saved.crc32))))
     }
 }

@@ -4,7 +4,7 @@ use super::Live;
 use crate::convert::{Lowered, Options, Plan, Route};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, Result};
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Grid, Slot};
 use crate::runtime::{self, Target, Task, overflow};
 use crate::store::Checkpoint;
 use crate::store::save::Extent;
@@ -24,7 +24,7 @@ impl Plan {
         if options.base.is_some() {
             return Err(err!(Usage, "tensors in memory have no base model").help("leave `base` out"));
         }
-        let mesh = if self.gathers(options) { self.mesh } else { Mesh::WHOLE };
+        let mesh = if self.gathers(options) { self.mesh } else { Grid::WHOLE };
         let mut checkpoint = Checkpoint::in_memory(mesh, Default::default());
         for live in inputs {
             let slot = &live.description.slot;

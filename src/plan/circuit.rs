@@ -7,20 +7,17 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use serde::{Deserialize, Serialize};
-
 use super::OwnDtypes;
 use crate::error::Result;
 use crate::limits;
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Grid, Rank, Slot};
 use crate::tensor::Step;
 use crate::view::inverse_order;
 
 pub type Wire = usize;
 
 /// Sizes come from the shapes of the gate's wires.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Op {
     Concat(usize),
     Split(usize),
@@ -83,7 +80,7 @@ impl Op {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Gate {
     pub op: Op,
     pub from: Vec<Wire>,
@@ -93,28 +90,27 @@ pub struct Gate {
 }
 
 /// An entry of a state dict that is not a tensor.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Object {
     None,
     /// A pipeline layer without tensors, which still has a file.
     EmptyLayer,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Side {
-    pub mesh: Mesh,
+    pub mesh: Grid,
     pub tensors: Vec<(Slot, Wire)>,
     pub objects: Vec<(Slot, Object)>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct RuleText {
     pub location: String,
     pub text: String,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Circuit {
     pub inputs: Side,
     pub outputs: Side,
@@ -124,7 +120,6 @@ pub struct Circuit {
     pub gates: Vec<Gate>,
     pub rules: Vec<RuleText>,
     /// Of its outputs.
-    #[serde(default)]
     pub own_dtypes: OwnDtypes,
 }
 
@@ -219,11 +214,16 @@ impl Circuit {
         self.shapes.iter().try_for_each(|shape| limits::elements(shape).map(drop))?;
         for side in [&self.inputs, &self.outputs] {
             let mesh = side.mesh.checked()?;
+            let processes: HashSet<Rank> = mesh.processes().collect();
+            let exists = |rank: Rank| rank.vp < mesh.vp && processes.contains(&Rank { vp: 0, ..rank });
             let mut slots = side.tensors.iter().map(|(slot, _)| slot).chain(side.objects.iter().map(|(slot, _)| slot));
             let mut seen = HashSet::new();
-            if let Some(slot) = slots.find(|slot| !mesh.contains(slot.rank) || !seen.insert(*slot)) {
+            if let Some(slot) = slots.find(|slot| !exists(slot.rank) || !seen.insert(*slot)) {
                 return Err(broken(&format!("{} is listed twice, or on a rank that does not exist", slot.name)));
             }
+        }
+        if !self.own_dtypes.values().all(|dtype| dtype.is_castable()) {
+            return Err(broken("a tensor has a dtype that cannot be cast to"));
         }
         let mut states = vec![State::Unused; self.shapes.len()];
         let mut advance = |wire: Wire, from: State, to: State| match states.get_mut(wire) {

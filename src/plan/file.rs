@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-use super::Circuit;
+use super::{Circuit, stored};
 use crate::error::{Result, SourceFile};
 use crate::limits;
-use crate::mesh::Mesh;
+use crate::mesh::Grid;
 
 pub const MAGIC: &str = "mapc-plan ";
-const VERSION: u64 = 1;
+/// Version 2 has further axes and tensors' own dtypes, and its maps may use blocks and records.
+const VERSION: u64 = 2;
 
-#[derive(Serialize, Deserialize)]
 pub struct PlanFile {
     /// The map's name, and the source that has it.
     pub map: String,
@@ -22,7 +21,7 @@ pub struct PlanFile {
     /// With these and the config, values that only a checkpoint knows can be bound again.
     pub sources: Vec<SourceFile>,
     pub config: Value,
-    pub mesh: Mesh,
+    pub mesh: Grid,
     pub settings: Map<String, Value>,
     /// The variants that the circuit was made with.
     pub choices: Map<String, Value>,
@@ -35,8 +34,9 @@ pub fn digest(bytes: &[u8]) -> String {
     Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-pub fn encode(plan: &PlanFile) -> Result<Vec<u8>> {
-    let body = serde_json::to_string(plan).map_err(|error| err!(Map, "cannot encode the plan: {error}"))?;
+pub fn encode(plan: PlanFile) -> Result<Vec<u8>> {
+    let body = serde_json::to_string(&stored::Plan::new(plan))
+        .map_err(|error| err!(Map, "cannot encode the plan: {error}"))?;
     Ok(format!("{MAGIC}{VERSION} {}\n{body}\n", digest(body.as_bytes())).into_bytes())
 }
 
@@ -66,7 +66,8 @@ pub fn decode(bytes: &[u8]) -> Result<PlanFile> {
     if words.next() != Some(&digest(body.trim().as_bytes())) {
         return Err(damaged(&"its checksum is wrong"));
     }
-    let plan: PlanFile = serde_json::from_str(body).map_err(|error| damaged(&error))?;
+    let plan: stored::Plan = serde_json::from_str(body).map_err(|error| damaged(&error))?;
+    let plan = plan.load().map_err(|error| damaged(&error.message()))?;
     let has_config = plan.config.is_null() || plan.config.is_object();
     if !has_config
         || plan.sources.len() > 1024
@@ -74,7 +75,6 @@ pub fn decode(bytes: &[u8]) -> Result<PlanFile> {
     {
         return Err(damaged(&"its config or maps are impossible"));
     }
-    plan.mesh.checked()?;
     plan.circuit.iter().try_for_each(|circuit| circuit.validate())?;
     Ok(plan)
 }

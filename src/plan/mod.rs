@@ -3,6 +3,7 @@
 mod circuit;
 pub mod file;
 mod lower;
+mod stored;
 mod symbolic;
 
 pub use circuit::{Circuit, Gate, Object, Op, RuleText, Wire};

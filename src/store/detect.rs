@@ -125,7 +125,13 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
         let (mut checkpoint, folder) = open_file(&file, request, depth)?;
         checkpoint.warnings.extend(passed_over);
         if let Some(shards) = shards {
-            let plain = Request { inputs: &Inputs::partial(), optimizer: false, select: None, stated: [None; 3] };
+            let plain = Request {
+                inputs: &Inputs::partial(),
+                optimizer: false,
+                select: None,
+                stated: [None; 3],
+                stated_axes: &Default::default(),
+            };
             let theirs = open_at(&shards, plain, depth + 1).ok().map(|(theirs, _)| theirs);
             checkpoint.warnings.extend(rivals::compare(&checkpoint, theirs, [&file, &shards])?);
         }

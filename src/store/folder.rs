@@ -10,7 +10,7 @@ use super::{Checkpoint, Request};
 use crate::error::Result;
 use crate::format::{Stored, config};
 use crate::io::{Inputs, Location};
-use crate::mesh::{Mesh, Rank};
+use crate::mesh::{Grid, Rank};
 use crate::text;
 
 pub struct Index {
@@ -67,7 +67,7 @@ pub fn open_files(files: &[Location], request: Request) -> Result<Checkpoint> {
         format!("{} and {} more", files[0].name(), text::count(files.len() - 1, "file"))
     };
     let states = StateFile::read_all(files, request, true)?;
-    let checkpoint = state::combine("hf", description, Mesh::WHOLE, states, |_| Rank::default())?;
+    let checkpoint = state::combine("hf", description, Grid::WHOLE, states, |_| Rank::default())?;
     Ok(Checkpoint { library: Library::of_file(&files[0].name()).unwrap_or_default(), ..checkpoint })
 }
 

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::format::pickle::{Py, Ref};
 use crate::format::torch::TorchFile;
 use crate::io::{Listed, Location};
-use crate::mesh::{Mesh, Rank, Slot};
+use crate::mesh::{Grid, Rank, Slot};
 use crate::plan::Object;
 use crate::threads;
 
@@ -29,12 +29,12 @@ pub fn is_rank_folder(name: &str) -> bool {
     rank_numbers(name).is_some()
 }
 
-fn rank_folder(rank: Rank, mesh: Mesh) -> String {
+fn rank_folder(rank: Rank, mesh: Grid) -> String {
     let suffix = |degree: u32, index: u32| if degree > 1 { format!("_{index:03}") } else { String::new() };
     format!("mp_rank_{:02}{}{}", rank.tp, suffix(mesh.pp, rank.pp), suffix(mesh.ep, rank.ep))
 }
 
-fn is_in_mesh(name: &str, mesh: Mesh) -> bool {
+fn is_in_mesh(name: &str, mesh: Grid) -> bool {
     let degrees: Vec<u32> = [mesh.tp].into_iter().chain([mesh.pp, mesh.ep].into_iter().filter(|n| *n > 1)).collect();
     rank_numbers(name).is_some_and(|numbers| {
         numbers.len() == degrees.len() && numbers.iter().zip(degrees).all(|(number, degree)| *number < degree)
@@ -60,6 +60,21 @@ fn recorded_degrees(args: &Value) -> [Option<u32>; 3] {
         .map(|axis| args[format!("{axis}_model_parallel_size")].as_u64().and_then(|n| n.try_into().ok()))
 }
 
+/// The experts' axes divide the same processes as tp does.
+fn folded(mesh: Grid, etp: u32) -> Result<Grid> {
+    let grid = mesh.with_axis("etp", etp)?.arranged(&[vec!["tp"], vec!["etp", "ep"]])?.checked()?;
+    if !names_differ(grid) {
+        return Err(err!(Checkpoint, "at {grid}, Megatron gives ranks with different experts' parts the same file")
+            .help("those parts are lost; use a save in the torch_dist format"));
+    }
+    Ok(grid)
+}
+
+/// Whether each process has a folder of its own.
+pub fn names_differ(grid: Grid) -> bool {
+    grid.first_stage().iter().all(|rank| rank.tp < grid.tp)
+}
+
 pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Result<Checkpoint> {
     let open = |name: &str| TorchFile::open(request.inputs.open(&folder.join(name).join(RANK_FILE))?, request.inputs);
     let mut names: Vec<&str> = entries
@@ -77,7 +92,7 @@ pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Re
     // Where an earlier save had more ranks, their empty folders may stay behind, as S3's folder markers do.
     let is_recorded = |name: &str| {
         let [tp, pp, ep] = recorded_degrees(&args).map(|degree| degree.unwrap_or(1));
-        Mesh { tp, pp, ep, vp: 1 }.checked().is_ok_and(|mesh| is_in_mesh(name, mesh))
+        Grid { tp, pp, ep, vp: 1, ..Grid::WHOLE }.checked().is_ok_and(|mesh| is_in_mesh(name, mesh))
     };
     for name in names.clone().into_iter().skip(1).filter(|name| args.is_object() && !is_recorded(name)) {
         if folder.join(name).list()?.is_empty() {
@@ -94,11 +109,29 @@ pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Re
     let chunks = (0..crate::limits::RANKS as u32)
         .take_while(|chunk| !first.root().get(&format!("model{chunk}")).is_none())
         .count() as u32;
-    let mesh =
-        Mesh { tp: tp.unwrap_or(seen(0)), pp, ep: ep.unwrap_or(seen(if pp > 1 { 2 } else { 1 })), vp: chunks.max(1) }
-            .checked()?;
-    let ranks: Vec<(Rank, String)> = mesh.processes().map(|rank| (rank, rank_folder(rank, mesh))).collect();
+    let mesh = Grid {
+        tp: tp.unwrap_or(seen(0)),
+        pp,
+        ep: ep.unwrap_or(seen(if pp > 1 { 2 } else { 1 })),
+        vp: chunks.max(1),
+        ..Grid::WHOLE
+    }
+    .checked()?;
+    let recorded_etp = args["expert_tensor_parallel_size"].as_u64().filter(|_| args["num_experts"].is_number());
+    let stated_etp = request.stated_axes.get("etp").copied();
+    let etp = recorded_etp.and_then(|etp| u32::try_from(etp).ok()).or(stated_etp).unwrap_or(mesh.tp);
+    let mesh = if etp == mesh.tp && stated_etp.is_none() { mesh } else { folded(mesh, etp)? };
+
     let is_present = |name: &String| names.binary_search(&name.as_str()).is_ok();
+    // A process saves only if it is the first with its part of the dense weights, or of the experts.
+    let (width, savers) = (mesh.first_stage().len(), mesh.tp.max(etp * mesh.ep) as usize);
+    let mut ranks: Vec<(Rank, String)> = Vec::new();
+    for (number, rank) in mesh.processes().enumerate() {
+        let name = rank_folder(rank, mesh);
+        if number % width < savers || is_present(&name) {
+            ranks.push((rank, name));
+        }
+    }
     missing_files(
         folder,
         ranks
@@ -141,7 +174,7 @@ pub fn open_distributed(folder: &Location, request: Request) -> Result<Checkpoin
     let is_weight =
         |key: &&str| !key.starts_with("optimizer.") && !key.starts_with("chained_") && !key.starts_with("rng_state");
     let weights = dcp.load(&dcp.keys().filter(is_weight).map(|key| (key, key.to_owned())).collect::<Vec<_>>())?;
-    let mut checkpoint = Checkpoint::new("torch_dist", "Megatron's distributed format", Mesh::WHOLE, weights);
+    let mut checkpoint = Checkpoint::new("torch_dist", "Megatron's distributed format", Grid::WHOLE, weights);
     let common = folder.join("common.pt");
     let file = common.is_file()?.then(|| TorchFile::open(request.inputs.open(&common)?, request.inputs)).transpose()?;
     // From 0.19 on, it is an object among the chunks, in a list of one.
@@ -150,7 +183,7 @@ pub fn open_distributed(folder: &Location, request: Request) -> Result<Checkpoin
     if let Some((file, common)) = file.as_ref().zip(common) {
         (checkpoint.args, checkpoint.step) = (read_args(file, common)?, common.get("iteration").count());
         let [tp, pp, ep] = recorded_degrees(&checkpoint.args).map(|degree| degree.unwrap_or(1));
-        checkpoint.degrees = Mesh { tp, pp, ep, vp: 1 }.checked()?;
+        checkpoint.degrees = Grid { tp, pp, ep, vp: 1, ..Grid::WHOLE }.checked()?;
     }
     if request.optimizer {
         let moment = |key: &str| {

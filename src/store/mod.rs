@@ -10,6 +10,7 @@ mod megatron;
 pub mod names;
 mod optimizer;
 mod ranks;
+pub mod receipt;
 mod rivals;
 pub mod save;
 mod state;
@@ -29,7 +30,7 @@ pub use write::{Content, Kind, OutputFile};
 use crate::compile::Listing;
 use crate::error::{Diagnostic, Error, Result};
 use crate::io::{Inputs, Location};
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Axes, Grid, Rank, Slot};
 use crate::{format, text};
 
 /// How to open a checkpoint.
@@ -41,6 +42,7 @@ pub struct Request<'a> {
     pub select: Option<&'a str>,
     /// Degrees that the user states: tp, pp and ep.
     pub stated: [Option<u32>; 3],
+    pub stated_axes: &'a Axes,
 }
 
 #[derive(Clone, Default)]
@@ -49,10 +51,12 @@ pub struct Checkpoint {
     pub store: &'static str,
     pub description: String,
     /// How its tensors are spread, and how the model was when it was saved.
-    pub mesh: Mesh,
-    pub degrees: Mesh,
+    pub mesh: Grid,
+    pub degrees: Grid,
     /// The files do not tell tensor-parallel ranks from data-parallel ones, so `mesh.tp` counts both.
     pub tp_is_open: bool,
+    /// Only a map's grid tells which rank each file is, so `mesh.tp` counts the files of a stage.
+    pub awaits_grid: bool,
     pub weights: Tensors,
     /// Whether they are in the order of the model's state dict. safetensors sorts them.
     pub keeps_order: bool,
@@ -77,11 +81,11 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    fn new(store: &'static str, description: impl Into<String>, mesh: Mesh, weights: Tensors) -> Self {
+    fn new(store: &'static str, description: impl Into<String>, mesh: Grid, weights: Tensors) -> Self {
         Self { store, description: description.into(), mesh, degrees: mesh, weights, ..Self::default() }
     }
 
-    pub fn in_memory(mesh: Mesh, tensors: IndexMap<Slot, format::Stored>) -> Self {
+    pub fn in_memory(mesh: Grid, tensors: IndexMap<Slot, format::Stored>) -> Self {
         Self::new("memory", "tensors in memory", mesh, Tensors { tensors, ..Tensors::default() })
     }
 
@@ -97,7 +101,7 @@ impl Checkpoint {
         }
         checkpoint.remove_wrappers()?;
         checkpoint.weights.mark_placeholders(Some(&folder));
-        checkpoint.check_stated(request.stated)?;
+        checkpoint.check_stated(request)?;
         // A library's own file of weights stands for its folder.
         let is_file = location.is_file()?;
         let is_models = names::Library::of_file(&location.name()).is_some();
@@ -125,9 +129,16 @@ impl Checkpoint {
         }
     }
 
-    fn check_stated(&mut self, stated: [Option<u32>; 3]) -> Result<()> {
+    fn check_stated(&mut self, request: Request) -> Result<()> {
+        for (axis, stated) in request.stated_axes.iter().filter(|_| self.store != "torch_dist") {
+            if self.degrees.degree(axis) != Some(*stated) {
+                let error =
+                    err!(Usage, "the input's {axis} is given as {stated}, but the checkpoint has {}", self.degrees);
+                return Err(error.help("leave the option out"));
+            }
+        }
         let degrees = [("tp", &mut self.degrees.tp), ("pp", &mut self.degrees.pp), ("ep", &mut self.degrees.ep)];
-        for ((axis, found), stated) in degrees.into_iter().zip(stated) {
+        for ((axis, found), stated) in degrees.into_iter().zip(request.stated) {
             match stated {
                 // Its tensors are global, and only the padding depends on the degrees.
                 Some(stated) if self.store == "torch_dist" => *found = stated,
@@ -138,7 +149,7 @@ impl Checkpoint {
                 _ => {}
             }
         }
-        self.degrees.checked().map(drop)
+        Grid::from(self.degrees.mesh()).checked().map(drop)
     }
 
     pub fn listing(&self) -> Listing {
@@ -147,13 +158,35 @@ impl Checkpoint {
 
     /// Takes `tp` ranks as tensor-parallel, and the others as copies of them.
     pub fn with_tp(&self, tp: u32) -> Result<Self> {
+        let weights = self.relabelled(|rank| (Rank { tp: rank.tp % tp, ..rank }, rank.tp / tp))?;
+        let mesh = Grid { tp, ..self.mesh };
+        Ok(Self { mesh, degrees: mesh, tp_is_open: false, weights, ..self.clone() })
+    }
+
+    /// Takes each stage's files as the processes of `grid`, and any further ones as copies of them.
+    pub fn on_grid(&self, grid: Grid) -> Result<Self> {
+        let ranks = grid.first_stage();
+        let (files, width) = (self.mesh.tp, ranks.len() as u32);
+        if !files.is_multiple_of(width) {
+            let error =
+                err!(Checkpoint: MissingFiles, "a stage has {files} rank files, and at {grid} it has {width} ranks");
+            return Err(
+                error.help("a rank's file may be missing; --from-tp, --from-pp and --from-ep state the degrees")
+            );
+        }
+        let weights =
+            self.relabelled(|file| (Rank { pp: file.pp, ..ranks[(file.tp % width) as usize] }, file.tp / width))?;
+        Ok(Self { mesh: grid, degrees: grid, awaits_grid: false, weights, ..self.clone() })
+    }
+
+    /// `place` gives a rank's new name, and which data-parallel copy of that it is.
+    fn relabelled(&self, place: impl Fn(Rank) -> (Rank, u32)) -> Result<Tensors> {
         let mut weights = Tensors { tensors: IndexMap::new(), ..self.weights.clone() };
         for (slot, tensor) in &self.weights.tensors {
-            let own = Slot::new(&slot.name, crate::Rank { tp: slot.rank.tp % tp, ..slot.rank });
-            weights.insert(own, tensor.clone(), &format!("data-parallel copy {}", slot.rank.tp / tp))?;
+            let (rank, copy) = place(slot.rank);
+            weights.insert(Slot::new(&slot.name, rank), tensor.clone(), &format!("data-parallel copy {copy}"))?;
         }
-        let mesh = Mesh { tp, ..self.mesh };
-        Ok(Self { mesh, degrees: mesh, tp_is_open: false, weights, ..self.clone() })
+        Ok(weights)
     }
 
     /// With its tensor-parallel ranks joined, if its files record how.
@@ -161,12 +194,12 @@ impl Checkpoint {
         let Some(placements) = self.placements.as_ref().filter(|placements| !placements.is_empty()) else {
             return Ok(None);
         };
-        let mut whole = Self { mesh: Mesh::WHOLE, placements: None, ..self.clone() };
+        let mut whole = Self { mesh: Grid::WHOLE, placements: None, ..self.clone() };
         whole.weights = deepspeed::join(&self.weights, placements)?;
         if let Some(optimizer) = &mut whole.optimizer {
             optimizer.moments = deepspeed::join(&optimizer.moments, placements)?;
         }
-        whole.degrees = Mesh::WHOLE;
+        whole.degrees = Grid::WHOLE;
         Ok(Some(whole))
     }
 

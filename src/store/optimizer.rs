@@ -14,7 +14,7 @@ use crate::format::pickle::Ref;
 use crate::format::torch::TorchFile;
 use crate::format::{Stored, safetensors};
 use crate::io::Location;
-use crate::mesh::{Mesh, Rank, Slot};
+use crate::mesh::{Grid, Rank, Slot};
 use crate::text;
 
 pub const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
@@ -73,8 +73,8 @@ pub fn common_step<'a>(steps: impl IntoIterator<Item = (&'a str, Option<u64>)>) 
 }
 
 impl Optimizer {
-    pub(super) fn from_files(kind: &'static str, files: &mut [StateFile], mesh: Mesh) -> Result<Self> {
-        if mesh != Mesh::WHOLE {
+    pub(super) fn from_files(kind: &'static str, files: &mut [StateFile], mesh: Grid) -> Result<Self> {
+        if mesh != Grid::WHOLE {
             return Err(unusable("each rank's file lists its state by position, without names"));
         }
         let step = one_step(files.iter().map(|file| (file.name.as_str(), file.optimizer_step)), "Adam's step")?;
@@ -178,9 +178,9 @@ impl Optimizer {
     }
 
     /// The name of the file in which mapc keeps one rank's moments.
-    pub(super) fn file_name(rank: Rank, mesh: Mesh) -> String {
+    pub(super) fn file_name(rank: Rank, mesh: Grid) -> String {
         let Rank { tp, pp, ep, vp } = rank;
-        if mesh == Mesh::WHOLE {
+        if mesh == Grid::WHOLE {
             "optimizer.safetensors".into()
         } else {
             format!("optimizer-tp{tp}-pp{pp}-ep{ep}-vp{vp}.safetensors")
@@ -244,7 +244,7 @@ pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> R
 }
 
 /// The files that mapc itself writes.
-fn own(folder: &Location, mesh: Mesh, request: Request) -> Result<Option<Optimizer>> {
+fn own(folder: &Location, mesh: Grid, request: Request) -> Result<Option<Optimizer>> {
     let mut optimizer = Optimizer { kind: "named", ..Optimizer::default() };
     for name in folder.list()?.iter().map(|entry| &entry.name) {
         let numbers = text::numbers_in(name, "optimizer-tp#-pp#-ep#-vp#.safetensors");

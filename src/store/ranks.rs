@@ -10,7 +10,7 @@ use super::{Checkpoint, Request, missing_files};
 use crate::error::{Diagnostic, Result};
 use crate::format::Entry;
 use crate::io::Location;
-use crate::mesh::{Mesh, Rank};
+use crate::mesh::{Grid, Rank};
 use crate::{limits, text};
 
 /// Files whose names differ only in a rank's number.
@@ -66,9 +66,17 @@ impl Series {
         let files = StateFile::read_all(&self.files(folder)?, request, true)?;
         let description = format!("{} ({})", self.pattern(), text::count(files.len(), "rank"));
         if files.iter().flat_map(|file| &file.weights).any(|(_, entry)| matches!(entry, Entry::Shard(_))) {
-            return state::combine("dtensor", format!("sharded tensors in {description}"), Mesh::WHOLE, files, |_| {
+            return state::combine("dtensor", format!("sharded tensors in {description}"), Grid::WHOLE, files, |_| {
                 Rank::default()
             });
+        }
+        if !request.stated_axes.is_empty() {
+            let [tp, pp, ep] = request.stated;
+            let (mesh, ranks) = arrange(&files, [None, pp, None])?;
+            let stated = Grid { tp: tp.unwrap_or(1), ep: ep.unwrap_or(1), ..mesh };
+            let degrees = Grid::stated(stated.mesh(), request.stated_axes)?;
+            let checkpoint = state::combine("ranks", description, mesh, files, |at| ranks[at])?;
+            return Ok(Checkpoint { degrees, awaits_grid: true, ..checkpoint });
         }
         let (mesh, ranks) = arrange(&files, request.stated)?;
         let [tp, pp, _] = request.stated;
@@ -101,7 +109,7 @@ fn split_at_rank(name: &str) -> Option<(&str, u32, &str)> {
 /// Ranks count tp fastest, then ep, then pp. Where the degrees leave it open, equal names mean one stage.
 ///
 /// With tp 1 and ep 2 stated, the sets of names `a b a b` are one stage and its copy, and `a b c d` two stages.
-fn arrange(files: &[StateFile], [tp, pp, ep]: [Option<u32>; 3]) -> Result<(Mesh, Vec<Rank>)> {
+fn arrange(files: &[StateFile], [tp, pp, ep]: [Option<u32>; 3]) -> Result<(Grid, Vec<Rank>)> {
     let (count, ep) = (files.len() as u32, ep.unwrap_or(1).max(1));
     // Expert ranks may have different names, so the files of all of them are looked at together.
     let together = match (tp, pp) {
@@ -135,7 +143,7 @@ fn arrange(files: &[StateFile], [tp, pp, ep]: [Option<u32>; 3]) -> Result<(Mesh,
         .help("one rank's save is incomplete; if they are pipeline stages, say so with --from-pp"));
     }
     let pp = pp.unwrap_or(found).max(1);
-    let mesh = Mesh { tp: tp.unwrap_or(count / pp / ep), pp, ep, vp: 1 };
+    let mesh = Grid { tp: tp.unwrap_or(count / pp / ep), pp, ep, vp: 1, ..Grid::WHOLE };
     let uneven = || {
         err!(Checkpoint, "{count} rank files do not make up {mesh}")
             .help("a rank's file may be missing: every rank must save, not only rank 0. --from-tp and --from-pp state the degrees")

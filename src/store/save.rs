@@ -9,11 +9,12 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use super::names::Library;
+use super::receipt::{Receipt, stem};
 use super::{Checkpoint, Request, Tensors};
 use crate::error::{Diagnostic, Error, Result};
 use crate::format::{Shard, safetensors};
 use crate::io::{Listed, Location, Slice};
-use crate::mesh::{Mesh, Rank, Slot};
+use crate::mesh::{Grid, Rank, Slot};
 use crate::runtime::Source;
 use crate::tensor::Tensor;
 use crate::{limits, text, threads};
@@ -24,7 +25,6 @@ pub const PLAN: &str = "mapc.plan";
 pub const FINISHED: &str = ".mapc-finished";
 /// How the names begin of the locks that `finish` takes in a save's folder.
 pub const FINISHING: &str = "finishing";
-pub const VERSION: u32 = 1;
 /// What the ids begin with that are only counted, because the processes have no launcher in common.
 const COUNTED: &str = "unnamed--";
 
@@ -40,38 +40,6 @@ pub enum Extent {
     Box(Vec<u64>),
     /// A run of the flattened tensor that starts here, as under ZeRO-3.
     Flat(u64),
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Saved {
-    pub slot: Slot,
-    /// Its key in the part.
-    pub key: String,
-    /// Of the rank's whole tensor.
-    pub shape: Vec<u64>,
-    pub extent: Extent,
-    pub crc32: u32,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Receipt {
-    pub version: u32,
-    pub save_id: String,
-    /// The digest of the plan.
-    pub plan: String,
-    pub mesh: Mesh,
-    pub rank: Rank,
-    /// Which of how many data-parallel shards of the rank this is.
-    pub shard: [u32; 2],
-    /// Seconds since 1970: when the process first used mapc, and when it began this part.
-    pub started: f64,
-    pub written: f64,
-    pub tensors: Vec<Saved>,
-}
-
-/// The name of a part and of its receipt, without the extension.
-pub fn stem(rank: Rank, shard: u32) -> String {
-    format!("tp{}-pp{}-ep{}-shard{shard}", rank.tp, rank.pp, rank.ep)
 }
 
 pub struct Save {
@@ -98,7 +66,7 @@ impl Save {
         let stems = entries.iter().filter_map(|entry| entry.name.strip_suffix(".json"));
         self.stems.extend(stems.filter(|stem| stem.starts_with("tp")).map(String::from));
         if let Some(stem) = self.stems.first().filter(|_| self.receipts.is_empty()) {
-            self.receipts.insert(stem.clone(), read_receipt(&self.folder, stem)?);
+            self.receipts.insert(stem.clone(), Receipt::read(&self.folder, stem)?);
         }
         Ok(())
     }
@@ -117,7 +85,7 @@ impl Save {
     fn all_receipts(&self) -> Result<Vec<Receipt>> {
         let stems: Vec<&String> = self.stems.iter().collect();
         threads::map(&stems, |stem| {
-            self.receipts.get(*stem).cloned().map_or_else(|| read_receipt(&self.folder, stem), Ok)
+            self.receipts.get(*stem).cloned().map_or_else(|| Receipt::read(&self.folder, stem), Ok)
         })
     }
 
@@ -137,19 +105,20 @@ impl Save {
     }
 
     /// The ranks that have not saved. `mesh` is used until a receipt tells.
-    pub fn missing(&self, mesh: Mesh) -> Vec<String> {
+    pub fn missing(&self, mesh: Grid) -> Vec<String> {
         let (mesh, shards) = self.any_receipt().map_or((mesh, 1), |receipt| (receipt.mesh, receipt.shard[1]));
         let all = mesh.processes().flat_map(|rank| (0..shards).map(move |shard| (rank, shard)));
-        let describe = |(rank, shard): (Rank, u32)| match (Mesh { vp: 1, ..mesh } == Mesh::WHOLE, shards) {
+        let processes = Grid { vp: 1, ..mesh };
+        let describe = |(rank, shard): (Rank, u32)| match (processes == Grid::WHOLE, shards) {
             (true, _) => format!("rank {shard}"),
-            (false, 1) => format!("rank ({})", Mesh { vp: 1, ..mesh }.describe(rank)),
-            (false, _) => format!("rank ({}, shard {shard})", Mesh { vp: 1, ..mesh }.describe(rank)),
+            (false, 1) => format!("rank ({})", processes.describe(rank)),
+            (false, _) => format!("rank ({}, shard {shard})", processes.describe(rank)),
         };
         all.filter(|(rank, shard)| !self.stems.contains(&stem(*rank, *shard))).map(describe).collect()
     }
 
     /// Says who is missing, and whether they left parts in `others`.
-    pub fn incomplete(&self, kind: crate::ErrorKind, mesh: Mesh, others: &[Self]) -> Error {
+    pub fn incomplete(&self, kind: crate::ErrorKind, mesh: Grid, others: &[Self]) -> Error {
         let error = Error::new(
             kind,
             format!("the save in {} has no part from {}", self.folder, text::list(self.missing(mesh), 16)),
@@ -247,34 +216,6 @@ fn begun(receipts: &[Receipt]) -> f64 {
     receipts.iter().map(|receipt| receipt.written).fold(f64::INFINITY, f64::min)
 }
 
-fn read_receipt(folder: &Location, expected_stem: &str) -> Result<Receipt> {
-    let location = folder.join(&format!("{expected_stem}.json"));
-    let damaged =
-        |cause: &dyn std::fmt::Display| err!(Checkpoint: Damaged, "{location} is damaged: {cause}").help("save again");
-    let fields: serde_json::Value =
-        serde_json::from_slice(&location.read(limits::CONFIG_BYTES)?).map_err(|error| damaged(&error))?;
-    if let Some(version) = fields["version"].as_u64().filter(|version| *version > VERSION.into()) {
-        return Err(err!(
-            Checkpoint: NewerVersion,
-            "{location} is in version {version} of the save format, and this mapc reads up to {VERSION}"
-        )
-        .fact("version", version)
-        .help("install a newer mapc"));
-    }
-    let receipt: Receipt = serde_json::from_value(fields).map_err(|error| damaged(&error))?;
-    let (mesh, [shard, shards]) = (receipt.mesh.checked()?, receipt.shard);
-    let is_possible = shard < shards
-        && u64::from(shards) * mesh.processes().count() as u64 <= 16 * limits::RANKS
-        && mesh.contains(receipt.rank);
-    if !is_possible
-        || stem(receipt.rank, shard) != expected_stem
-        || receipt.tensors.iter().any(|saved| !mesh.contains(saved.slot.rank))
-    {
-        return Err(damaged(&"it is another rank's, or of an impossible one"));
-    }
-    Ok(receipt)
-}
-
 /// What a folder's parts come to.
 pub enum Found {
     Nothing,
@@ -295,8 +236,8 @@ pub fn look(folder: &Location, entries: &[Listed]) -> Result<Found> {
         vec![]
     };
     let Some(save) = saves.pop() else { return Ok(Found::Nothing) };
-    let is_whole = save.missing(Mesh::WHOLE).is_empty();
-    let incomplete = || save.incomplete(crate::ErrorKind::Checkpoint, Mesh::WHOLE, &saves);
+    let is_whole = save.missing(Grid::WHOLE).is_empty();
+    let incomplete = || save.incomplete(crate::ErrorKind::Checkpoint, Grid::WHOLE, &saves);
     let Some(model) = Library::Transformers.loadable_names().find(|name| has(name)).map(|name| folder.join(&name))
     else {
         return if is_whole { Ok(Found::Whole(save, None)) } else { Err(incomplete()) };
@@ -316,7 +257,7 @@ pub fn look(folder: &Location, entries: &[Listed]) -> Result<Found> {
         return Ok(Found::Whole(save, None));
     }
     // Otherwise the model may be the one that training began with, or older than a whole save.
-    let has_whole_save = saves.iter().any(|other| other.missing(Mesh::WHOLE).is_empty());
+    let has_whole_save = saves.iter().any(|other| other.missing(Grid::WHOLE).is_empty());
     if is_newer || made_from.is_some() && !has_whole_save {
         let warning = incomplete().help(format!("{model} is read instead"));
         return Ok(Found::Unfinished(warning.into_warning()));

@@ -10,7 +10,7 @@ use crate::format::pickle::Ref;
 use crate::format::torch::{self, TorchFile};
 use crate::format::{Entry, safetensors};
 use crate::io::Location;
-use crate::mesh::{Mesh, Rank};
+use crate::mesh::{Grid, Rank};
 use crate::{text, threads};
 
 const USUAL_KEYS: [&str; 9] =
@@ -174,7 +174,7 @@ pub fn child<'a>(value: Ref<'a>, key: &str) -> Ref<'a> {
 pub fn combine(
     store: &'static str,
     description: String,
-    mesh: Mesh,
+    mesh: Grid,
     mut files: Vec<StateFile>,
     rank_of: impl Fn(usize) -> Rank,
 ) -> Result<Checkpoint> {

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::format::pickle::Py;
 use crate::format::{self, Part, Stored, safetensors, torch};
 use crate::io::{Inputs, Location};
-use crate::mesh::{Mesh, Rank, Slot};
+use crate::mesh::{Grid, Rank, Slot};
 use crate::plan::Object;
 use crate::runtime::Source;
 use crate::tensor::Tensor;
@@ -81,8 +81,8 @@ impl Kind {
         ["safetensors", "torch", "dcp", "hf", "ranks", "deepspeed", "megatron", "torch_dist", "meta"];
 
     /// From the store that the map names, and the one that `--format` asks for instead.
-    pub fn choose(usual: Option<&str>, format: Option<&str>, mesh: Mesh) -> Result<Self> {
-        let plain = |container| if mesh == Mesh::WHOLE { Self::Folder(container) } else { Self::Ranks(container) };
+    pub fn choose(usual: Option<&str>, format: Option<&str>, mesh: Grid) -> Result<Self> {
+        let plain = |container| if mesh == Grid::WHOLE { Self::Folder(container) } else { Self::Ranks(container) };
         Ok(match (usual, format.or(usual).unwrap_or("safetensors")) {
             (_, "megatron") | (Some("megatron"), "torch") => Self::Megatron,
             (_, "torch_dist") | (Some("torch_dist"), "dcp") => Self::TorchDist,
@@ -96,11 +96,6 @@ impl Kind {
                 return Err(err!(Usage, "there is no format `{other}`").help(text::suggest(other, Self::NAMES)));
             }
         })
-    }
-
-    /// The mesh of its files, for a model at `degrees`.
-    pub fn mesh(self, degrees: Mesh) -> Mesh {
-        if self == Self::TorchDist { Mesh::WHOLE } else { degrees }
     }
 
     pub fn describe(self) -> &'static str {
@@ -119,13 +114,13 @@ impl Kind {
 
     /// The file that makes the checkpoint loadable is last.
     pub fn files(self, content: &Content, largest: u64) -> Result<Vec<OutputFile>> {
-        let Mesh { pp, ep, vp, .. } = content.mesh;
+        let Grid { pp, ep, vp, .. } = content.mesh;
         let can_hold = match self {
-            Self::Megatron => true,
+            Self::Megatron => megatron::names_differ(content.mesh),
             Self::Ranks(_) => vp == 1,
-            Self::DeepSpeed => (ep, vp) == (1, 1),
-            Self::Meta => (pp, ep, vp) == (1, 1, 1),
-            _ => content.mesh == Mesh::WHOLE,
+            Self::DeepSpeed => (ep, vp) == (1, 1) && content.mesh.is_plain(),
+            Self::Meta => (pp, ep, vp) == (1, 1, 1) && content.mesh.is_plain(),
+            _ => content.mesh == Grid::WHOLE,
         };
         if !can_hold {
             return Err(err!(Usage, "{} cannot hold {}", self.describe(), content.mesh)
@@ -158,7 +153,7 @@ impl Kind {
     }
 }
 
-fn optimizer_files(optimizer: &Optimizer, mesh: Mesh) -> Result<Vec<OutputFile>> {
+fn optimizer_files(optimizer: &Optimizer, mesh: Grid) -> Result<Vec<OutputFile>> {
     let mut metadata = vec![("groups", serde_json::json!(optimizer.groups).to_string())];
     metadata.extend(optimizer.step.map(|step| ("step", step.to_string())));
     let ranks =
@@ -179,7 +174,7 @@ fn by_rank<T>(items: impl IntoIterator<Item = (Slot, T)>) -> BTreeMap<Rank, Vec<
 /// All that a checkpoint is to hold.
 #[derive(Default)]
 pub struct Content {
-    pub mesh: Mesh,
+    pub mesh: Grid,
     tensors: BTreeMap<Rank, Vec<(String, Stored)>>,
     objects: BTreeMap<Rank, Vec<(String, Object)>>,
     pub config: Value,
@@ -190,7 +185,7 @@ pub struct Content {
 }
 
 impl Content {
-    pub fn new(mesh: Mesh, tensors: Vec<(Slot, Stored)>, objects: Vec<(Slot, Object)>) -> Self {
+    pub fn new(mesh: Grid, tensors: Vec<(Slot, Stored)>, objects: Vec<(Slot, Object)>) -> Self {
         Self { mesh, tensors: by_rank(tensors), objects: by_rank(objects), ..Self::default() }
     }
 

@@ -103,7 +103,8 @@ pub enum Kind {
         variants: Vec<Variant>,
     },
     OnStage {
-        end: StageEnd,
+        /// A stage's number or a list of them. Negative ones count from the end.
+        stages: Expr,
         body: Vec<Statement>,
     },
     Require {
@@ -115,6 +116,11 @@ pub enum Kind {
     Evidence(Expr),
     Store(Name),
     Stages(Vec<Argument>),
+    Axis {
+        name: Name,
+        default: Expr,
+    },
+    Grid(Vec<Name>),
     CopyTies,
     Empty(Pattern),
     /// Outside a record, each side is just a field.
@@ -156,12 +162,6 @@ impl Statement {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum StageEnd {
-    First,
-    Last,
-}
-
 #[derive(Debug, Clone)]
 pub struct Variant {
     pub name: Name,
@@ -185,6 +185,7 @@ pub enum Part {
         capture: String,
         start: Expr,
         end: Expr,
+        placement: Option<Placement>,
     },
     Words {
         capture: String,
@@ -194,11 +195,17 @@ pub enum Part {
     Placed {
         capture: String,
         offset: Option<Expr>,
-        local: bool,
-        axis: Name,
+        placement: Placement,
     },
     /// A capture, a capture plus a number, or a value: it depends on what is defined.
     Braces(Expr),
+}
+
+#[derive(Debug, Clone)]
+pub struct Placement {
+    pub axis: Name,
+    /// Whether the numbers restart on each of its ranks.
+    pub local: bool,
 }
 
 #[derive(Debug, Clone)]

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::ast::{Argument, Expr, ExprKind, Name, Op, Part, Pattern};
-use super::{Node, Rule};
+use super::ast::{Argument, Expr, ExprKind, Name, Op, Part, Pattern, Placement};
+use super::{Children, Node, Rule};
 use crate::error::{Result, Span};
 
 pub(super) fn expr(node: Node) -> Result<Expr> {
@@ -128,16 +128,21 @@ fn part(node: Node) -> Result<Part> {
         Rule::braces => part(parts.take_one()?)?,
         Rule::tuple => Part::Tuple(parts.map(|member| member.text().into()).collect()),
         Rule::range => {
-            Part::Range { capture: capture()?, start: expr(parts.take_one()?)?, end: expr(parts.take_one()?)? }
+            let (capture, start, end) = (capture()?, expr(parts.take_one()?)?, expr(parts.take_one()?)?);
+            let placement = parts.next().map(|word| placement(&word, &mut parts)).transpose()?;
+            Part::Range { capture, start, end, placement }
         }
         Rule::words => Part::Words { capture: capture()?, words: parts.map(|word| word.text().into()).collect() },
         Rule::any_word => Part::AnyWord(capture()?),
         Rule::placed => Part::Placed {
             capture: capture()?,
             offset: parts.take_if(Rule::sum).map(expr).transpose()?,
-            local: parts.take_one()?.text() == "within",
-            axis: parts.take_one()?.name(),
+            placement: placement(&parts.take_one()?, &mut parts)?,
         },
         _ => Part::Braces(expr(node)?),
     })
+}
+
+fn placement(word: &Node, rest: &mut Children) -> Result<Placement> {
+    Ok(Placement { local: word.text() == "within", axis: rest.take_one()?.name() })
 }

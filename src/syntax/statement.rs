@@ -1,6 +1,6 @@
 //! Builds files and statements from a tree of lines.
 
-use super::ast::{self, Kind, Parameter, Parent, Part, Pattern, StageEnd, Statement, Variant};
+use super::ast::{self, Kind, Parameter, Parent, Part, Pattern, Statement, Variant};
 use super::expression::{alias_name, arguments, expr, ops, pattern};
 use super::lines::Line;
 use super::{Children, LANGUAGE_VERSION, Node, Rule};
@@ -120,16 +120,15 @@ impl Builder {
                 Kind::If { condition: expr(next()?)?, then: self.block(line, context)?, otherwise: vec![] }
             }
             Rule::choose => Kind::Choose { name: next()?.name(), variants: self.variants(parts, line)? },
-            Rule::stage_head => Kind::OnStage {
-                end: if next()?.text() == "first" { StageEnd::First } else { StageEnd::Last },
-                body: self.block(line, context)?,
-            },
+            Rule::stage_head => Kind::OnStage { stages: stages(next()?)?, body: self.block(line, context)? },
             Rule::require => Kind::Require { condition: expr(next()?)?, message: expr(next()?)? },
             Rule::warn => Kind::Warn(expr(next()?)?),
             Rule::recognise => Kind::Recognise(expr(next()?)?),
             Rule::evidence => Kind::Evidence(expr(next()?)?),
             Rule::store => Kind::Store(next()?.name()),
             Rule::stages => Kind::Stages(arguments(next()?)?),
+            Rule::axis_def => Kind::Axis { name: next()?.name(), default: expr(next()?)? },
+            Rule::grid => Kind::Grid(parts.map(|axis| axis.name()).collect()),
             Rule::copy_ties => Kind::CopyTies,
             Rule::empty => Kind::Empty(pattern(next()?)?),
             Rule::link => link(expr(next()?)?, expr(next()?)?, line)?,
@@ -221,6 +220,14 @@ fn signature(node: Node) -> Result<Vec<Parameter>> {
         parameters.push(Parameter { name: name.text, default: parts.next().map(expr).transpose()? });
     }
     Ok(parameters)
+}
+
+fn stages(node: Node) -> Result<ast::Expr> {
+    if node.rule() != Rule::stage_end {
+        return expr(node);
+    }
+    let number = if node.text() == "first" { 0 } else { -1 };
+    Ok(ast::Expr::new(ast::ExprKind::Literal(number.into()), &node.span()))
 }
 
 fn use_of(node: &Node) -> Result<Statement> {

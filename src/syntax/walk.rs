@@ -60,7 +60,7 @@ impl Statement {
                 Kind::Let { value, .. } | Kind::Option { default: value, .. } => vec![value],
                 Kind::If { condition, .. } | Kind::Recognise(condition) | Kind::Evidence(condition) => vec![condition],
                 Kind::Require { condition, message } => vec![condition, message],
-                Kind::Warn(message) => vec![message],
+                Kind::Warn(value) | Kind::OnStage { stages: value, .. } | Kind::Axis { default: value, .. } => vec![value],
                 Kind::Assign { target, value } => vec![target, value],
                 Kind::Link { config, args } => vec![config, args],
                 Kind::Tensor { shape, rotary, .. } => shape.into_iter().chain(rotary).collect(),

@@ -9,7 +9,7 @@ use crate::compile::{self, Facts, Hand, Leftovers, Listing};
 use crate::convert::Map;
 use crate::error::Result;
 use crate::format::Stored;
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Grid, Slot};
 use crate::plan::{Casting, Role};
 use crate::runtime;
 use crate::runtime::sample::{RELATED, in_one_dtype, sampled_similarity, similarity};
@@ -123,7 +123,7 @@ impl Repair {
         if self.is_empty() {
             return Some(tensor.clone());
         }
-        run_rule(&format!("x: {self}"), Mesh::WHOLE, &[("x".into(), tensor.clone())])?.pop().map(|(_, tensor)| tensor)
+        run_rule(&format!("x: {self}"), Grid::WHOLE, &[("x".into(), tensor.clone())])?.pop().map(|(_, tensor)| tensor)
     }
 }
 
@@ -134,12 +134,12 @@ impl fmt::Display for Repair {
 }
 
 /// The outputs of one rule, if it claims all of `inputs` and suits them.
-pub fn run_rule(rule: &str, mesh: Mesh, inputs: &[(Slot, Stored)]) -> Option<Vec<(Slot, Stored)>> {
+pub fn run_rule(rule: &str, mesh: Grid, inputs: &[(Slot, Stored)]) -> Option<Vec<(Slot, Stored)>> {
     let map = Map::parse(&format!("source -> target:\n  {rule}\n")).ok()?;
     let listing = Listing::new(mesh, inputs.iter().map(|(slot, tensor)| (slot, tensor.shape())));
     let facts = Facts { degrees: mesh, reading: true, ..Facts::default() };
     let circuit =
-        compile::unchecked(&map.program().ok()?, facts, &listing, Hand::Left, Mesh::WHOLE, &Leftovers::default())
+        compile::unchecked(&map.program().ok()?, facts, &listing, Hand::Left, Grid::WHOLE, &Leftovers::default())
             .ok()?
             .checked()
             .ok()?

@@ -76,7 +76,7 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
         &Options { resources: options.resources.clone(), ..Options::default() },
         Inputs::default(),
     )?;
-    let (plan, options) = (a.saved_plan()?, &Options { mesh: b.checkpoint.mesh, ..options.clone() });
+    let (plan, options) = (a.saved_plan()?, &options.with_degrees(b.checkpoint.mesh));
     if map.is_none() {
         a.remove_wrapper(options)?;
     }

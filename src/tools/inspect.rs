@@ -13,7 +13,7 @@ use crate::convert::{Input, Options};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, Result};
 use crate::io::Inputs;
-use crate::mesh::Mesh;
+use crate::mesh::{Axes, Grid, Mesh};
 use crate::text;
 
 #[derive(Serialize)]
@@ -21,6 +21,7 @@ pub struct Inspection {
     store: &'static str,
     description: String,
     mesh: Mesh,
+    axes: Axes,
     step: Option<u64>,
     model_type: Option<String>,
     /// Of what the ranks hold, replicas included.
@@ -72,10 +73,12 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
         })
         .collect();
     let faults = checkpoint.faults(|_| true).into_iter().map(Error::into_warning);
+    let degrees = fits.first().map_or(checkpoint.degrees, |reading| reading.checkpoint.degrees);
     Ok(Inspection {
         store: checkpoint.store,
         description: checkpoint.description.clone(),
-        mesh: fits.first().map_or(checkpoint.degrees, |reading| reading.checkpoint.degrees),
+        mesh: degrees.mesh(),
+        axes: degrees.further_axes(),
         step: checkpoint.step,
         model_type: fits.first().map_or(&checkpoint.config, |reading| &reading.config)["model_type"]
             .as_str()
@@ -98,7 +101,7 @@ impl fmt::Display for Inspection {
             text::list(self.dtypes.iter().map(|(dtype, bytes)| format!("{dtype} ({})", text::size(*bytes))), 8);
         let facts = [
             ("store", Some(self.description.clone())),
-            ("degrees", Some(self.mesh.to_string())),
+            ("degrees", Grid::stated(self.mesh, &self.axes).ok().map(|degrees| degrees.to_string())),
             ("step", self.step.map(|step| step.to_string())),
             ("model", Some(self.model_type.clone().unwrap_or("unknown".into()))),
             ("size", Some(format!("{}, {} elements", text::size(self.bytes), indicatif::HumanCount(self.elements)))),

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import _launch, _memory
-from .._holding import Held, Holding, checked_place
+from .._holding import AXES, Held, Holding, checked_place
 from ..errors import UsageError
 from . import collie, colossalai, deepspeed, dtensor, megatron, module
 
@@ -20,12 +20,13 @@ def holding(model: Any, rank: Mapping[str, int] | None, mesh: Mapping[str, int],
         result = Holding(result.tensors + found.tensors, found.place, found.save_dtype)
 
     place = result.place or {}
+    further_axes = [axis for axis in mesh if axis not in AXES]
     if rank is not None:
-        stated = checked_place(rank)
+        stated = checked_place(rank, further_axes)
         result.place = {key: value for key, value in place.items() if key.startswith("shard")} | stated
         return result
     place = (collie.place(chunks[0]) or megatron.place(chunks[0]) or colossalai.place(chunks[0]) or {}) | place
-    unknown = [axis for axis in ("tp", "pp", "ep") if mesh[axis] > 1 and axis not in place]
+    unknown = [axis for axis in ("tp", "pp", "ep", *further_axes) if mesh[axis] > 1 and axis not in place]
     if unknown:
         raise UsageError(
             f"nothing tells this process's place on {' and '.join(unknown)}: "

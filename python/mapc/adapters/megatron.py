@@ -1,5 +1,6 @@
 """Megatron-Core keeps a process's coordinates in `parallel_state`."""
 
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -37,10 +38,15 @@ def place(model: Any) -> dict[str, int] | None:
         or not state.model_parallel_is_initialized()
     ):
         return None
+    ep, etp = state.get_expert_model_parallel_rank(), state.get_expert_tensor_parallel_rank()
+    eps, etps = state.get_expert_model_parallel_world_size(), state.get_expert_tensor_parallel_world_size()
+    # The dense and the expert axes each count through a stage's processes. Copies begin where both start anew.
+    number = (state.get_expert_data_parallel_rank() * eps + ep) * etps + etp
+    distinct = math.lcm(state.get_tensor_model_parallel_world_size(), eps * etps)
     return {
         "tp": state.get_tensor_model_parallel_rank(),
         "pp": state.get_pipeline_model_parallel_rank(),
-        "ep": state.get_expert_model_parallel_rank(),
-        # Without experts, this counts all data- and context-parallel copies.
-        "dp": state.get_expert_data_parallel_rank(),
+        "ep": ep,
+        "etp": etp,
+        "dp": number // distinct,
     }

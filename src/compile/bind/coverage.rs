@@ -25,7 +25,7 @@ impl<'b, 'a> Binder<'b, 'a> {
                     let owner = layout[name].tied_to.as_deref().unwrap_or(name);
                     let fault = WrongShape {
                         slot,
-                        mesh: self.mesh,
+                        mesh: self.circuit.outputs.mesh,
                         expected,
                         found,
                         target: (name, &layout[owner]),
@@ -113,7 +113,7 @@ impl<'b, 'a> Binder<'b, 'a> {
             self.faults.add(span, "missing", &slot.name, || {
                 let is_elsewhere = self.observed.is_some_and(|observed| observed.tensors.contains_key(&slot.name));
                 let place = if is_elsewhere {
-                    format!("rank {}", self.mesh.describe(slot.rank))
+                    format!("rank {}", self.circuit.outputs.mesh.describe(slot.rank))
                 } else {
                     "the checkpoint".into()
                 };

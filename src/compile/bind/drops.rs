@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
+use super::ranks::Position;
 use super::{Binder, Ends};
 use crate::compile::bundle::Bundle;
 use crate::compile::claims::Item;
@@ -142,7 +143,7 @@ impl Binder<'_, '_> {
                     continue;
                 }
             };
-            let slots = self.place(index, template, &captures, [None; 3])?;
+            let slots = self.place(index, template, &captures, Position::default())?;
             self.circuit.outputs.objects.extend(slots.into_iter().map(|slot| (slot, object)));
         }
         Ok(())

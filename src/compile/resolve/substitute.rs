@@ -180,12 +180,12 @@ impl Substituter {
                 *value = self.expr(value, frame, 0)?;
             }
             match part {
+                Part::Range { capture, placement: Some(placement), .. } | Part::Placed { capture, placement, .. } => {
+                    frame.respell(capture);
+                    frame.respell(&mut placement.axis.text);
+                }
                 Part::Range { capture, .. } | Part::Words { capture, .. } | Part::AnyWord(capture) => {
                     frame.respell(capture);
-                }
-                Part::Placed { capture, axis, .. } => {
-                    frame.respell(capture);
-                    frame.respell(&mut axis.text);
                 }
                 _ => {}
             }

@@ -18,7 +18,7 @@ use super::{Options, encoded};
 use crate::compile::Leftovers;
 use crate::error::{Diagnostic, Result};
 use crate::io::{Inputs, Location};
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Grid, Slot};
 use crate::plan::Circuit;
 use crate::store::names::Library;
 use crate::store::{Checkpoint, Surroundings, weight_files};
@@ -37,7 +37,7 @@ pub fn open(path: &Path, inputs: &Inputs) -> Result<Checkpoint> {
         }
     }
     let base = Checkpoint::open(&location, Options::default().request(inputs), false)?;
-    if base.mesh != Mesh::WHOLE || base.library == Library::Peft || base.args.is_object() || base.plan.is_some() {
+    if base.mesh != Grid::WHOLE || base.library == Library::Peft || base.args.is_object() || base.plan.is_some() {
         return Err(err!(Usage, "the base {location} is not a whole model under its library's names")
             .help("give the Hugging Face folder that training started from"));
     }

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::names::{Prefixes, by_name};
 use crate::error::Result;
 use crate::format::Stored;
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Grid, Slot};
 use crate::store::{Checkpoint, Tensors};
 use crate::text;
 use crate::view::View;
@@ -76,7 +76,7 @@ fn join(checkpoint: &Checkpoint, base: &Checkpoint) -> Result<Option<Checkpoint>
         return Err(err!(Usage, "the base tells how the weights are split, but not the optimizer's state")
             .help("convert the weights alone, without --optimizer"));
     }
-    let (mesh, degrees) = (Mesh { tp: 1, ..checkpoint.mesh }, Mesh { tp: 1, ..checkpoint.degrees });
+    let (mesh, degrees) = (Grid { tp: 1, ..checkpoint.mesh }, Grid { tp: 1, ..checkpoint.degrees });
     let description = format!("{}, joined by the base's shapes", checkpoint.description);
     Ok(Some(Checkpoint { mesh, degrees, description, weights: whole, ..checkpoint.clone() }))
 }

@@ -16,7 +16,7 @@ use crate::format::pickle::{Pickle, Ref};
 use crate::format::torch::{self, TorchFile};
 use crate::format::{Shard, Stored, safetensors};
 use crate::io::{Blob, Inputs, Location, Slice};
-use crate::mesh::{Mesh, Slot};
+use crate::mesh::{Grid, Slot};
 use crate::{limits, runtime, text, threads};
 
 pub fn is_member(name: &str) -> bool {
@@ -237,7 +237,7 @@ pub fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
     let weights = dcp.load(&selection.weights.into_iter().map(|(at, name)| (keys[at], name)).collect::<Vec<_>>())?;
 
     let description = format!("a distributed checkpoint ({})", text::count(dcp.files, "file"));
-    let mut checkpoint = Checkpoint::new("dcp", description, Mesh::WHOLE, weights);
+    let mut checkpoint = Checkpoint::new("dcp", description, Grid::WHOLE, weights);
     checkpoint.warnings.extend(selection.warning);
     for (key, _) in dcp.ranges.keys().filter(|(key, start)| start.is_none() && !key.split('.').any(unused::is_clutter))
     {

@@ -15,7 +15,7 @@ use super::{Checkpoint, Request, Tensors, missing_files, one_step, state, unused
 use crate::error::{Diagnostic, Result};
 use crate::format::torch::TorchFile;
 use crate::io::{Listed, Location};
-use crate::mesh::{Mesh, Rank, Slot};
+use crate::mesh::{Grid, Rank, Slot};
 use crate::text::numbers_in;
 use crate::{limits, threads};
 
@@ -137,7 +137,7 @@ pub fn open(folder: &Location, entries: &[Listed], request: Request) -> Result<C
 }
 
 fn modules(step: &Step, models: &[TorchFile], replicas: u32) -> Result<Checkpoint> {
-    let mesh = Mesh { tp: models.len() as u32 / replicas, ..Mesh::WHOLE };
+    let mesh = Grid { tp: models.len() as u32 / replicas, ..Grid::WHOLE };
     let mut checkpoint = Checkpoint::new("deepspeed", "DeepSpeed's model files", mesh, Tensors::default());
     let partitions = zero::Partitions::open(step, &models[0], mesh.tp)?;
     if let Some(partitions) = &partitions {
@@ -175,7 +175,7 @@ fn pipeline(step: &Step, first: &TorchFile, slices: u32) -> Result<Checkpoint> {
         .or(step.request.stated[0])
         .unwrap_or(1)
         .max(step.layers.keys().map(|[_, tp]| tp + 1).max().unwrap_or(1));
-    let mesh = Mesh { tp, ..Mesh::WHOLE }.checked()?;
+    let mesh = Grid { tp, ..Grid::WHOLE }.checked()?;
     let layers: std::collections::BTreeSet<u32> = step.layers.keys().map(|[layer, _]| *layer).collect();
     let missing = layers
         .iter()

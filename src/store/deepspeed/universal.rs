@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::format::Entry;
 use crate::format::torch::TorchFile;
 use crate::io::Location;
-use crate::mesh::Mesh;
+use crate::mesh::Grid;
 use crate::store::{Checkpoint, MOMENTS, Optimizer, Request, Tensors, missing_files, state};
 use crate::threads;
 
@@ -51,7 +51,7 @@ pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Ch
     {
         entries.extend(entries.get(owner).cloned().map(|entry| (alias.into(), entry)));
     }
-    let mut checkpoint = Checkpoint::new("deepspeed", "DeepSpeed's universal format", Mesh::WHOLE, Tensors::default());
+    let mut checkpoint = Checkpoint::new("deepspeed", "DeepSpeed's universal format", Grid::WHOLE, Tensors::default());
     entries
         .into_iter()
         .try_for_each(|(name, entry)| checkpoint.weights.add(name.as_str().into(), entry, model.name()))?;

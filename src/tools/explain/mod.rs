@@ -75,7 +75,13 @@ pub fn explain(subject: &Subject, checkpoint: Option<&Path>, options: &Options) 
         }
         (None, Subject::Plan(plan)) => of_plan(plan, options)?,
         (None, Subject::Map(map)) => of_plan(
-            &Plan::compile(map, options.config.as_ref().unwrap_or_default(), options.mesh, &options.set)?,
+            &Plan::compile_on(
+                map,
+                options.config.as_ref().unwrap_or_default(),
+                options.mesh,
+                &options.axes,
+                &options.set,
+            )?,
             options,
         )?,
     };

@@ -18,7 +18,7 @@ use super::compare::{Tolerance, distance};
 use crate::convert::{Input, Lowered, Map, Options, Route};
 use crate::error::{Result, is_unprintable, printable};
 use crate::io::{Inputs, Location};
-use crate::mesh::Mesh;
+use crate::mesh::Grid;
 use crate::store::Checkpoint;
 use crate::{runtime, text};
 
@@ -46,11 +46,11 @@ pub fn infer(paths: [&Path; 2], options: &Options) -> Result<Inference> {
         &Options { resources: options.resources.clone(), ..Options::default() },
         Inputs::default(),
     )?;
-    let reversed = b.checkpoint.mesh != Mesh::WHOLE;
+    let reversed = b.checkpoint.mesh != Grid::WHOLE;
     if reversed {
         std::mem::swap(&mut a, &mut b);
     }
-    if b.checkpoint.mesh != Mesh::WHOLE {
+    if b.checkpoint.mesh != Grid::WHOLE {
         return Err(err!(Usage, "both checkpoints are sharded")
             .help("one has to be whole; infer a map from each to a whole one"));
     }

@@ -1,11 +1,12 @@
 //! Parallel degrees, and a tensor's place among them.
 
+mod grid;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
-use crate::limits;
+pub use grid::{Axes, AxisName, Grid};
 
 /// How many ways a model is split. Data parallelism is absent, because it changes no tensor.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -29,55 +30,6 @@ impl Default for Mesh {
 impl Mesh {
     /// No parallelism.
     pub const WHOLE: Self = Self { tp: 1, pp: 1, ep: 1, vp: 1 };
-
-    pub(crate) fn checked(self) -> Result<Self> {
-        let ranks = [self.tp, self.pp, self.ep, self.vp].iter().fold(1u64, |n, &d| n.saturating_mul(d.into()));
-        if !(1..=limits::RANKS).contains(&ranks) {
-            bail!(Usage, "degrees must be at least 1 and make at most {} ranks, unlike {self}", limits::RANKS);
-        }
-        Ok(self)
-    }
-
-    /// Pipeline stages, virtual ones included.
-    pub(crate) fn stages(self) -> u32 {
-        self.pp * self.vp
-    }
-
-    /// The rank that has `stage`, counting stages in the order that a batch passes them.
-    pub(crate) fn rank(self, tp: u32, stage: u32, ep: u32) -> Rank {
-        Rank { tp, pp: stage % self.pp, ep, vp: stage / self.pp }
-    }
-
-    pub(crate) fn stage_of(self, rank: Rank) -> u32 {
-        rank.vp * self.pp + rank.pp
-    }
-
-    /// One rank for each process, with `tp` changing fastest. Virtual stages share a process.
-    pub(crate) fn processes(self) -> impl Iterator<Item = Rank> {
-        (0..self.tp * self.ep * self.pp)
-            .map(move |n| self.rank(n % self.tp, n / self.tp / self.ep, n / self.tp % self.ep))
-    }
-
-    pub(crate) fn contains(self, rank: Rank) -> bool {
-        rank.tp < self.tp && rank.pp < self.pp && rank.ep < self.ep && rank.vp < self.vp
-    }
-
-    /// "tp 1, pp 0": the coordinates of `rank` on the axes that are in use.
-    pub(crate) fn describe(self, rank: Rank) -> String {
-        let axes =
-            [("tp", self.tp, rank.tp), ("pp", self.pp, rank.pp), ("ep", self.ep, rank.ep), ("vp", self.vp, rank.vp)];
-        let used: Vec<_> = axes.iter().filter(|axis| axis.1 > 1).map(|(name, _, at)| format!("{name} {at}")).collect();
-        if used.is_empty() { "0".into() } else { used.join(", ") }
-    }
-
-    /// A slot's name, with its rank if there are several.
-    pub(crate) fn label(self, slot: &Slot) -> String {
-        if self == Self::WHOLE {
-            slot.name.clone()
-        } else {
-            format!("{} (rank {})", slot.name, self.describe(slot.rank))
-        }
-    }
 }
 
 impl fmt::Display for Mesh {
@@ -88,7 +40,7 @@ impl fmt::Display for Mesh {
     }
 }
 
-/// A position in a [`Mesh`].
+/// A position in a [`Mesh`]. Where a map has further axes, [`Plan::rank`](crate::Plan::rank) finds it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rank {
