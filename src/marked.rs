@@ -27,3 +27,17 @@ pub fn number(value: f64) -> Value {
 pub fn as_number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.strip_prefix(MARK)?.parse().ok())
 }
+
+/// Stands for a value that is there and cannot be read, such as an instance of some class.
+pub fn unreadable(what: &str) -> Value {
+    mark(&format!("<{what}>")).into()
+}
+
+pub fn as_unreadable(value: &Value) -> Option<&str> {
+    value.as_str()?.strip_prefix(MARK)?.strip_prefix('<')?.strip_suffix('>')
+}
+
+/// Whether it only describes a Python object, and so cannot be written out again.
+pub fn is_description(value: &Value) -> bool {
+    value.as_str().is_some_and(|text| text.starts_with(MARK)) && as_number(value).is_none()
+}

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::program::{Hand, Program};
 use super::scope::{Level, Scope};
 use super::template::{Captured, Captures, Path, Template, locals, word_combinations};
-use super::{Facts, operation, value};
+use super::{Facts, operation, records, value};
 use crate::error::{Diagnostic, Error, Result, Span};
 use crate::mesh::Grid;
 use crate::syntax::ast::{Argument, Expr, Kind, Name, Op, Pattern, Statement, Variant};
@@ -89,8 +89,8 @@ impl Rule<'_> {
 pub struct Flat<'a> {
     pub scope: Scope<'a>,
     pub rules: Vec<Rule<'a>>,
-    /// Assignments and links, in order.
-    pub assignments: Vec<&'a Statement>,
+    /// The map's statements whose conditions hold, in order.
+    pub active: Vec<&'a Statement>,
     pub store: Option<&'a Name>,
     pub stages: &'a [Argument],
     pub grid_lines: Vec<&'a [Name]>,
@@ -127,6 +127,16 @@ pub fn flatten<'a>(program: &'a Program, facts: Facts<'a>, picks: &[usize]) -> R
         flat.collect(body, &Surroundings::default())?;
     }
     pin_namesakes(&mut flat.rules);
+    if facts.reading && facts.args.is_object() && flat.scope.facts.args.is_null() {
+        let warning =
+            err!(Map, "the checkpoint's record of its options is not of the kind that {} reads", program.name());
+        let help = "see that the config has what the run changed, such as the rotary base";
+        flat.warnings.push(warning.help(help).into_warning());
+    }
+    if !facts.linting {
+        let faults = records::faults(&flat);
+        flat.faults.extend(faults);
+    }
     Ok(flat)
 }
 
@@ -176,7 +186,9 @@ impl<'a> Flat<'a> {
         for statement in body {
             self.visit(statement, depth)?;
             match &statement.kind {
-                Kind::Inlined(lines) => self.settle(lines, level.inside_part(), picks, depth + 1)?,
+                Kind::Inlined(lines) | Kind::Record { body: lines, .. } => {
+                    self.settle(lines, level.inside_part(), picks, depth + 1)?
+                }
                 Kind::Fault(error) => return Err(error.clone()),
                 Kind::If { condition, then, otherwise } => {
                     for branch in self.branches(condition, then, otherwise)? {
@@ -223,6 +235,7 @@ impl<'a> Flat<'a> {
         let inner = || Surroundings { depth: around.depth + 1, ..around.clone() };
         for statement in body {
             self.visit(statement, around.depth)?;
+            self.active.push(statement);
             let in_block = !around.left.is_empty();
             match &statement.kind {
                 Kind::Inlined(lines) => {
@@ -269,7 +282,7 @@ impl<'a> Flat<'a> {
                 Kind::Stages(arguments) => self.stages = arguments,
                 Kind::Grid(axes) => self.grid_lines.push(axes),
                 Kind::CopyTies => self.copy_ties = true,
-                Kind::Assign { .. } | Kind::Link { .. } => self.assignments.push(statement),
+                Kind::Record { body, .. } => self.collect(body, &inner())?,
                 _ => {}
             }
         }

@@ -10,7 +10,7 @@ use super::layout::{self, Layout};
 use super::program::Program;
 use super::scope::{Namespace, Scope};
 use super::template::{Captured, Template};
-use super::{Facts, names, operation};
+use super::{Facts, names, operation, records};
 use crate::error::{Diagnostic, Error, Result, Span};
 use crate::syntax::ast::{Kind, Op};
 use crate::{limits, text};
@@ -25,6 +25,7 @@ pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
         let mut flat = flatten(program, facts, &picks)?;
         next = next_picks(&picks, &flat.branching);
         errors.append(&mut flat.faults);
+        errors.extend(records::unsolvable_links(&flat));
         check_rules(&flat, &mut faults);
         errors.extend(Arrangement::whole(&flat).and_then(|whole| in_lines(whole.full, &flat)).err());
         if program.layout_name().is_some() && program.map().is_some() && !flat.lost_rules {

@@ -38,7 +38,7 @@ use serde_json::Value;
 pub use library::{Library, beside, is_built_in};
 pub use lint::lint;
 pub use program::{Hand, Program};
-pub use records::{check_agreement, derive_config};
+pub use records::{check_agreement, correct_config, derive_config};
 
 use crate::error::{Code, Diagnostic, Error, Result, Span};
 use crate::mesh::{Grid, Rank, Slot};
@@ -88,6 +88,8 @@ pub struct Facts<'a> {
     pub given_config: &'a Value,
     /// The framework's own record of the model, such as `params.json`.
     pub args: &'a Value,
+    /// They are from the file of a library around the framework. Only a `record` reads those, and none writes them on.
+    pub args_are_borrowed: bool,
     pub settings: &'a Settings,
     pub degrees: Grid,
     pub reading: bool,
@@ -110,6 +112,7 @@ impl Default for Facts<'_> {
             config,
             given_config: config,
             args,
+            args_are_borrowed: false,
             settings,
             degrees,
             reading: false,
@@ -169,7 +172,13 @@ impl Compiled {
         Ok(self)
     }
 
-    fn describe(mut self, flat: Flat) -> Self {
+    fn describe(mut self, program: &Program, flat: Flat) -> Self {
+        if self.faults.is_empty() && flat.faults.is_empty() {
+            match records::uncovered(program, &flat) {
+                Ok(warning) => self.warnings.extend(warning),
+                Err(fault) => self.faults.push(fault),
+            }
+        }
         // A map's own requirement says why a degree does not divide.
         if flat.faults.iter().any(|fault| fault.code() == Code::Requirement) {
             self.faults.retain(|fault| fault.code() != Code::Indivisible);
@@ -208,7 +217,7 @@ pub fn write(program: &Program, facts: Facts, is_whole: IsWhole) -> Result<Compi
         Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&Leftovers::default(), false);
     (compiled.config, compiled.args) = records::written(&flat)?;
     compiled.warnings.extend(names::misspellings(program, facts.config));
-    Ok(compiled.describe(flat))
+    Ok(compiled.describe(program, flat))
 }
 
 /// Refuses at once what would pass the limit only after seconds of building.
@@ -278,7 +287,7 @@ pub fn unchecked(
         return best_fit(program, facts, true, bind);
     }
     let flat = flatten(program, facts, &[])?;
-    Ok(bind(&flat, false)?.describe(flat))
+    Ok(bind(&flat, false)?.describe(program, flat))
 }
 
 /// Tries every combination of choices. Unless `explain` is set, a misfit has only its first fault.
@@ -296,7 +305,7 @@ fn best_fit<'a>(
             }
             let flat = flatten(program, facts, &picks)?;
             next = next_picks(&picks, &flat.branching);
-            attempts.push(bind(&flat, hasty)?.describe(flat));
+            attempts.push(bind(&flat, hasty)?.describe(program, flat));
         }
         Ok(attempts)
     };

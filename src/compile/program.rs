@@ -102,7 +102,9 @@ impl<'a> Program<'a> {
             scope.define(body, level)?;
             for statement in body {
                 match &statement.kind {
-                    Kind::Inlined(lines) => define(scope, lines, level.inside_part())?,
+                    Kind::Inlined(lines) | Kind::Record { body: lines, .. } => {
+                        define(scope, lines, level.inside_part())?
+                    }
                     Kind::Fault(error) => return Err(error.clone()),
                     _ => {}
                 }
@@ -116,7 +118,24 @@ impl<'a> Program<'a> {
         for (level, body) in self.bodies() {
             define(&mut scope, body, level)?;
         }
+        if facts.args.is_object() && !self.takes_args(&scope)? {
+            scope.forget_args();
+        }
         Ok(scope)
+    }
+
+    /// Whether the `args` in `scope` are those that the map is written for.
+    fn takes_args(&self, scope: &Scope) -> Result<bool> {
+        let mut has_record = false;
+        for statement in self.resolved.maps.iter().flat_map(|body| descendants(body)) {
+            if let Kind::Record { condition, .. } = &statement.kind {
+                has_record = true;
+                if !condition.as_ref().map_or(Ok(true), |condition| scope.holds(condition, &[]))? {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(has_record || !scope.facts.args_are_borrowed)
     }
 
     /// Whether the layout is for the config in `facts`.
@@ -130,7 +149,8 @@ impl<'a> Program<'a> {
 
     /// Whether the map is for the `args` in `facts`, which matters when there is no config.
     pub fn map_recognises(&self, facts: Facts) -> Result<bool> {
-        self.holds(last_recognition(&self.resolved.maps), facts, false)
+        let has_args = self.scope(facts)?.facts.args.is_object();
+        Ok(has_args && self.holds(last_recognition(&self.resolved.maps), facts, false)?)
     }
 
     /// Whether the checkpoint looks enough like this map's for it to be tried without `--from`.

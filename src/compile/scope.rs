@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Facts, value};
 use crate::error::{Code, Error, Result};
 use crate::mesh::AxisName;
-use crate::syntax::ast::{Expr, ExprKind, Kind, Statement};
+use crate::syntax::ast::{Entry, Expr, ExprKind, Kind, Statement};
 use crate::{limits, marked, text};
 
 pub const BUILT_IN_NAMES: [&str; 11] =
@@ -27,6 +27,8 @@ pub enum Namespace {
     Alias,
     Op,
     Part,
+    /// The fields of `args` that have a fallback.
+    Fallback,
 }
 
 /// Of two definitions of a name, that of the higher level counts, and within a level the later one.
@@ -73,6 +75,7 @@ pub fn defined_name(statement: &Statement) -> Option<(Namespace, &str)> {
         }
         Kind::Alias { name, .. } => Some((Namespace::Alias, &name.text)),
         Kind::Op { name, .. } => Some((Namespace::Op, &name.text)),
+        Kind::Entry(Entry::Fallback { field, .. }) => Some((Namespace::Fallback, &field.text)),
         Kind::Part { name, .. } => Some((Namespace::Part, &name.text)),
         _ => None,
     }
@@ -121,12 +124,16 @@ impl<'a> Scope<'a> {
     }
 
     pub fn definition(&self, namespace: Namespace, name: &str) -> Option<&'a Kind> {
+        self.defining_line(namespace, name).map(|statement| &statement.kind)
+    }
+
+    pub fn defining_line(&self, namespace: Namespace, name: &str) -> Option<&'a Statement> {
         if namespace == Namespace::Alias && !self.seen_aliases.borrow().contains(name) {
             self.seen_aliases.borrow_mut().insert(name.into());
         }
         // A map with shorter-lived keys can be asked for a shorter-lived name.
         let definitions: &IndexMap<(Namespace, &str), (Level, &'a Statement)> = &self.definitions;
-        definitions.get(&(namespace, name)).map(|(_, statement)| &statement.kind)
+        definitions.get(&(namespace, name)).map(|(_, statement)| *statement)
     }
 
     /// Starts anew to note the choices and aliases that are looked up.
@@ -293,7 +300,7 @@ impl<'a> Scope<'a> {
             }
             ExprKind::Field(record, field) => match record.as_variable() {
                 Some("config") => self.facts.config[field].clone(),
-                Some("args") => self.facts.args[field].clone(),
+                Some("args") => self.recorded(field)?,
                 _ => of(record)?[field].clone(),
             },
             ExprKind::Index(list, index) => match (of(list)?, of(index)?) {
@@ -308,6 +315,25 @@ impl<'a> Scope<'a> {
                 of(if self.holds(condition, locals)? { then } else { otherwise })?
             }
         })
+    }
+
+    /// A field of `args`, or what stands in for it.
+    fn recorded(&self, field: &str) -> Result<Value> {
+        let found = &self.facts.args[field];
+        if let Some(what) = marked::as_unreadable(found) {
+            return Err(err!(Map, "args.{field} holds {what}, which mapc cannot read")
+                .help("save it as a plain number, string or list"));
+        }
+        match self.definition(Namespace::Fallback, field) {
+            Some(Kind::Entry(Entry::Fallback { value, .. })) if found.is_null() => self.evaluate(value, &[]),
+            _ => Ok(found.clone()),
+        }
+    }
+
+    /// Goes on as if there were no `args`.
+    pub fn forget_args(&mut self) {
+        self.facts.args = &Value::Null;
+        self.cache.get_mut().clear();
     }
 
     fn binary(&self, operator: &str, [a, b]: [&Expr; 2], locals: &Locals) -> Result<Value> {

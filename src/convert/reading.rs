@@ -38,6 +38,7 @@ pub fn facts<'a>(
         config,
         given_config: &checkpoint.config,
         args,
+        args_are_borrowed: checkpoint.args_are_borrowed,
         settings,
         degrees,
         store,
@@ -109,6 +110,9 @@ impl<'a> Reading<'a> {
                 disagreement = compile::check_agreement(program, given, &derived).err();
             }
         }
+        let is_stated = |field: &str| options.from_set.contains_key(field);
+        let (config, corrections) =
+            compile::correct_config(program, facts(&checkpoint, listing, &config, &settings), is_stated)?;
         let mut compiled = compile::read(
             program,
             facts(&checkpoint, listing, &config, &settings),
@@ -116,6 +120,7 @@ impl<'a> Reading<'a> {
             &options.leftovers()?,
             explain,
         )?;
+        compiled.warnings.extend(corrections);
         if let Some(disagreement) = disagreement {
             (compiled.faults, compiled.misfits) = (vec![disagreement], 0);
         }

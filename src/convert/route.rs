@@ -149,6 +149,7 @@ impl<'a> Route<'a> {
         let facts = Facts {
             config: &config,
             args,
+            args_are_borrowed: reading.checkpoint.args_are_borrowed,
             settings: &settings,
             degrees: options.degrees()?,
             format: options.format.as_deref(),

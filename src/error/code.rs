@@ -40,7 +40,7 @@ pub enum Code {
     UncoveredFields,
     /// The config and the checkpoint's own record differ. Facts: `name`, `config`, `recorded`.
     Disagreement,
-    /// A map's `require` or `fixed` does not hold.
+    /// A map's `require` or `fixed` does not hold. Facts, for `fixed`: `field`, `found`.
     Requirement,
     /// A count cannot be divided into the parts that are asked for. Facts: `total`, `parts`.
     Indivisible,

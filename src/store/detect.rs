@@ -250,9 +250,10 @@ fn open_only_subfolder(
         }
     }
     candidates.sort_by_key(|name| (name.len(), *name));
-    // verl keeps the critic beside the model, and a copy in Hugging Face's form beside Megatron's shards.
+    // verl keeps the critic and the random state beside the model, and a copy in Hugging Face's form beside Megatron's shards.
     let preferred = match candidates[..] {
         ["actor", "critic"] => Some("actor"),
+        ["extra", "model"] => Some("model"),
         ["dist_ckpt", "huggingface"] => Some("huggingface"),
         [only] => Some(only),
         _ => None,

@@ -8,6 +8,7 @@ use super::{
     Checkpoint, Content, MOMENTS, Optimizer, OutputFile, Request, Tensors, missing_files, one_step, state, unused,
 };
 use crate::error::Result;
+use crate::format::config;
 use crate::format::pickle::{Py, Ref};
 use crate::format::torch::TorchFile;
 use crate::io::{Listed, Location};
@@ -52,7 +53,44 @@ fn read_args(file: &TorchFile, state: Ref) -> Result<Value> {
         )
         .help("convert it to Megatron-Core with Megatron's own tools first"));
     }
-    Ok(Some(state.get("args").plain_fields()).filter(|fields| !fields.is_empty()).map_or(Value::Null, Value::Object))
+    Ok(Some(state.get("args").described_fields())
+        .filter(|fields| !fields.is_empty())
+        .map_or(Value::Null, Value::Object))
+}
+
+/// Megatron-Bridge and verl save no `args`, and have their fields in a file of their own.
+pub fn borrow_args(checkpoint: &mut Checkpoint, folder: &Location, request: Request) -> Result<()> {
+    if checkpoint.args.is_object() {
+        return Ok(());
+    }
+    let verls = "transformer_config.json";
+    // verl's is two folders above the weights, which may be all that the user names.
+    let above = Some(folder.parent().parent().join(verls))
+        .filter(|file| folder.name() == "dist_ckpt" && file.is_file().unwrap_or(false));
+    let near = |name| checkpoint.surroundings.file(name);
+    let Some(file) = near("run_config.yaml").or_else(|| near(verls)).or(above) else { return Ok(()) };
+    let fields =
+        config::read(&file, request.inputs).map(|mut all| if file.name() == verls { all } else { all["model"].take() });
+    match fields {
+        Ok(fields) if fields.as_object().is_some_and(|fields| !fields.is_empty()) => {
+            if checkpoint.store == "torch_dist" {
+                checkpoint.degrees = degrees_of(&fields)?;
+            }
+            (checkpoint.args, checkpoint.args_are_borrowed) = (fields, true);
+        }
+        unread => {
+            let cause = unread.err().map_or("it describes no model".into(), |error| error.message().to_owned());
+            let warning = err!(Checkpoint, "the run's settings in {file} are not read").note(cause);
+            let help = "see that the config has what the run changed, such as the rotary base or zero-centred norms";
+            checkpoint.warnings.push(warning.help(help).into_warning());
+        }
+    }
+    Ok(())
+}
+
+fn degrees_of(args: &Value) -> Result<Grid> {
+    let [tp, pp, ep] = recorded_degrees(args).map(|degree| degree.unwrap_or(1));
+    Grid { tp, pp, ep, ..Grid::WHOLE }.checked()
 }
 
 fn recorded_degrees(args: &Value) -> [Option<u32>; 3] {
@@ -90,10 +128,7 @@ pub fn open_ranks(folder: &Location, entries: &[Listed], request: Request) -> Re
     let args = read_args(&first, first.root())?;
 
     // Where an earlier save had more ranks, their empty folders may stay behind, as S3's folder markers do.
-    let is_recorded = |name: &str| {
-        let [tp, pp, ep] = recorded_degrees(&args).map(|degree| degree.unwrap_or(1));
-        Grid { tp, pp, ep, vp: 1, ..Grid::WHOLE }.checked().is_ok_and(|mesh| is_in_mesh(name, mesh))
-    };
+    let is_recorded = |name: &str| degrees_of(&args).is_ok_and(|mesh| is_in_mesh(name, mesh));
     for name in names.clone().into_iter().skip(1).filter(|name| args.is_object() && !is_recorded(name)) {
         if folder.join(name).list()?.is_empty() {
             names.retain(|other| *other != name);
@@ -182,8 +217,7 @@ pub fn open_distributed(folder: &Location, request: Request) -> Result<Checkpoin
     let common = file.as_ref().map(|file| file.root().items().next().unwrap_or(file.root()));
     if let Some((file, common)) = file.as_ref().zip(common) {
         (checkpoint.args, checkpoint.step) = (read_args(file, common)?, common.get("iteration").count());
-        let [tp, pp, ep] = recorded_degrees(&checkpoint.args).map(|degree| degree.unwrap_or(1));
-        checkpoint.degrees = Grid { tp, pp, ep, vp: 1, ..Grid::WHOLE }.checked()?;
+        checkpoint.degrees = degrees_of(&checkpoint.args)?;
     }
     if request.optimizer {
         let moment = |key: &str| {
@@ -209,8 +243,12 @@ pub fn open_distributed(folder: &Location, request: Request) -> Result<Checkpoin
 }
 
 fn common_fields(content: &Content) -> Vec<(String, Py)> {
-    let args =
-        content.args.is_object().then(|| ("args", Py::Object("argparse.Namespace", Box::new((&content.args).into()))));
+    let args = content.args.as_object().map(|fields| {
+        let mut fields: Vec<(&str, Py)> = fields.iter().map(|(key, value)| (key.as_str(), value.into())).collect();
+        // Megatron-Bridge asks for this object, which a map has no way to spell.
+        fields.extend(content.dtype.map(|dtype| ("params_dtype", Py::Global(format!("torch.{dtype}")))));
+        ("args", Py::Object("argparse.Namespace", Box::new(Py::dict(fields))))
+    });
     let fields = [("checkpoint_version", Py::Float(3.0)), ("iteration", content.step.unwrap_or(0).into())];
     args.into_iter().chain(fields).map(|(key, value)| (key.into(), value)).collect()
 }

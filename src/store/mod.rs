@@ -64,6 +64,8 @@ pub struct Checkpoint {
     pub step: Option<u64>,
     pub config: Value,
     pub args: Value,
+    /// They are from the file of a library around the framework.
+    pub args_are_borrowed: bool,
     /// Where its config, tokenizer and other files are.
     pub surroundings: Surroundings,
     pub library: names::Library,
@@ -101,32 +103,22 @@ impl Checkpoint {
         }
         checkpoint.remove_wrappers()?;
         checkpoint.weights.mark_placeholders(Some(&folder));
-        checkpoint.check_stated(request)?;
         // A library's own file of weights stands for its folder.
         let is_file = location.is_file()?;
         let is_models = names::Library::of_file(&location.name()).is_some();
         let input = if is_file { is_models.then_some(&folder) } else { Some(location) };
         checkpoint.surroundings = Surroundings::find(&folder, input)?;
         checkpoint.warnings.append(&mut checkpoint.surroundings.warnings);
+        if ["megatron", "torch_dist"].contains(&checkpoint.store) {
+            megatron::borrow_args(&mut checkpoint, &folder, request)?;
+        }
+        checkpoint.check_stated(request)?;
         // A config near an adapter is that of its base model.
         let needs_config = !own_config && checkpoint.plan.is_none() && checkpoint.library != names::Library::Peft;
         if let Some(config) = checkpoint.surroundings.config.as_ref().filter(|_| needs_config) {
             checkpoint.config = format::config::read(config, request.inputs)?;
         }
-        checkpoint.warn_of_unread_records();
         Ok(checkpoint)
-    }
-
-    fn warn_of_unread_records(&mut self) {
-        let is_megatrons = ["megatron", "torch_dist"].contains(&self.store) && self.args.is_null();
-        for name in ["run_config.yaml", "transformer_config.json"] {
-            if let Some(record) = self.surroundings.file(name).filter(|_| is_megatrons) {
-                let warning = err!(Checkpoint, "the run's settings in {record} are not read").help(
-                    "see that the config has what the run changed, such as the rotary base or zero-centred norms",
-                );
-                self.warnings.push(warning.into_warning());
-            }
-        }
     }
 
     fn check_stated(&mut self, request: Request) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::format::pickle::Py;
 use crate::format::{self, Part, Stored, safetensors, torch};
 use crate::io::{Inputs, Location};
 use crate::mesh::{Grid, Rank, Slot};
-use crate::plan::Object;
+use crate::plan::{Object, usual_dtype};
 use crate::runtime::Source;
 use crate::tensor::Tensor;
 use crate::text;
@@ -177,6 +177,8 @@ pub struct Content {
     pub mesh: Grid,
     tensors: BTreeMap<Rank, Vec<(String, Stored)>>,
     objects: BTreeMap<Rank, Vec<(String, Object)>>,
+    /// That of most of the weights.
+    pub dtype: Option<DType>,
     pub config: Value,
     pub args: Value,
     pub step: Option<u64>,
@@ -186,7 +188,8 @@ pub struct Content {
 
 impl Content {
     pub fn new(mesh: Grid, tensors: Vec<(Slot, Stored)>, objects: Vec<(Slot, Object)>) -> Self {
-        Self { mesh, tensors: by_rank(tensors), objects: by_rank(objects), ..Self::default() }
+        let dtype = usual_dtype(tensors.iter().map(|(_, tensor)| tensor));
+        Self { mesh, dtype, tensors: by_rank(tensors), objects: by_rank(objects), ..Self::default() }
     }
 
     pub fn tensors_of(&self, rank: Rank) -> Vec<(String, Stored)> {

@@ -123,6 +123,18 @@ pub enum Kind {
     Grid(Vec<Name>),
     CopyTies,
     Empty(Pattern),
+    Record {
+        /// What `args` must be like to be this framework's.
+        condition: Option<Expr>,
+        body: Vec<Statement>,
+    },
+    Entry(Entry),
+    /// A field of the input's config that is known to be untrue, and the warning about it.
+    Correct {
+        target: Expr,
+        value: Expr,
+        message: Expr,
+    },
     /// Outside a record, each side is just a field.
     Link {
         config: Expr,
@@ -160,6 +172,30 @@ impl Statement {
     pub fn new(kind: Kind, span: Span) -> Self {
         Self { kind, overrides: false, span }
     }
+}
+
+/// A line of a record.
+#[derive(Debug, Clone)]
+pub enum Entry {
+    TwoWay {
+        config: Expr,
+        args: Expr,
+    },
+    OneWay {
+        target: Expr,
+        value: Expr,
+    },
+    /// What stands in for a field that `args` lacks.
+    Fallback {
+        field: Name,
+        value: Expr,
+    },
+    /// Fields, each with the one value that it may have. Without one, it must be unset.
+    Fixed(Vec<(Expr, Option<Expr>)>),
+    Ignore {
+        within: Expr,
+        globs: Vec<String>,
+    },
 }
 
 #[derive(Debug, Clone)]

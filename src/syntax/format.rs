@@ -98,11 +98,11 @@ fn unquoted(code: &str) -> impl Iterator<Item = (usize, char, usize)> {
     })
 }
 
-/// After a rule's colon, or before a definition's `=` or `<->`.
+/// After a rule's colon, or before a definition's `=` or a record's arrow.
 fn alignment_point(code: &str) -> Option<usize> {
     unquoted(code).filter(|(_, _, depth)| *depth == 0).find_map(|(at, c, _)| match c {
         ':' => Some(at + 1),
-        ' ' if code[at..].starts_with(" = ") || code[at..].starts_with(" <-> ") => Some(at),
+        ' ' if [" = ", " <-> ", " <- "].iter().any(|sign| code[at..].starts_with(sign)) => Some(at),
         _ => None,
     })
 }

@@ -4,6 +4,7 @@ pub mod ast;
 mod expression;
 mod format;
 mod lines;
+mod record;
 mod statement;
 mod walk;
 
@@ -102,6 +103,10 @@ fn syntax_error(error: &pest::error::Error<Rule>, context: Rule, line: &Span) ->
     let (what, example) = match context {
         Rule::file_line => ("a definition", "a map begins `source -> target:`, and a layout `layout hf.family:`"),
         Rule::layout_line => ("a line of a layout", "a tensor is declared as `name: [rows, columns]`"),
+        Rule::record_line => (
+            "a line of a record",
+            "one is `config.x <-> args.y`, `args.y <- value`, `fixed args: y = 1` or `ignore args: y`",
+        ),
         Rule::variant_line => ("a variant", "a variant is `name:` or `name if condition:`"),
         _ => ("a rule", "a rule is `source -> target: operations`, such as `a.weight: concat(dim=0) over tp`"),
     };

@@ -3,7 +3,7 @@
 use super::ast::{self, Kind, Parameter, Parent, Part, Pattern, Statement, Variant};
 use super::expression::{alias_name, arguments, expr, ops, pattern};
 use super::lines::Line;
-use super::{Children, LANGUAGE_VERSION, Node, Rule};
+use super::{Children, LANGUAGE_VERSION, Node, Rule, record};
 use crate::error::{Error, Result};
 
 const MOST_ERRORS: usize = 20;
@@ -131,7 +131,18 @@ impl Builder {
             Rule::grid => Kind::Grid(parts.map(|axis| axis.name()).collect()),
             Rule::copy_ties => Kind::CopyTies,
             Rule::empty => Kind::Empty(pattern(next()?)?),
-            Rule::link => link(expr(next()?)?, expr(next()?)?, line)?,
+            Rule::link => {
+                let [config, args] = record::sides(parts, line)?;
+                Kind::Link { config, args }
+            }
+            Rule::record_head => Kind::Record {
+                condition: parts.next().map(expr).transpose()?,
+                body: self.block(line, Rule::record_line)?,
+            },
+            Rule::two_way | Rule::one_way | Rule::fallback | Rule::fixed | Rule::ignore => {
+                Kind::Entry(record::entry(&node, line)?)
+            }
+            Rule::correct => Kind::Correct { target: expr(next()?)?, value: expr(next()?)?, message: expr(next()?)? },
             Rule::assign => Kind::Assign { target: expr(next()?)?, value: expr(next()?)? },
             Rule::declaration => self.declaration(parts, line)?,
             _ => return Ok(Statement::new(self.rule(parts, line)?, line.span.clone())),
@@ -234,16 +245,6 @@ fn use_of(node: &Node) -> Result<Statement> {
     let mut parts = node.children();
     let (name, arguments) = (parts.take_one()?.name(), parts.next().map_or(Ok(vec![]), arguments)?);
     Ok(Statement::new(Kind::Use { name, arguments }, node.span()))
-}
-
-/// The side that reads `args` may be written first or second.
-fn link(first: ast::Expr, second: ast::Expr, line: &Line) -> Result<Kind> {
-    let reads_args = |side: &ast::Expr| !side.fields_of("args").is_empty();
-    match (reads_args(&first), reads_args(&second)) {
-        (false, true) => Ok(Kind::Link { config: first, args: second }),
-        (true, false) => Ok(Kind::Link { config: second, args: first }),
-        _ => Err(err!(Map: Syntax, "`<->` joins a field of `config` and one of `args`").at(&line.span, "")),
-    }
 }
 
 fn no_body(line: &Line) -> Result<()> {

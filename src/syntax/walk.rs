@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::ast::{Argument, Expr, ExprKind, Kind, Op, Part, Pattern, Statement, Variant};
+use super::ast::{Argument, Entry, Expr, ExprKind, Kind, Op, Part, Pattern, Statement, Variant};
 use crate::error::Span;
 
 /// Defines a function and its twin for mutable references, which must not drift apart.
@@ -30,7 +30,7 @@ impl Statement {
         fn bodies, bodies_mut(kind = kind) -> Vec<Statement> {
             match kind {
                 Kind::Part { body, .. } | Kind::OnStage { body, .. } | Kind::Prefix { body, .. } => vec![body],
-                Kind::Inlined(body) => vec![body],
+                Kind::Inlined(body) | Kind::Record { body, .. } => vec![body],
                 Kind::If { then, otherwise, .. } => vec![then, otherwise],
                 Kind::Choose { variants, .. } => {
                     variants.into_iter().map(|Variant { body, .. }| body).collect()
@@ -61,8 +61,14 @@ impl Statement {
                 Kind::If { condition, .. } | Kind::Recognise(condition) | Kind::Evidence(condition) => vec![condition],
                 Kind::Require { condition, message } => vec![condition, message],
                 Kind::Warn(value) | Kind::OnStage { stages: value, .. } | Kind::Axis { default: value, .. } => vec![value],
-                Kind::Assign { target, value } => vec![target, value],
-                Kind::Link { config, args } => vec![config, args],
+                Kind::Assign { target, value } | Kind::Entry(Entry::OneWay { target, value }) => vec![target, value],
+                Kind::Correct { target, value, message } => vec![target, value, message],
+                Kind::Record { condition, .. } => condition.into_iter().collect(),
+                Kind::Entry(Entry::Fallback { value, .. } | Entry::Ignore { within: value, .. }) => vec![value],
+                Kind::Entry(Entry::Fixed(fields)) => {
+                    fields.into_iter().flat_map(|(field, value)| [field].into_iter().chain(value)).collect()
+                }
+                Kind::Link { config, args } | Kind::Entry(Entry::TwoWay { config, args }) => vec![config, args],
                 Kind::Tensor { shape, rotary, .. } => shape.into_iter().chain(rotary).collect(),
                 Kind::Use { arguments, .. } | Kind::Stages(arguments) => {
                     arguments.into_iter().map(|Argument { value, .. }| value).collect()

@@ -9,7 +9,11 @@ use serde_json::Value;
 pub use read::Stop;
 pub use write::Py;
 
+use crate::marked;
+
 type Id = u32;
+
+const MOST_FIELDS: usize = 4096;
 
 #[derive(Debug)]
 enum Node {
@@ -181,8 +185,41 @@ impl<'a> Ref<'a> {
 
     /// Its fields or keys that have [plain](Self::plain) values.
     pub fn plain_fields(self) -> serde_json::Map<String, Value> {
-        let fields = self.pairs().chain(self.state().pairs()).take(4096);
+        let fields = self.pairs().chain(self.state().pairs()).take(MOST_FIELDS);
         fields.filter_map(|(key, value)| Some((key.scalar()?.as_str()?.to_owned(), value.plain()?))).collect()
+    }
+
+    /// All its fields. Those that are not [plain](Self::plain) are described, so that none seems to be absent.
+    pub fn described_fields(self) -> serde_json::Map<String, Value> {
+        self.fields_within(&mut { MOST_FIELDS }, 0)
+    }
+
+    fn fields_within(self, budget: &mut usize, depth: usize) -> serde_json::Map<String, Value> {
+        let mut fields = serde_json::Map::new();
+        for (key, value) in self.pairs().chain(self.state().pairs()) {
+            if *budget == 0 {
+                fields.insert("further fields".into(), marked::unreadable("too many fields"));
+                break;
+            }
+            *budget -= 1;
+            let Some(Value::String(key)) = key.scalar() else { continue };
+            let value = match value.node() {
+                Node::Dict(_) if depth < 4 => value.fields_within(budget, depth + 1).into(),
+                _ => value.plain().unwrap_or_else(|| value.describe()),
+            };
+            fields.insert(key, value);
+        }
+        fields
+    }
+
+    fn describe(self) -> Value {
+        let short = |name: &str| name[..name.floor_char_boundary(256)].to_owned();
+        match self.node() {
+            Node::Float(number) => marked::number(*number),
+            Node::Global(name) => marked::mark(&short(name)).into(),
+            Node::Object(_) => marked::unreadable(&format!("an object of {}", short(self.class()))),
+            _ => marked::unreadable("a long or nested value"),
+        }
     }
 
     /// A constant, a number, a short string, or a short list of those.

@@ -103,7 +103,9 @@ impl From<&Value> for Py {
             Value::Number(number) => {
                 number.as_i64().map_or(Self::Float(number.as_f64().unwrap_or(f64::NAN)), Self::Int)
             }
-            Value::String(text) => Self::Text(text.clone()),
+            Value::String(text) => {
+                crate::marked::as_number(value).map_or_else(|| Self::Text(text.clone()), Self::Float)
+            }
             Value::Array(items) => Self::List(items.iter().map(Self::from).collect()),
             Value::Object(fields) => Self::dict(fields.iter().map(|(key, value)| (key.as_str(), value.into()))),
         }
