@@ -2,14 +2,15 @@
 
 use indexmap::IndexMap;
 
+use super::Leftovers;
 use super::faults::Faults;
 use super::flatten::{Flat, Purpose};
 use super::lists::Lists;
 use super::placement;
 use super::program::Hand;
 use super::template::{Captured, Captures, Template};
-use super::{Leftovers, Listing};
 use crate::error::Result;
+use crate::mesh::Listing;
 use crate::mesh::{Grid, Rank};
 
 /// One known tensor on one rank.

@@ -2,13 +2,13 @@
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::Listing;
 use super::flatten::{Purpose, Rule};
 use super::layout::Declared;
 use super::program::Hand;
 use super::scope::Scope;
 use super::template::Template;
 use crate::error::{Code, Error, Span};
+use crate::mesh::Listing;
 use crate::mesh::{Grid, Slot};
 use crate::text;
 

@@ -29,10 +29,9 @@ mod stage_text;
 mod template;
 pub mod value;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use globset::GlobSet;
-use indexmap::IndexMap;
 use serde_json::Value;
 
 pub use library::{Library, beside, is_built_in};
@@ -41,7 +40,8 @@ pub use program::{Hand, Program};
 pub use records::{check_agreement, correct_config, derive_config};
 
 use crate::error::{Code, Diagnostic, Error, Result, Span};
-use crate::mesh::{Grid, Rank, Slot};
+use crate::mesh::Grid;
+use crate::mesh::Listing;
 use crate::plan::Circuit;
 use crate::syntax::ast::Kind;
 use crate::{limits, text};
@@ -53,32 +53,6 @@ use flatten::{Flat, flatten, next_picks};
 pub const IDENTITY: &str = "hf";
 
 pub type Settings = serde_json::Map<String, Value>;
-
-/// The names and shapes of a set of tensors, on each rank that has them.
-#[derive(Debug, Clone, Default)]
-pub struct Listing {
-    pub mesh: Grid,
-    pub tensors: IndexMap<String, BTreeMap<Rank, Vec<u64>>>,
-}
-
-impl Listing {
-    pub fn new<'a>(mesh: Grid, tensors: impl IntoIterator<Item = (&'a Slot, &'a [u64])>) -> Self {
-        let mut listing = Self { mesh, tensors: IndexMap::new() };
-        for (slot, shape) in tensors {
-            listing.tensors.entry(slot.name.clone()).or_default().insert(slot.rank, shape.to_vec());
-        }
-        listing
-    }
-
-    fn elements(&self) -> u128 {
-        let shapes = self.tensors.values().flat_map(BTreeMap::values);
-        shapes.map(|shape| u128::from(shape.iter().product::<u64>())).sum()
-    }
-
-    pub fn shape(&self, slot: &Slot) -> Option<&[u64]> {
-        self.tensors.get(&slot.name)?.get(&slot.rank).map(Vec::as_slice)
-    }
-}
 
 /// What a map's expressions can refer to.
 #[derive(Debug, Clone, Copy)]
@@ -167,6 +141,11 @@ pub struct Compiled {
 }
 
 impl Compiled {
+    /// The store that the map names.
+    pub fn store_name(&self) -> Option<&str> {
+        self.store.as_ref().map(|(name, _)| name.as_str())
+    }
+
     pub fn checked(mut self) -> Result<Self> {
         Error::all(std::mem::take(&mut self.faults)).map_err(|error| error.with(self.warnings.clone()))?;
         Ok(self)

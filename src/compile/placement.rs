@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::Listing;
 use super::arguments::Arguments;
 use super::flatten::Flat;
 use super::lists::{ListKey, Lists};
@@ -10,6 +9,7 @@ use super::program::Hand;
 use super::template::{Captured, Captures, Index, Spread, Template};
 use super::value;
 use crate::error::{Result, Span};
+use crate::mesh::Listing;
 use crate::mesh::{Grid, Rank};
 
 impl Spread {

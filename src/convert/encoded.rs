@@ -7,8 +7,8 @@ use serde_json::Value;
 use super::Options;
 use crate::dtype::DType;
 use crate::error::{Code, Diagnostic, Error, ErrorKind, Result};
-use crate::store::Checkpoint;
 use crate::store::names::Library;
+use crate::store::{self, Checkpoint};
 use crate::text;
 
 /// How quantisers end the names of scales.
@@ -124,12 +124,15 @@ pub fn check_lora(checkpoint: &Checkpoint, options: &Options) -> Result<Option<D
     // Some architectures have adapters of their own, and PEFT's own file is no model.
     let mut fields = checkpoint.config.as_object().into_iter().flatten();
     let is_architectures = checkpoint.config["auto_map"].is_object() && fields.any(|(key, _)| key.ends_with("_lora"));
-    let is_lone_file = checkpoint.store == "hf" && checkpoint.config.is_null() && !has_frozen_layers(checkpoint);
+    let is_lone_file =
+        checkpoint.store.traits().is_plain && checkpoint.config.is_null() && !has_frozen_layers(checkpoint);
     if checkpoint.base.is_none() && (checkpoint.library == Library::Peft || is_lone_file) || is_architectures {
         return Ok(None);
     }
     let is_kept = names().filter(|name| is_lora(name)).all(|name| leftovers.keep.is_match(name));
-    if is_kept || options.format.as_deref() == Some("dcp") || checkpoint.plan.is_some() {
+    let is_for_a_trainer =
+        options.format.as_deref().and_then(store::named).is_some_and(|store| store.traits().is_nested);
+    if is_kept || is_for_a_trainer || checkpoint.plan.is_some() {
         return Ok(Some(error.into_warning()));
     }
     Err(error)

@@ -177,7 +177,7 @@ impl Input {
         } else {
             u64::MAX
         };
-        route.kind.files(&content, options.max_shard_size.min(share))
+        crate::store::files(route.store, &content, options.max_shard_size.min(share))
     }
 
     fn default_output(&self, route: &Route, options: &Options) -> Location {

@@ -6,8 +6,9 @@ use serde_json::Value;
 
 use super::options::Options;
 use super::settings::{apply_settings, check_settings};
-use crate::compile::{self, Compiled, Facts, Library, Listing, Program, Settings};
+use crate::compile::{self, Compiled, Facts, Library, Program, Settings};
 use crate::error::{Diagnostic, Error, Result};
+use crate::mesh::Listing;
 use crate::plan::Op;
 use crate::store::Checkpoint;
 use crate::text;
@@ -32,7 +33,7 @@ pub fn facts<'a>(
     config: &'a Value,
     settings: &'a Settings,
 ) -> Facts<'a> {
-    let (args, degrees, store) = (&checkpoint.args, checkpoint.degrees, Some(checkpoint.store));
+    let (args, degrees, store) = (&checkpoint.args, checkpoint.degrees, Some(checkpoint.store.traits().name));
     let optimizer = checkpoint.optimizer.as_ref().map(|optimizer| optimizer.kind);
     Facts {
         config,
@@ -261,10 +262,10 @@ fn unmapped(
             Err(needs_config(format!("--from {from}")))
         }
         Some(from) => Err(no_map(from, &checkpoint.config, for_model)),
-        None if checkpoint.args.is_object() || ["megatron", "torch_dist", "meta"].contains(&checkpoint.store) => {
+        None if checkpoint.args.is_object() || checkpoint.store.traits().framework.is_some() => {
             match checkpoint.config {
                 Value::Null => Err(needs_config(format!("reading {}", checkpoint.description))),
-                _ => Err(no_map(checkpoint.store, &checkpoint.config, for_model)),
+                _ => Err(no_map(checkpoint.store.traits().name, &checkpoint.config, for_model)),
             }
         }
         None => match programs

@@ -82,7 +82,7 @@ impl Report {
             choices: route.choices.clone(),
             to: route.target.clone(),
             mesh: options.mesh,
-            format: route.kind.describe().into(),
+            format: route.store.traits().description.into(),
             output: output.to_string(),
             shapes_checked: route.is_checked,
             tensors: lowered.outputs.len(),

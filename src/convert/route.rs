@@ -12,7 +12,7 @@ use crate::compile::{self, Compiled, Facts, Hand, Library, Parameter, Program, S
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::{Grid, Slot};
 use crate::plan::Circuit;
-use crate::store::{Checkpoint, Kind, names};
+use crate::store::{self, Checkpoint, Store, names};
 use crate::text;
 
 pub struct Route<'a> {
@@ -21,8 +21,8 @@ pub struct Route<'a> {
     /// The names of the map's sides, such as `collie.llama` and `hf.llama`.
     pub source: String,
     pub target: String,
-    pub kind: Kind,
-    /// The output's.
+    /// The output's store, config and `args`.
+    pub store: &'static dyn Store,
     pub config: Value,
     pub args: Value,
     /// Empty if there is no layout.
@@ -49,10 +49,11 @@ impl<'a> Route<'a> {
         options: &Options,
     ) -> Result<Self> {
         if to == compile::IDENTITY
-            && let Some(format @ ("megatron" | "torch_dist" | "meta")) = options.format.as_deref()
+            && let Some(format) = &options.format
+            && let Some(framework) = store::named(format).and_then(|store| store.traits().framework)
         {
             return Err(err!(Usage, "the format `{format}` needs its framework's names, which are not Hugging Face's")
-                .help(format!("use --to {}", if format == "meta" { "meta" } else { "megatron" })));
+                .help(format!("use --to {framework}")));
         }
         let adapter = encoded::check_lora(checkpoint, options)?;
         let route = Self::by_built_in_maps(checkpoint, saved_with, to, options);
@@ -155,24 +156,24 @@ impl<'a> Route<'a> {
             format: options.format.as_deref(),
             ..Facts::default()
         };
-        let (written, kind) = write(writer, facts)?;
+        let (written, store) = write(writer, facts)?;
 
         let Reading { program, mut checkpoint, compiled: mut read, config: input_config } = reading;
         base::fill(&mut checkpoint, &mut read.circuit, &read.unfilled)?;
         let (circuit, warnings) = (read.circuit.then(written.circuit)?, [read.warnings, written.warnings].concat());
         let both = Compiled { circuit, warnings, config: written.config, args: written.args, ..read };
-        let route = Self::new(checkpoint, [program.name(), writer.name()], kind, both);
+        let route = Self::new(checkpoint, [program.name(), writer.name()], store, both);
         Self { vocabulary: vocabulary::size(&input_config), ..route }.completed(options)
     }
 
-    fn new(checkpoint: Cow<'a, Checkpoint>, sides: [&str; 2], kind: Kind, compiled: Compiled) -> Self {
+    fn new(checkpoint: Cow<'a, Checkpoint>, sides: [&str; 2], store: &'static dyn Store, compiled: Compiled) -> Self {
         let [source, target] = sides.map(String::from);
         Self {
             checkpoint,
             circuit: compiled.circuit,
             source,
             target,
-            kind,
+            store,
             config: compiled.config,
             args: compiled.args,
             is_checked: !compiled.parameters.is_empty(),
@@ -208,11 +209,11 @@ impl<'a> Route<'a> {
         let compiled =
             compile::unchecked(program, facts, &listing, from, options.degrees()?, &options.leftovers()?)?.checked()?;
 
-        let store = compiled.store.as_ref().filter(|_| from == Hand::Right).map(|(name, _)| name.as_str());
-        let kind = Kind::choose(store, options.format.as_deref(), options.degrees()?)?;
+        let usual = if from == Hand::Right { compiled.store_name() } else { None };
+        let store = store::choose(usual, options.format.as_deref(), options.degrees()?)?;
         let mut sides = program.map().map_or([compile::IDENTITY; 2], |map| [&map.left.text, &map.right.text]);
         sides.rotate_left(usize::from(from == Hand::Right));
-        let mut route = Self::new(checkpoint, sides, kind, compiled);
+        let mut route = Self::new(checkpoint, sides, store, compiled);
         route.vocabulary = vocabulary::size(&config);
         // The base's names are those of a map's right side.
         let is_comparable = from == Hand::Left && options.degrees()? == Grid::WHOLE;
@@ -326,9 +327,9 @@ pub fn read_with<'a>(program: &Program<'a>, checkpoint: &'a Checkpoint, options:
 }
 
 /// The circuit from the layout to `program`'s framework, and the store for it.
-pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, Kind)> {
-    let kind = |store: Option<&str>| Kind::choose(store, facts.format, facts.degrees);
-    let is_whole = |store: Option<&str>| kind(store).is_ok_and(|kind| kind == Kind::TorchDist);
+pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, &'static dyn Store)> {
+    let choose = |usual: Option<&str>| store::choose(usual, facts.format, facts.degrees);
+    let is_whole = |usual: Option<&str>| choose(usual).is_ok_and(|store| store.traits().joins_ranks);
     let mut compiled = compile::write(program, facts, &is_whole)?;
     if let Some(built_in) = namesake(program)?
         && let Ok(theirs) = compile::write(&built_in, facts, &is_whole).and_then(Compiled::checked)
@@ -341,8 +342,8 @@ pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, Kind)> {
         compiled.warnings.extend(divergence(program, &inverse(&compiled), &inverse(&theirs)));
     }
     let compiled = compiled.checked().map_err(|error| error.help_or_keep(working_degrees(program, facts)))?;
-    let kind = kind(compiled.store.as_ref().map(|(name, _)| name.as_str()))?;
-    Ok((compiled, kind))
+    let store = choose(compiled.store_name())?;
+    Ok((compiled, store))
 }
 
 /// If one degree is at fault, the values that it could have.

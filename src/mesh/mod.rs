@@ -1,12 +1,14 @@
 //! Parallel degrees, and a tensor's place among them.
 
 mod grid;
+mod listing;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 pub use grid::{Axes, AxisName, Grid};
+pub use listing::Listing;
 
 /// How many ways a model is split. Data parallelism is absent, because it changes no tensor.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

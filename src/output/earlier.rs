@@ -7,8 +7,8 @@ use crate::error::Result;
 use crate::format::Part;
 use crate::io::{Blob, Location};
 use crate::runtime::Source;
-use crate::store::names::{self, ARGS_FILE, Library, POINTERS, TOKENIZER};
-use crate::store::{OutputFile, is_rank_folder, save};
+use crate::store::names::{self, ARGS_FILE, POINTERS, TOKENIZER};
+use crate::store::{self, OutputFile, save};
 use crate::{limits, text};
 
 /// Has the size and checksum of each file that was carried along and whose name does not show it to be the model's.
@@ -47,27 +47,8 @@ fn goes_with(path: &str, checkpoint: &str) -> bool {
 
 /// The name of the checkpoint whose weights `path` has, if that is a name that mapc's stores use.
 fn checkpoint_of(path: &str) -> Option<String> {
-    let matches = |name: &str, pattern: &str| text::numbers_in::<1>(name, pattern).is_some();
-    let is_distributed = |name: &str| name == ".metadata" || name.starts_with("__") && name.ends_with(".distcp");
-    match path.split('/').collect::<Vec<_>>()[..] {
-        [name] if Library::ALL.iter().any(|library| library.file_names().contains(&&*names::whole_of(name))) => {
-            let whole = names::whole_of(name);
-            Some(if whole == name { whole } else { format!("{whole}.index.json") })
-        }
-        [name] if is_distributed(name) => Some(".metadata".into()),
-        [name] => ["rank_#.pt", "rank_#.safetensors", "consolidated.#.pth"]
-            .into_iter()
-            .find(|pattern| matches(name, pattern))
-            .map(String::from),
-        [save::FOLDER, id, _] => Some(format!("{}/{id}", save::FOLDER)),
-        [step, name] if names::is_step(step) => {
-            let is_deepspeeds = name.ends_with("model_states.pt");
-            let is_stores = is_deepspeeds || is_distributed(name) || ["common.pt", "metadata.json"].contains(&name);
-            is_stores.then(|| step.into())
-        }
-        [step, rank, "model_optim_rng.pt"] if names::is_step(step) && is_rank_folder(rank) => Some(step.into()),
-        _ => None,
-    }
+    let path: Vec<&str> = path.split('/').collect();
+    store::ALL.iter().find_map(|store| store.checkpoint_of(&path))
 }
 
 /// The bytes of a file that is copied along.
@@ -167,7 +148,7 @@ impl Earlier {
             let is_stores = match path.split('/').collect::<Vec<_>>()[..] {
                 [save::FOLDER] | [save::FOLDER, _] => true,
                 [step] => names::is_step(step),
-                [_, rank] => is_rank_folder(rank),
+                [_, name] => store::is_stores_folder(name),
                 _ => false,
             };
             let is_link = place.as_path().is_some_and(std::path::Path::is_symlink);

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::names::{self, ARGS_FILE, Library, POINTERS};
-use super::{Checkpoint, dcp, deepspeed, megatron, save};
+use super::{Checkpoint, dcp, deepspeed, is_stores_file, is_stores_folder, save};
 use crate::error::{Diagnostic, Result};
 use crate::io::{Inputs, Listed, Location};
 
@@ -49,7 +49,7 @@ impl Place {
         match name {
             "metadata.json" => self.has(".metadata"),
             "zero" => self.entries.iter().any(|entry| deepspeed::is_member(&entry.name)),
-            _ => dcp::is_member(name) || deepspeed::is_member(name) || megatron::is_rank_folder(name),
+            _ => is_stores_file(name) || is_stores_folder(name),
         }
     }
 

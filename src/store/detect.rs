@@ -2,7 +2,7 @@
 
 use super::names::{self, ARGS_FILE, Library, POINTERS};
 use super::ranks::Series;
-use super::{Checkpoint, Request, dcp, deepspeed, folder, megatron, rivals, save};
+use super::{ALL, Checkpoint, Request, folder, is_stores_file, is_stores_folder, rivals, save};
 use crate::error::Result;
 use crate::format::config;
 use crate::io::{Inputs, Listed, Location};
@@ -16,10 +16,6 @@ const DEPTH: usize = 4;
 /// The checkpoint, and the folder that its files are in.
 pub fn open(location: &Location, request: Request) -> Result<(Checkpoint, Location)> {
     let (mut checkpoint, folder) = open_at(location, request, 0)?;
-    let params = folder.join("params.json");
-    if (checkpoint.store == "meta" || checkpoint.description.starts_with("consolidated.")) && params.is_file()? {
-        checkpoint.args = config::read(&params, request.inputs)?;
-    }
     if checkpoint.args.is_null() && folder.join(ARGS_FILE).is_file()? {
         checkpoint.args = config::read(&folder.join(ARGS_FILE), request.inputs)?;
     }
@@ -40,11 +36,11 @@ pub fn weight_files(entries: &[Listed]) -> Vec<&str> {
 /// A file that is one of a set stands for the set.
 fn open_file(location: &Location, request: Request, depth: usize) -> Result<(Checkpoint, Location)> {
     let (folder, name) = (location.parent(), location.name());
-    if deepspeed::is_member(&name) || dcp::is_member(&name) {
+    if is_stores_file(&name) {
         return open_step(&folder, &folder.list()?, request)?
             .ok_or_else(|| err!(Checkpoint, "{location} is only one file of a checkpoint"));
     }
-    if megatron::is_rank_folder(&folder.name()) && depth < DEPTH {
+    if is_stores_folder(&folder.name()) && depth < DEPTH {
         return open_folder(&folder.parent(), request, depth + 1);
     }
     let entries = folder.list().map_err(|error| error.note("other files there may belong to the same checkpoint"))?;
@@ -76,23 +72,17 @@ fn open_file(location: &Location, request: Request, depth: usize) -> Result<(Che
 
 /// The stores whose files have unmistakable names.
 fn open_step(folder: &Location, entries: &[Listed], request: Request) -> Result<Option<(Checkpoint, Location)>> {
-    let has = |test: &dyn Fn(&str) -> bool| entries.iter().any(|entry| test(&entry.name));
-    let checkpoint = if has(&|name| name == "common.pt" || name == "metadata.json") && has(&dcp::is_member) {
-        megatron::open_distributed(folder, request)?
-    } else if has(&dcp::is_member) {
-        dcp::open(folder, request)?
-    } else if has(&deepspeed::is_member) {
-        deepspeed::open(folder, entries, request)?
-    } else if entries.iter().any(|entry| entry.is_folder && megatron::is_rank_folder(&entry.name)) {
-        megatron::open_ranks(folder, entries, request)?
-    } else {
-        return Ok(None);
-    };
-    if let Some(key) = request.select.filter(|_| checkpoint.store != "dcp") {
-        return Err(err!(Usage, "--select {key} does not apply to {}", checkpoint.description)
-            .help("leave it out: mapc reads only the model's own weights from this store"));
+    for store in ALL {
+        let Some(checkpoint) = store.open(folder, entries, request)? else { continue };
+        if let Some(key) = request.select
+            && !store.traits().is_nested
+        {
+            return Err(err!(Usage, "--select {key} does not apply to {}", checkpoint.description)
+                .help("leave it out: mapc reads only the model's own weights from this store"));
+        }
+        return Ok(Some((checkpoint, folder.clone())));
     }
-    Ok(Some((checkpoint, folder.clone())))
+    Ok(None)
 }
 
 fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Checkpoint, Location)> {
@@ -172,10 +162,7 @@ fn several(folder: &Location, names: &[&str]) -> crate::Error {
 fn shards_among(folder: &Location, entries: &[Listed]) -> Option<Location> {
     let find = |test: &dyn Fn(&str) -> bool| Some(folder.join(&entries.iter().find(|entry| test(&entry.name))?.name));
     let is_shard = |name: &str| {
-        deepspeed::is_member(name)
-            || dcp::is_member(name)
-            || name.starts_with("pytorch_model_fsdp")
-            || name.starts_with("model_world_size_")
+        is_stores_file(name) || name.starts_with("pytorch_model_fsdp") || name.starts_with("model_world_size_")
     };
     let steps: Vec<_> = entries.iter().filter(|entry| entry.is_folder && names::is_step(&entry.name)).collect();
     let pointed_to = find(&|name| POINTERS.contains(&name)).and_then(|pointer| follow(&pointer).ok());
@@ -223,9 +210,8 @@ fn leads_to_weights(folder: &Location, depth: usize, budget: &mut usize) -> Resu
     }
     *budget -= 1;
     let entries = folder.list()?;
-    let is_marker = |name: &str| {
-        dcp::is_member(name) || megatron::is_rank_folder(name) || POINTERS.contains(&name) || name == save::FOLDER
-    };
+    let is_marker =
+        |name: &str| is_stores_file(name) || is_stores_folder(name) || POINTERS.contains(&name) || name == save::FOLDER;
     if !weight_files(&entries).is_empty() || entries.iter().any(|entry| is_marker(&entry.name)) {
         return Ok(true);
     }

@@ -3,15 +3,40 @@
 use indexmap::IndexSet;
 use serde_json::{Value, json};
 
-use super::names::Library;
+use super::names::{self, Library};
 use super::state::{self, StateFile};
 use super::write::{Container, OutputFile};
-use super::{Checkpoint, Request};
+use super::{Checkpoint, Content, Request, Store, Traits, meta};
 use crate::error::Result;
 use crate::format::{Stored, config};
 use crate::io::{Inputs, Location};
 use crate::mesh::{Grid, Rank};
 use crate::text;
+
+pub struct Folder(pub Container);
+
+impl Store for Folder {
+    fn traits(&self) -> Traits {
+        let description = match self.0 {
+            Container::Safetensors => "safetensors",
+            Container::Torch => "torch files",
+        };
+        Traits { is_plain: true, ..Traits::new("hf", description) }
+    }
+
+    fn lay_out(&self, content: &Content, largest: u64) -> Result<Vec<OutputFile>> {
+        write(content.tensors_of(Rank::default()), self.0, content.library, largest)
+    }
+
+    fn checkpoint_of(&self, path: &[&str]) -> Option<String> {
+        let [name] = path else { return None };
+        let whole = names::whole_of(name);
+        if !Library::ALL.iter().any(|library| library.file_names().contains(&whole.as_str())) {
+            return None;
+        }
+        Some(if whole == *name { whole } else { format!("{whole}.index.json") })
+    }
+}
 
 pub struct Index {
     pub location: Location,
@@ -67,12 +92,15 @@ pub fn open_files(files: &[Location], request: Request) -> Result<Checkpoint> {
         format!("{} and {} more", files[0].name(), text::count(files.len() - 1, "file"))
     };
     let states = StateFile::read_all(files, request, true)?;
-    let checkpoint = state::combine("hf", description, Grid::WHOLE, states, |_| Rank::default())?;
-    Ok(Checkpoint { library: Library::of_file(&files[0].name()).unwrap_or_default(), ..checkpoint })
+    let store = &Folder(Container::Safetensors);
+    let mut checkpoint = state::combine(store, description, Grid::WHOLE, states, |_| Rank::default())?;
+    checkpoint.library = Library::of_file(&files[0].name()).unwrap_or_default();
+    checkpoint.args = meta::params_beside(&files[0], request)?;
+    Ok(checkpoint)
 }
 
 /// Shards split between tensors. The file that makes the folder loadable is last.
-pub fn write(
+fn write(
     tensors: Vec<(String, Stored)>,
     container: Container,
     library: Library,

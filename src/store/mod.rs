@@ -6,7 +6,9 @@ mod dcp;
 mod deepspeed;
 mod detect;
 mod folder;
+mod interface;
 mod megatron;
+mod meta;
 pub mod names;
 mod optimizer;
 mod ranks;
@@ -23,14 +25,13 @@ use serde_json::Value;
 pub use assembly::Tensors;
 pub use companions::{Companions, Surroundings};
 pub use detect::{WEIGHTS_FIELD, weight_files};
-pub use megatron::is_rank_folder;
+pub use interface::{ALL, Store, Traits, choose, is_stores_file, is_stores_folder, named};
 pub use optimizer::{Group, MOMENTS, Optimizer};
-pub use write::{Content, Kind, OutputFile};
+pub use write::{Content, OutputFile, files};
 
-use crate::compile::Listing;
 use crate::error::{Diagnostic, Error, Result};
 use crate::io::{Inputs, Location};
-use crate::mesh::{Axes, Grid, Rank, Slot};
+use crate::mesh::{Axes, Grid, Listing, Rank, Slot};
 use crate::{format, text};
 
 /// How to open a checkpoint.
@@ -47,8 +48,7 @@ pub struct Request<'a> {
 
 #[derive(Clone, Default)]
 pub struct Checkpoint {
-    /// The name that maps know the store by.
-    pub store: &'static str,
+    pub store: &'static dyn Store,
     pub description: String,
     /// How its tensors are spread, and how the model was when it was saved.
     pub mesh: Grid,
@@ -83,12 +83,17 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    fn new(store: &'static str, description: impl Into<String>, mesh: Grid, weights: Tensors) -> Self {
+    fn new(store: &'static dyn Store, description: impl Into<String>, mesh: Grid, weights: Tensors) -> Self {
         Self { store, description: description.into(), mesh, degrees: mesh, weights, ..Self::default() }
     }
 
     pub fn in_memory(mesh: Grid, tensors: IndexMap<Slot, format::Stored>) -> Self {
-        Self::new("memory", "tensors in memory", mesh, Tensors { tensors, ..Tensors::default() })
+        Self::new(
+            &interface::Memory,
+            interface::Memory.traits().description,
+            mesh,
+            Tensors { tensors, ..Tensors::default() },
+        )
     }
 
     /// Reads headers alone. With `own_config`, a config beside the checkpoint is not looked at.
@@ -109,9 +114,7 @@ impl Checkpoint {
         let input = if is_file { is_models.then_some(&folder) } else { Some(location) };
         checkpoint.surroundings = Surroundings::find(&folder, input)?;
         checkpoint.warnings.append(&mut checkpoint.surroundings.warnings);
-        if ["megatron", "torch_dist"].contains(&checkpoint.store) {
-            megatron::borrow_args(&mut checkpoint, &folder, request)?;
-        }
+        checkpoint.store.look_around(&mut checkpoint, &folder, request)?;
         checkpoint.check_stated(request)?;
         // A config near an adapter is that of its base model.
         let needs_config = !own_config && checkpoint.plan.is_none() && checkpoint.library != names::Library::Peft;
@@ -122,8 +125,10 @@ impl Checkpoint {
     }
 
     fn check_stated(&mut self, request: Request) -> Result<()> {
-        for (axis, stated) in request.stated_axes.iter().filter(|_| self.store != "torch_dist") {
-            if self.degrees.degree(axis) != Some(*stated) {
+        // Where tensors are whole, only the padding depends on the degrees, so any may be stated.
+        let is_open = self.store.traits().joins_ranks;
+        for (axis, stated) in request.stated_axes {
+            if !is_open && self.degrees.degree(axis) != Some(*stated) {
                 let error =
                     err!(Usage, "the input's {axis} is given as {stated}, but the checkpoint has {}", self.degrees);
                 return Err(error.help("leave the option out"));
@@ -132,8 +137,7 @@ impl Checkpoint {
         let degrees = [("tp", &mut self.degrees.tp), ("pp", &mut self.degrees.pp), ("ep", &mut self.degrees.ep)];
         for ((axis, found), stated) in degrees.into_iter().zip(request.stated) {
             match stated {
-                // Its tensors are global, and only the padding depends on the degrees.
-                Some(stated) if self.store == "torch_dist" => *found = stated,
+                Some(stated) if is_open => *found = stated,
                 Some(stated) if stated != *found => {
                     return Err(err!(Usage, "--from-{axis} is {stated}, but the checkpoint has {axis} {found}")
                         .help("leave the option out"));

@@ -196,9 +196,7 @@ pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> R
         )
     };
     // mapc's own lie beside the file that points to the step's folder.
-    for place in [folder.clone()]
-        .into_iter()
-        .chain(["deepspeed", "megatron", "torch_dist"].contains(&checkpoint.store).then(|| folder.parent()))
+    for place in [folder.clone()].into_iter().chain(checkpoint.store.traits().has_step_folders.then(|| folder.parent()))
     {
         if let Some(optimizer) = own(&place, checkpoint.mesh, request)? {
             return Ok(optimizer);

@@ -4,14 +4,55 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexSet;
 
+use super::meta::{self, Meta};
 use super::state::{self, StateFile};
 use super::write::{Container, Content, OutputFile};
-use super::{Checkpoint, Request, missing_files};
+use super::{Checkpoint, Request, Store, Traits, missing_files};
 use crate::error::{Diagnostic, Result};
 use crate::format::Entry;
 use crate::io::Location;
 use crate::mesh::{Grid, Rank};
 use crate::{limits, text};
+
+pub struct Ranks(pub Container);
+
+impl Store for Ranks {
+    fn traits(&self) -> Traits {
+        let description = match self.0 {
+            Container::Safetensors => "safetensors for each rank",
+            Container::Torch => "a torch file for each rank",
+        };
+        Traits { format: Some("torch"), ..Traits::new("ranks", description) }
+    }
+
+    fn can_hold(&self, mesh: Grid) -> bool {
+        mesh.vp == 1
+    }
+
+    fn lay_out(&self, content: &Content, _largest: u64) -> Result<Vec<OutputFile>> {
+        let extension = if self.0 == Container::Torch { "pt" } else { "safetensors" };
+        write(content, self.0, |rank| format!("rank_{rank}.{extension}"))
+    }
+
+    fn checkpoint_of(&self, path: &[&str]) -> Option<String> {
+        series_of(path, "rank_#.pt").or_else(|| series_of(path, "rank_#.safetensors"))
+    }
+}
+
+/// Rank files whose tensors record which part of the whole they are.
+pub struct DTensorRanks;
+
+impl Store for DTensorRanks {
+    fn traits(&self) -> Traits {
+        Traits::read_only("dtensor", "sharded tensors")
+    }
+}
+
+/// `pattern`, if `path` is that with a number in place of its `#`.
+pub fn series_of(path: &[&str], pattern: &str) -> Option<String> {
+    let [name] = path else { return None };
+    text::numbers_in::<1>(name, pattern).map(|_| pattern.into())
+}
 
 /// Files whose names differ only in a rank's number.
 pub struct Series {
@@ -33,7 +74,7 @@ impl Series {
     }
 
     fn is_meta(&self) -> bool {
-        self.before == "consolidated."
+        self.before == meta::STEM
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -63,25 +104,32 @@ impl Series {
     }
 
     pub fn open(&self, folder: &Location, request: Request) -> Result<Checkpoint> {
-        let files = StateFile::read_all(&self.files(folder)?, request, true)?;
+        let locations = self.files(folder)?;
+        let files = StateFile::read_all(&locations, request, true)?;
         let description = format!("{} ({})", self.pattern(), text::count(files.len(), "rank"));
         if files.iter().flat_map(|file| &file.weights).any(|(_, entry)| matches!(entry, Entry::Shard(_))) {
-            return state::combine("dtensor", format!("sharded tensors in {description}"), Grid::WHOLE, files, |_| {
-                Rank::default()
-            });
+            return state::combine(
+                &DTensorRanks,
+                format!("sharded tensors in {description}"),
+                Grid::WHOLE,
+                files,
+                |_| Rank::default(),
+            );
         }
+        let args = meta::params_beside(&locations[0], request)?;
         if !request.stated_axes.is_empty() {
             let [tp, pp, ep] = request.stated;
             let (mesh, ranks) = arrange(&files, [None, pp, None])?;
             let stated = Grid { tp: tp.unwrap_or(1), ep: ep.unwrap_or(1), ..mesh };
             let degrees = Grid::stated(stated.mesh(), request.stated_axes)?;
-            let checkpoint = state::combine("ranks", description, mesh, files, |at| ranks[at])?;
-            return Ok(Checkpoint { degrees, awaits_grid: true, ..checkpoint });
+            let checkpoint = state::combine(&Ranks(Container::Torch), description, mesh, files, |at| ranks[at])?;
+            return Ok(Checkpoint { degrees, args, awaits_grid: true, ..checkpoint });
         }
         let (mesh, ranks) = arrange(&files, request.stated)?;
         let [tp, pp, _] = request.stated;
-        let mut checkpoint =
-            state::combine(if self.is_meta() { "meta" } else { "ranks" }, description, mesh, files, |at| ranks[at])?;
+        let store: &dyn Store = if self.is_meta() { &Meta } else { &Ranks(Container::Torch) };
+        let mut checkpoint = state::combine(store, description, mesh, files, |at| ranks[at])?;
+        checkpoint.args = args;
         checkpoint.tp_is_open = !self.is_meta() && tp.is_none();
         if mesh.pp > 1 && mesh.ep > 1 && pp.is_none() && tp.is_none() {
             checkpoint.warnings.push(Diagnostic::warning(format!(

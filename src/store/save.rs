@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::names::Library;
 use super::receipt::{Receipt, stem};
 use super::{Checkpoint, Request, Tensors};
+use super::{Store, Traits};
 use crate::error::{Diagnostic, Error, Result};
 use crate::format::{Shard, safetensors};
 use crate::io::{Listed, Location, Slice};
@@ -27,6 +28,22 @@ pub const FINISHED: &str = ".mapc-finished";
 pub const FINISHING: &str = "finishing";
 /// What the ids begin with that are only counted, because the processes have no launcher in common.
 const COUNTED: &str = "unnamed--";
+
+/// Its parts are written by a plan, each by one rank.
+pub struct TrainersSave;
+
+impl Store for TrainersSave {
+    fn traits(&self) -> Traits {
+        Traits::read_only("save", "a trainer's save")
+    }
+
+    fn checkpoint_of(&self, path: &[&str]) -> Option<String> {
+        match path {
+            [FOLDER, id, _] => Some(format!("{FOLDER}/{id}")),
+            _ => None,
+        }
+    }
+}
 
 /// Which elements of its rank's tensor a process holds.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -161,7 +178,7 @@ impl Save {
                 .for_each(|(saved, shard)| shards.entry((&saved.slot, &saved.shape)).or_default().push((stem, shard)));
         }
         let mut checkpoint = Checkpoint::new(
-            "save",
+            &TrainersSave,
             format!("a trainer's save ({})", text::count(receipts.len(), "part")),
             first.mesh,
             Tensors::default(),

@@ -2,6 +2,7 @@
 
 use indexmap::IndexSet;
 
+use super::Store;
 use super::optimizer::{Group, common_step, moment_name};
 use super::unused::{self, is_training_state};
 use super::{Checkpoint, Optimizer, Request, Tensors, one_step};
@@ -172,7 +173,7 @@ pub fn child<'a>(value: Ref<'a>, key: &str) -> Ref<'a> {
 
 /// A checkpoint from `files`, each of which belongs to the rank that `rank_of` its position gives.
 pub fn combine(
-    store: &'static str,
+    store: &'static dyn Store,
     description: String,
     mesh: Grid,
     mut files: Vec<StateFile>,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::names::{ARGS_FILE, Library};
-use super::{Optimizer, dcp, deepspeed, folder, megatron, ranks};
+use super::names::Library;
+use super::{Optimizer, Store};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::format::pickle::Py;
@@ -15,7 +15,6 @@ use crate::mesh::{Grid, Rank, Slot};
 use crate::plan::{Object, usual_dtype};
 use crate::runtime::Source;
 use crate::tensor::Tensor;
-use crate::text;
 
 pub struct OutputFile {
     /// Relative to the output's folder.
@@ -64,93 +63,29 @@ impl Container {
     }
 }
 
-/// A store that mapc writes.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Kind {
-    Folder(Container),
-    Ranks(Container),
-    Dcp,
-    DeepSpeed,
-    Megatron,
-    TorchDist,
-    Meta,
-}
-
-impl Kind {
-    const NAMES: [&str; 9] =
-        ["safetensors", "torch", "dcp", "hf", "ranks", "deepspeed", "megatron", "torch_dist", "meta"];
-
-    /// From the store that the map names, and the one that `--format` asks for instead.
-    pub fn choose(usual: Option<&str>, format: Option<&str>, mesh: Grid) -> Result<Self> {
-        let plain = |container| if mesh == Grid::WHOLE { Self::Folder(container) } else { Self::Ranks(container) };
-        Ok(match (usual, format.or(usual).unwrap_or("safetensors")) {
-            (_, "megatron") | (Some("megatron"), "torch") => Self::Megatron,
-            (_, "torch_dist") | (Some("torch_dist"), "dcp") => Self::TorchDist,
-            (_, "safetensors" | "hf") => plain(Container::Safetensors),
-            (_, "ranks") | (Some("ranks"), "torch") => Self::Ranks(Container::Torch),
-            (_, "torch") => plain(Container::Torch),
-            (_, "dcp") => Self::Dcp,
-            (_, "deepspeed") => Self::DeepSpeed,
-            (_, "meta") => Self::Meta,
-            (_, other) => {
-                return Err(err!(Usage, "there is no format `{other}`").help(text::suggest(other, Self::NAMES)));
-            }
-        })
+/// All of a checkpoint's files. The one that makes it loadable is last.
+pub fn files(store: &dyn Store, content: &Content, largest: u64) -> Result<Vec<OutputFile>> {
+    let traits = store.traits();
+    if !store.can_hold(content.mesh) {
+        return Err(err!(Usage, "{} cannot hold {}", traits.description, content.mesh)
+            .help("leave out those degrees, or --format"));
     }
-
-    pub fn describe(self) -> &'static str {
-        match self {
-            Self::Folder(Container::Safetensors) => "safetensors",
-            Self::Folder(Container::Torch) => "torch files",
-            Self::Ranks(Container::Safetensors) => "safetensors for each rank",
-            Self::Ranks(Container::Torch) => "a torch file for each rank",
-            Self::Dcp => "a distributed checkpoint",
-            Self::DeepSpeed => "DeepSpeed's files, for load_module_only=True",
-            Self::Megatron => "Megatron's rank files",
-            Self::TorchDist => "Megatron's distributed format",
-            Self::Meta => "Meta's files",
-        }
+    let mut files = Vec::new();
+    if content.config.is_object() {
+        files.push(OutputFile::json("config.json", &content.config));
     }
-
-    /// The file that makes the checkpoint loadable is last.
-    pub fn files(self, content: &Content, largest: u64) -> Result<Vec<OutputFile>> {
-        let Grid { pp, ep, vp, .. } = content.mesh;
-        let can_hold = match self {
-            Self::Megatron => megatron::names_differ(content.mesh),
-            Self::Ranks(_) => vp == 1,
-            Self::DeepSpeed => (ep, vp) == (1, 1) && content.mesh.is_plain(),
-            Self::Meta => (pp, ep, vp) == (1, 1, 1) && content.mesh.is_plain(),
-            _ => content.mesh == Grid::WHOLE,
-        };
-        if !can_hold {
-            return Err(err!(Usage, "{} cannot hold {}", self.describe(), content.mesh)
-                .help("leave out those degrees, or --format"));
-        }
-        let mut files = Vec::new();
-        files.extend(content.config.is_object().then(|| OutputFile::json("config.json", &content.config)));
-        let args_file = match self {
-            Self::Megatron | Self::TorchDist => None,
-            Self::Meta => Some("params.json"),
-            _ => Some(ARGS_FILE),
-        };
-        files.extend(args_file.filter(|_| content.args.is_object()).map(|name| OutputFile::json(name, &content.args)));
-        if let Some(optimizer) = content.optimizer.as_ref().filter(|_| self != Self::Dcp) {
-            files.extend(optimizer_files(optimizer, content.mesh)?);
-        }
-        files.extend(match self {
-            Self::Folder(container) => {
-                folder::write(content.tensors_of(Rank::default()), container, content.library, largest)?
-            }
-            Self::Ranks(Container::Torch) => ranks::write(content, Container::Torch, |rank| format!("rank_{rank}.pt"))?,
-            Self::Ranks(container) => ranks::write(content, container, |rank| format!("rank_{rank}.safetensors"))?,
-            Self::Meta => ranks::write(content, Container::Torch, |rank| format!("consolidated.{rank:02}.pth"))?,
-            Self::Dcp => dcp::write_model(content, largest),
-            Self::DeepSpeed => deepspeed::write(content)?,
-            Self::Megatron => megatron::write_ranks(content),
-            Self::TorchDist => megatron::write_distributed(content, largest),
-        });
-        Ok(files)
+    if let Some(name) = traits.args_file
+        && content.args.is_object()
+    {
+        files.push(OutputFile::json(name, &content.args));
     }
+    if let Some(optimizer) = &content.optimizer
+        && !traits.is_nested
+    {
+        files.extend(optimizer_files(optimizer, content.mesh)?);
+    }
+    files.extend(store.lay_out(content, largest)?);
+    Ok(files)
 }
 
 fn optimizer_files(optimizer: &Optimizer, mesh: Grid) -> Result<Vec<OutputFile>> {

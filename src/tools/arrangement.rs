@@ -5,10 +5,11 @@
 
 use std::fmt;
 
-use crate::compile::{self, Facts, Hand, Leftovers, Listing};
+use crate::compile::{self, Facts, Hand, Leftovers};
 use crate::convert::Map;
 use crate::error::Result;
 use crate::format::Stored;
+use crate::mesh::Listing;
 use crate::mesh::{Grid, Slot};
 use crate::plan::{Casting, Role};
 use crate::runtime;

@@ -75,7 +75,7 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
     let faults = checkpoint.faults(|_| true).into_iter().map(Error::into_warning);
     let degrees = fits.first().map_or(checkpoint.degrees, |reading| reading.checkpoint.degrees);
     Ok(Inspection {
-        store: checkpoint.store,
+        store: checkpoint.store.traits().name,
         description: checkpoint.description.clone(),
         mesh: degrees.mesh(),
         axes: degrees.further_axes(),

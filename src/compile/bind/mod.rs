@@ -17,8 +17,9 @@ use super::operation::{Located, resolve};
 use super::placement::{self, Partitions};
 use super::program::Hand;
 use super::template::{Captures, locals};
-use super::{Compiled, Leftovers, Listing, Parameter};
+use super::{Compiled, Leftovers, Parameter};
 use crate::error::{Code, Result};
+use crate::mesh::Listing;
 use crate::mesh::{Grid, Rank, Slot};
 use crate::plan::{Circuit, RuleText, Wire};
 

@@ -7,17 +7,52 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-pub use write::{write, write_model};
+pub use write::write;
 
 use super::optimizer::{Group, amsgrad_refusal, common_step, moment_name, unusable};
-use super::{Checkpoint, Optimizer, Request, Tensors, state, unused};
+use super::{Checkpoint, Content, Optimizer, OutputFile, Request, Store, Tensors, Traits, state, unused};
 use crate::error::Result;
 use crate::format::pickle::{Pickle, Ref};
 use crate::format::torch::{self, TorchFile};
 use crate::format::{Shard, Stored, safetensors};
-use crate::io::{Blob, Inputs, Location, Slice};
+use crate::io::{Blob, Inputs, Listed, Location, Slice};
 use crate::mesh::{Grid, Slot};
 use crate::{limits, runtime, text, threads};
+
+pub struct DcpStore;
+
+impl Store for DcpStore {
+    fn traits(&self) -> Traits {
+        Traits { is_nested: true, ..Traits::new("dcp", "a distributed checkpoint") }
+    }
+
+    fn has_file(&self, name: &str) -> bool {
+        is_member(name)
+    }
+
+    fn open(&self, folder: &Location, entries: &[Listed], request: Request) -> Result<Option<Checkpoint>> {
+        if !entries.iter().any(|entry| is_member(&entry.name)) {
+            return Ok(None);
+        }
+        open(folder, request).map(Some)
+    }
+
+    fn lay_out(&self, content: &Content, largest: u64) -> Result<Vec<OutputFile>> {
+        Ok(write::write_model(content, largest))
+    }
+
+    fn checkpoint_of(&self, path: &[&str]) -> Option<String> {
+        match path {
+            [name] if has_written_name(name) => Some(".metadata".into()),
+            _ => None,
+        }
+    }
+}
+
+/// Whether torch's own writer names a file so.
+pub fn has_written_name(name: &str) -> bool {
+    name == ".metadata" || name.starts_with("__") && name.ends_with(".distcp")
+}
 
 pub fn is_member(name: &str) -> bool {
     name == ".metadata" || name.ends_with(".distcp") && !name.starts_with("._")
@@ -224,7 +259,7 @@ fn describe(item: Ref) -> Option<Described> {
     Some(Described { dtype, shape: sizes(item.get("size"))?, chunks: chunks.collect::<Option<_>>()? })
 }
 
-pub fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
+fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
     let dcp = Dcp::read(folder, request.inputs)?;
     // Without the planner's record, only the presence of an optimizer shows that the first key is a trainer's.
     let is_nested = dcp.keys().any(|key| moment_name(key).is_some());
@@ -237,7 +272,7 @@ pub fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
     let weights = dcp.load(&selection.weights.into_iter().map(|(at, name)| (keys[at], name)).collect::<Vec<_>>())?;
 
     let description = format!("a distributed checkpoint ({})", text::count(dcp.files, "file"));
-    let mut checkpoint = Checkpoint::new("dcp", description, Grid::WHOLE, weights);
+    let mut checkpoint = Checkpoint::new(&DcpStore, description, Grid::WHOLE, weights);
     checkpoint.warnings.extend(selection.warning);
     for (key, _) in dcp.ranges.keys().filter(|(key, start)| start.is_none() && !key.split('.').any(unused::is_clutter))
     {

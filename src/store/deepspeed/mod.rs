@@ -8,16 +8,51 @@ mod zero;
 use std::collections::BTreeMap;
 
 pub use autotp::{Placements, join};
-pub use write::write;
 
 use super::optimizer::unusable;
-use super::{Checkpoint, Request, Tensors, missing_files, one_step, state, unused};
+use super::{
+    Checkpoint, Content, OutputFile, Request, Store, Tensors, Traits, missing_files, names, one_step, state, unused,
+};
 use crate::error::{Diagnostic, Result};
 use crate::format::torch::TorchFile;
 use crate::io::{Listed, Location};
 use crate::mesh::{Grid, Rank, Slot};
 use crate::text::numbers_in;
 use crate::{limits, threads};
+
+pub struct DeepSpeed;
+
+impl Store for DeepSpeed {
+    fn traits(&self) -> Traits {
+        Traits { has_step_folders: true, ..Traits::new("deepspeed", "DeepSpeed's files, for load_module_only=True") }
+    }
+
+    fn has_file(&self, name: &str) -> bool {
+        is_member(name)
+    }
+
+    fn open(&self, folder: &Location, entries: &[Listed], request: Request) -> Result<Option<Checkpoint>> {
+        if !entries.iter().any(|entry| is_member(&entry.name)) {
+            return Ok(None);
+        }
+        open(folder, entries, request).map(Some)
+    }
+
+    fn can_hold(&self, mesh: Grid) -> bool {
+        (mesh.ep, mesh.vp) == (1, 1) && mesh.is_plain()
+    }
+
+    fn lay_out(&self, content: &Content, _largest: u64) -> Result<Vec<OutputFile>> {
+        write::write(content)
+    }
+
+    fn checkpoint_of(&self, path: &[&str]) -> Option<String> {
+        match path {
+            [step, name] if names::is_step(step) && name.ends_with("model_states.pt") => Some(step.to_string()),
+            _ => None,
+        }
+    }
+}
 
 pub fn is_member(name: &str) -> bool {
     (name.ends_with("model_states.pt") || name.ends_with("_optim_states.pt")) && !name.starts_with('.')
@@ -77,7 +112,7 @@ impl<'a> Step<'a> {
     }
 }
 
-pub fn open(folder: &Location, entries: &[Listed], request: Request) -> Result<Checkpoint> {
+fn open(folder: &Location, entries: &[Listed], request: Request) -> Result<Checkpoint> {
     let mut step = Step { folder, request, models: Names::new(), optimizers: Names::new(), layers: Names::new() };
     for name in entries.iter().map(|entry| entry.name.as_str()).filter(|name| is_member(name)) {
         let model = numbers_in(name, "mp_rank_#_model_states.pt").map(|[slice]| [0, slice]);
@@ -138,7 +173,7 @@ pub fn open(folder: &Location, entries: &[Listed], request: Request) -> Result<C
 
 fn modules(step: &Step, models: &[TorchFile], replicas: u32) -> Result<Checkpoint> {
     let mesh = Grid { tp: models.len() as u32 / replicas, ..Grid::WHOLE };
-    let mut checkpoint = Checkpoint::new("deepspeed", "DeepSpeed's model files", mesh, Tensors::default());
+    let mut checkpoint = Checkpoint::new(&DeepSpeed, "DeepSpeed's model files", mesh, Tensors::default());
     let partitions = zero::Partitions::open(step, &models[0], mesh.tp)?;
     if let Some(partitions) = &partitions {
         checkpoint.description = partitions.describe();
@@ -186,7 +221,7 @@ fn pipeline(step: &Step, first: &TorchFile, slices: u32) -> Result<Checkpoint> {
     let files: Vec<_> = step.layers.iter().collect();
     let contents =
         threads::map(&files, |(_, name)| step.open(name, None).and_then(|file| state::entries(&file, file.root())))?;
-    let mut checkpoint = Checkpoint::new("deepspeed", "DeepSpeed's layer files", mesh, Tensors::default());
+    let mut checkpoint = Checkpoint::new(&DeepSpeed, "DeepSpeed's layer files", mesh, Tensors::default());
     checkpoint.degrees.pp = (slices / tp).max(1);
     for ((&[layer, tp], file), entries) in files.into_iter().zip(contents) {
         let slot = |name: String| Slot::new(format!("{layer}.{name}"), Rank { tp, ..Rank::default() });

@@ -51,7 +51,8 @@ pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Ch
     {
         entries.extend(entries.get(owner).cloned().map(|entry| (alias.into(), entry)));
     }
-    let mut checkpoint = Checkpoint::new("deepspeed", "DeepSpeed's universal format", Grid::WHOLE, Tensors::default());
+    let mut checkpoint =
+        Checkpoint::new(&super::DeepSpeed, "DeepSpeed's universal format", Grid::WHOLE, Tensors::default());
     entries
         .into_iter()
         .try_for_each(|(name, entry)| checkpoint.weights.add(name.as_str().into(), entry, model.name()))?;
