@@ -6,9 +6,9 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 
+use super::Map;
 use super::options::Options;
 use super::settings::{apply_settings, check_settings};
-use super::{Map, route};
 use crate::compile::{self, Facts, Hand, Settings};
 use crate::error::{Diagnostic, Result, SourceFile};
 use crate::io::Location;
@@ -56,7 +56,7 @@ impl Plan {
         let facts =
             Facts { config: &config, settings: &settings, degrees: Grid::stated(mesh, axes)?, ..Facts::default() };
         let (outward, choices, warnings) = match program.layout_name() {
-            Some(_) => route::write(&program, facts)
+            Some(_) => super::writing::write(&program, facts)
                 .map(|(compiled, _)| (Some(Arc::new(compiled.circuit)), compiled.choices, compiled.warnings))?,
             None => (None, Settings::new(), compile::lint(&program)?),
         };

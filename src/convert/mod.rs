@@ -1,20 +1,26 @@
-//! Conversions of files: open, find the route, lower, lay out, deliver.
+//! Conversions of files. `pipeline::run` shows their steps.
 
 mod as_is;
 mod base;
+mod carried;
 pub mod casting;
 mod compiled;
+pub mod delivery;
 pub mod encoded;
+pub mod identify;
 mod input;
 mod lowered;
 mod map;
+mod namesake;
 mod options;
+pub mod pipeline;
 pub mod reading;
 mod report;
-pub mod route;
+mod route;
 pub mod row_order;
 mod settings;
 mod vocabulary;
+mod writing;
 
 use std::path::Path;
 
@@ -23,6 +29,7 @@ pub(crate) use input::Input;
 pub use lowered::{Equality, Lowered};
 pub use map::Map;
 pub use options::Options;
+pub(crate) use pipeline::Way;
 pub use report::Report;
 pub use route::Route;
 
@@ -31,31 +38,20 @@ use crate::io::{Inputs, Location};
 
 /// Converts a checkpoint to the framework `to`, by the built-in maps.
 pub fn convert(input: impl AsRef<Path>, to: &str, options: &Options) -> Result<Report> {
-    let mut input = Input::open(input.as_ref(), options, Inputs::default())?;
-    let plan = input.saved_plan()?;
-    input.remove_wrapper(options)?;
-    input.deliver(&Route::convert(&input.checkpoint, plan.as_ref(), to, options)?, options, None)
+    pipeline::run(input.as_ref(), Way::To(to), options)
 }
 
 impl Map {
     /// Converts a checkpoint by this map.
     pub fn apply(&self, input: impl AsRef<Path>, options: &Options) -> Result<Report> {
-        let mut input = Input::open(input.as_ref(), options, Inputs::default())?;
-        input.protected = self.files();
-        let saved_with = input.saved_plan()?.filter(|plan| plan.map.name == self.name);
-        let options = &saved_with
-            .map_or(options.clone(), |plan| Options { reverse: options.reverse, ..plan.reading_options(options) });
-        input.deliver(&Route::apply(&input.checkpoint, self, options)?, options, None)
+        pipeline::run(input.as_ref(), Way::Map(self), options)
     }
 }
 
 impl Plan {
     /// Converts a checkpoint by this plan.
     pub fn apply(&self, input: impl AsRef<Path>, options: &Options) -> Result<Report> {
-        let mut input = Input::open(input.as_ref(), options, Inputs::default())?;
-        input.saved_plan()?;
-        let options = &self.bind(&mut input.checkpoint, options)?;
-        input.deliver(&Route::apply(&input.checkpoint, &self.map, options)?, options, None)
+        pipeline::run(input.as_ref(), Way::Plan(self), options)
     }
 }
 

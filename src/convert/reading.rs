@@ -1,4 +1,4 @@
-//! Fits a map to a checkpoint, and chooses among maps without ever guessing.
+//! Fits one map to a checkpoint.
 
 use std::borrow::Cow;
 
@@ -6,12 +6,10 @@ use serde_json::Value;
 
 use super::options::Options;
 use super::settings::{apply_settings, check_settings};
-use crate::compile::{self, Compiled, Facts, Library, Program, Settings};
-use crate::error::{Diagnostic, Error, Result};
+use crate::compile::{self, Compiled, Facts, Program, Settings};
+use crate::error::Result;
 use crate::mesh::Listing;
-use crate::plan::Op;
 use crate::store::Checkpoint;
-use crate::text;
 
 /// The way from a checkpoint to a layout. With faults in `compiled`, it is the nearest miss.
 pub struct Reading<'a> {
@@ -137,157 +135,4 @@ impl<'a> Reading<'a> {
         check_settings(&self.program, &options.from_set, known, "--from-set")?;
         Ok(Self { compiled: self.compiled.checked()?, ..self })
     }
-}
-
-/// The maps whose layout is for this model, or is the one named. Each layout's own framework comes first.
-pub fn candidates<'a>(
-    library: &'a Library,
-    checkpoint: &Checkpoint,
-    listing: &Listing,
-    options: &Options,
-    layout: Option<&str>,
-) -> Result<Vec<Program<'a>>> {
-    let mut config = checkpoint.config.clone();
-    config.as_object_mut().into_iter().for_each(|fields| fields.extend(options.from_set.clone()));
-    let facts = facts(checkpoint, listing, &config, &options.from_set);
-    let mut found: Vec<Program> = Vec::new();
-    for program in programs(library)? {
-        let is_for_it = match layout {
-            Some(layout) => program.layout_name() == Some(layout),
-            None if config.is_null() => checkpoint.args.is_object() && program.map_recognises(facts).unwrap_or(false),
-            None => program.layout_recognises(facts).unwrap_or(false),
-        };
-        if is_for_it && found.iter().all(|known| known.name() != program.name()) {
-            found.push(program);
-        }
-    }
-    Ok(found)
-}
-
-/// Every layout's own map, and then every other map that has a layout.
-pub fn programs(library: &Library) -> Result<Vec<Program<'_>>> {
-    let native = library.layouts().map(|layout| Program::native(library, &layout.ast.name.text));
-    let others =
-        library.maps().filter(|map| map.ast.left.text != map.ast.right.text).map(|map| Program::new(library, map));
-    native
-        .chain(others)
-        .filter(|program| program.as_ref().map_or(true, |program| program.layout_name().is_some()))
-        .collect()
-}
-
-/// The reading of the framework in `--from`, or the one that all fitting maps agree on. Nothing if no layout is for the model.
-pub fn choose<'a>(
-    library: &'a Library,
-    checkpoint: &'a Checkpoint,
-    options: &Options,
-    layout: Option<&str>,
-) -> Result<Option<Reading<'a>>> {
-    let listing = checkpoint.listing();
-    let all = candidates(library, checkpoint, &listing, options, layout)?;
-    let facts = facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
-    let is_tried = |program: &&Program| match &options.from {
-        Some(from) => framework(program.name()) == from || program.name() == from,
-        None => program.has_evidence(facts, true).unwrap_or(false),
-    };
-    let (tried, untried): (Vec<&Program>, Vec<&Program>) = all.iter().partition(is_tried);
-    if tried.is_empty() {
-        return unmapped(library, checkpoint, facts, options, &all).map(|()| None);
-    }
-    let attempt = |program: &Program<'a>, explain| Reading::attempt(program, checkpoint, &listing, options, explain);
-    let mut fits = Vec::new();
-    for program in &tried {
-        match attempt(program, false) {
-            Ok(reading) => fits.extend(Some(reading).filter(Reading::fits)),
-            // Such a map fits in two ways, so it must not lose by default to another.
-            Err(error) if error.kind() == crate::ErrorKind::Usage => return Err(error),
-            Err(_) => {}
-        }
-    }
-    if fits.is_empty() {
-        let nearest = tried
-            .iter()
-            .map(|program| attempt(program, true))
-            .min_by_key(|miss| miss.as_ref().map_or(usize::MAX, |miss| miss.compiled.misfits));
-        // A map that fits only by trimming would cut off added tokens.
-        let trims =
-            |reading: &Reading| reading.compiled.circuit.gates.iter().any(|gate| matches!(gate.op, Op::Trim(_)));
-        let is_safe = |reading: Reading| reading.fits() && (!trims(&reading) || reading.checkpoint.mesh.tp > 1);
-        let other = untried.iter().find(|program| attempt(program, false).is_ok_and(is_safe));
-        let hint = other.map(|other| {
-            Diagnostic::warning(format!(
-                "the tensors fit {}: if that is what saved them, add --from {}",
-                other.name(),
-                framework(other.name())
-            ))
-        });
-        return nearest.map(|miss| miss?.checked(options)).transpose().map_err(|error| error.with(hint));
-    }
-    for other in &fits[1..] {
-        if !compile::same_bytes(&fits[0].compiled.circuit, &other.compiled.circuit)? {
-            return Err(ambiguous(&fits, options));
-        }
-    }
-    fits.swap_remove(0).checked(options).map(Some)
-}
-
-fn ambiguous(fits: &[Reading], options: &Options) -> Error {
-    let names: Vec<&str> = fits.iter().map(|reading| reading.program.name()).collect();
-    let flags: Vec<String> = names.iter().map(|name| format!("--from {}", framework(name))).collect();
-    let error = err!(Usage: Ambiguous, "the checkpoint fits {}, which give different weights", names.join(" and "))
-        .note("nothing in the files tells whose model class they come from")
-        .help(format!("say which: {}", flags.join(" or ")));
-    error.with(fits.iter().filter_map(|reading| super::row_order::warning(reading, &options.resources).ok().flatten()))
-}
-
-/// Succeeds if the tensors may keep their own names, as those of a Hugging Face model with no layout.
-fn unmapped(
-    library: &Library,
-    checkpoint: &Checkpoint,
-    facts: Facts,
-    options: &Options,
-    for_model: &[Program],
-) -> Result<()> {
-    let programs = programs(library)?;
-    let frameworks: indexmap::IndexSet<&str> = programs.iter().map(|program| framework(program.name())).collect();
-    let needs_config = |what: String| {
-        err!(Usage, "{what} needs the model's config, and none was found")
-            .help("put config.json in or beside the checkpoint, or pass --config FILE")
-    };
-    match options.from.as_deref() {
-        Some(from) if !frameworks.contains(framework(from)) => {
-            Err(err!(Usage, "there is no framework `{from}`").help(text::suggest(from, frameworks)))
-        }
-        Some(compile::IDENTITY) => Ok(()),
-        Some(from) if checkpoint.config.is_null() && !checkpoint.args.is_object() => {
-            Err(needs_config(format!("--from {from}")))
-        }
-        Some(from) => Err(no_map(from, &checkpoint.config, for_model)),
-        None if checkpoint.args.is_object() || checkpoint.store.traits().framework.is_some() => {
-            match checkpoint.config {
-                Value::Null => Err(needs_config(format!("reading {}", checkpoint.description))),
-                _ => Err(no_map(checkpoint.store.traits().name, &checkpoint.config, for_model)),
-            }
-        }
-        None => match programs
-            .iter()
-            .find(|program| checkpoint.config.is_null() && program.has_evidence(facts, false).unwrap_or(false))
-        {
-            Some(suspect) => {
-                Err(err!(Usage, "there is no config, and the tensors may be those of {}", framework(suspect.name()))
-                    .help("pass the model's config with --config FILE, or its original with --base; only if transformers' own model class saved them, add --from hf"))
-            }
-            None => Ok(()),
-        },
-    }
-}
-
-pub fn no_map(framework: &str, config: &Value, for_model: &[Program]) -> Error {
-    let model = config["model_type"].as_str().unwrap_or("this model");
-    let error = err!(Usage: NoMap, "there is no built-in map between {framework} and {model}")
-        .fact("framework", framework)
-        .fact("model", &config["model_type"])
-        .help("`mapc list` shows the maps; write your own and run it with `mapc apply`");
-    let others = (!for_model.is_empty())
-        .then(|| format!("for this model there are {}", text::list(for_model.iter().map(Program::name), 8)));
-    others.into_iter().fold(error, Error::note)
 }

@@ -4,10 +4,11 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
+use super::identify::{self, identify, read_with};
 use super::options::{Options, idle_globs};
 use super::reading::{self, Reading, framework};
 use super::settings::{apply_settings, check_settings};
-use super::{Map, Plan, as_is, base, encoded, vocabulary};
+use super::{Map, Plan, as_is, base, encoded, vocabulary, writing};
 use crate::compile::{self, Compiled, Facts, Hand, Library, Parameter, Program, Settings};
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::{Grid, Slot};
@@ -69,24 +70,22 @@ impl<'a> Route<'a> {
         options: &Options,
     ) -> Result<Self> {
         let library = saved_with.map_or(Library::built_in(), |plan| Ok(&*plan.map.library))?;
-        let programs = reading::programs(library)?;
+        let programs = identify::programs(library)?;
         let frameworks: indexmap::IndexSet<&str> = programs.iter().map(|program| framework(program.name())).collect();
         if !frameworks.contains(framework(to)) {
             return Err(err!(Usage, "there is no framework `{to}`").help(text::suggest(to, frameworks)));
         }
-        let reading = match saved_with {
-            Some(plan) if plan.map.program()?.layout_name().is_none() => {
-                return Self::by_map(checkpoint, &plan.map, &plan.reading_options(options));
-            }
-            Some(plan) => Some(read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options))?),
-            None => reading::choose(library, checkpoint, options, None)?,
-        };
-        let Some(reading) = reading else {
+        if let Some(plan) = saved_with
+            && plan.outward.is_none()
+        {
+            return Self::by_map(checkpoint, &plan.map, &plan.reading_options(options));
+        }
+        let Some(reading) = identify(library, checkpoint, saved_with, None, options)? else {
             if to != compile::IDENTITY {
                 return Err(match checkpoint.config {
                     Value::Null => err!(Usage, "--to {to} needs the model's config, and none was found")
                         .help("pass it with --config FILE"),
-                    _ => reading::no_map(to, &checkpoint.config, &[]),
+                    _ => identify::no_map(to, &checkpoint.config, &[]),
                 });
             }
             refuse_degrees(compile::IDENTITY, options.degrees()?)?;
@@ -102,7 +101,7 @@ impl<'a> Route<'a> {
         let is_target = |program: &&Program| framework(program.name()) == to || program.name() == to;
         // A layout is the way to Hugging Face, whatever its own name is.
         let writer = for_model.iter().find(is_target).or(for_model.first().filter(|_| to == compile::IDENTITY));
-        let writer = writer.ok_or_else(|| reading::no_map(to, &reading.config, &for_model))?;
+        let writer = writer.ok_or_else(|| identify::no_map(to, &reading.config, &for_model))?;
         Self::join(reading, writer, options)
     }
 
@@ -156,7 +155,7 @@ impl<'a> Route<'a> {
             format: options.format.as_deref(),
             ..Facts::default()
         };
-        let (written, store) = write(writer, facts)?;
+        let (written, store) = writing::write(writer, facts)?;
 
         let Reading { program, mut checkpoint, compiled: mut read, config: input_config } = reading;
         base::fill(&mut checkpoint, &mut read.circuit, &read.unfilled)?;
@@ -311,95 +310,4 @@ fn refuse_degrees(layout: &str, mesh: Grid) -> Result<()> {
     Err(err!(Usage, "the output is {layout}, which is never split, so {mesh} does not apply").help(
         "--tp and its kin are the output's degrees: add --reverse or another --to, or state the input's with --from-tp",
     ))
-}
-
-/// Reads with one given map, and warns if that poses as a built-in one.
-pub fn read_with<'a>(program: &Program<'a>, checkpoint: &'a Checkpoint, options: &Options) -> Result<Reading<'a>> {
-    let listing = checkpoint.listing();
-    let mut reading = Reading::attempt(program, checkpoint, &listing, options, true)?;
-    if let Some(built_in) = namesake(program)?
-        && let Ok(theirs) = Reading::attempt(&built_in, checkpoint, &listing, options, false)
-    {
-        let warning = theirs.fits().then(|| divergence(program, &reading.compiled, &theirs.compiled)).flatten();
-        reading.compiled.warnings.extend(warning);
-    }
-    reading.checked(options)
-}
-
-/// The circuit from the layout to `program`'s framework, and the store for it.
-pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, &'static dyn Store)> {
-    let choose = |usual: Option<&str>| store::choose(usual, facts.format, facts.degrees);
-    let is_whole = |usual: Option<&str>| choose(usual).is_ok_and(|store| store.traits().joins_ranks);
-    let mut compiled = compile::write(program, facts, &is_whole)?;
-    if let Some(built_in) = namesake(program)?
-        && let Ok(theirs) = compile::write(&built_in, facts, &is_whole).and_then(Compiled::checked)
-    {
-        let inverse = |compiled: &Compiled| Compiled {
-            circuit: compiled.circuit.clone().inverse(),
-            faulty: compiled.faulty.clone(),
-            ..Compiled::default()
-        };
-        compiled.warnings.extend(divergence(program, &inverse(&compiled), &inverse(&theirs)));
-    }
-    let compiled = compiled.checked().map_err(|error| error.help_or_keep(working_degrees(program, facts)))?;
-    let store = choose(compiled.store_name())?;
-    Ok((compiled, store))
-}
-
-/// If one degree is at fault, the values that it could have.
-fn working_degrees(program: &Program, facts: Facts) -> Option<String> {
-    type Field = fn(&mut Grid) -> &mut u32;
-    let axes: [(&str, Field); 4] = [
-        ("tp", |mesh| &mut mesh.tp),
-        ("pp", |mesh| &mut mesh.pp),
-        ("ep", |mesh| &mut mesh.ep),
-        ("vp", |mesh| &mut mesh.vp),
-    ];
-    let advice =
-        axes.into_iter().filter(|(_, field)| *field(&mut { facts.degrees }) > 1).filter_map(|(name, field)| {
-            let works = |base: Grid, degree: u32| {
-                let mut degrees = base;
-                *field(&mut degrees) = degree;
-                compile::can_write(program, Facts { degrees, ..facts })
-            };
-            let base = [facts.degrees, Grid::WHOLE]
-                .into_iter()
-                .find(|base| works(*base, 1) && !works(*base, *field(&mut { facts.degrees })))?;
-            Some(format!(
-                "--{name} can be {}",
-                text::list((1..=128).filter(|degree| works(base, *degree)).take(17), 16)
-            ))
-        });
-    Some(advice.collect::<Vec<_>>().join("; ")).filter(|advice| !advice.is_empty())
-}
-
-/// The built-in map that a user's has the header of.
-fn namesake(program: &Program) -> Result<Option<Program<'static>>> {
-    let Some(own) = program.maps.last().filter(|map| !compile::is_built_in(&map.module.source.name)) else {
-        return Ok(None);
-    };
-    let library = Library::built_in()?;
-    let built_in = library.map(&own.ast.left.text).filter(|map| map.ast.right.text == own.ast.right.text);
-    built_in.map(|map| Program::new(library, map)).transpose()
-}
-
-/// Names the layout's tensors that two readings of one checkpoint give differently.
-fn divergence(program: &Program, ours: &Compiled, theirs: &Compiled) -> Option<Diagnostic> {
-    let (own, built_in) = (ours.circuit.fingerprints().ok()?, theirs.circuit.fingerprints().ok()?);
-    let slots = theirs.circuit.outputs.tensors.iter().map(|(slot, _)| slot);
-    let differing = slots.filter(|slot| {
-        !ours.faulty.contains(&slot.name) && own.get(slot).is_some_and(|own| Some(own) != built_in.get(slot))
-    });
-    let names =
-        Some(text::list_folded(differing.map(|slot| slot.name.as_str()), 8)).filter(|names| !names.is_empty())?;
-    let warning = err!(Map, "this map gives other bytes than the built-in {} for {names}", program.name())
-        .at(program.header()?, "");
-    Some(
-        warning
-            .help(format!(
-                "a model with such weights loads and is wrong; `mapc explain {}` shows what the built-in map does",
-                program.name()
-            ))
-            .into_warning(),
-    )
 }

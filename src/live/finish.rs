@@ -7,7 +7,8 @@ use super::SaveId;
 use super::claim::Claimant;
 use super::history::own_folder;
 use crate::compile::IDENTITY;
-use crate::convert::{Input, Options, Plan, Report, Route};
+use crate::convert::delivery::Delivery;
+use crate::convert::{Input, Options, Plan, Report, Route, pipeline};
 use crate::error::{ErrorKind, Result};
 use crate::io::{Inputs, Location, local};
 use crate::output::Replace;
@@ -94,16 +95,17 @@ impl Plan {
                 .help("save again on every rank with this plan; `mapc convert` opens a save with the plan that it was made by")
         };
         let mut input = Input::open(save.folder.to_string().as_ref(), options, Inputs::default())?;
-        let saved_with = input.saved_plan()?;
+        input.checkpoint.surroundings = Default::default();
         let saved_digest = save.any_receipt().map(|receipt| receipt.plan.clone());
-        let plan = match &saved_with {
+        let plan = match &input.saved_with {
             _ if saved_digest == Some(self.digest()) => self,
             Some(plan) if saved_digest == Some(plan.digest()) && plan.is_a_version_of(self) => plan,
             _ => return Err(another()),
         };
-        input.checkpoint.surroundings = Default::default();
         let route = Route::convert(&input.checkpoint, Some(plan), IDENTITY, options)?;
-        input.deliver(&route, options, Some(Replace::Weights))
+        let (lowered, companions) = pipeline::lower(&input, &route, options)?;
+        let delivery = Delivery::lay_out(&input, &route, lowered, companions, options)?;
+        delivery.deliver(&input, &route, Replace::Weights, options)
     }
 }
 

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use super::{Live, matching};
 use crate::compile::{Facts, Hand, check_agreement};
-use crate::convert::{Input, Lowered, Options, Plan, Route, encoded, reading, route};
+use crate::convert::identify::identify;
+use crate::convert::{Input, Lowered, Options, Plan, Route, encoded};
 use crate::error::{Diagnostic, Result};
 use crate::io::Inputs;
 use crate::mesh::Rank;
@@ -27,19 +28,15 @@ impl Plan {
             return Err(err!(Usage, "`load` fills nothing from a base model").help("convert the checkpoint first"));
         }
         let mut input = Input::open(path.as_ref(), options, Inputs::partial())?;
-        let (saved_with, program) = (input.saved_plan()?, self.map.program()?);
+        let program = self.map.program()?;
         if input.checkpoint.config.is_null() {
             input.checkpoint.config = self.config.clone();
         }
         let (checkpoint, circuit, warnings) = match (&self.outward, program.layout_name()) {
             (Some(outward), Some(layout)) => {
-                let reading = match &saved_with {
-                    Some(plan) if plan.outward.is_some() => {
-                        Some(route::read_with(&plan.map.program()?, &input.checkpoint, &plan.reading_options(options))?)
-                    }
-                    _ => reading::choose(&self.map.library, &input.checkpoint, options, Some(layout))
-                        .map_err(|error| encoded::explain(error, &input.checkpoint))?,
-                };
+                let saved_with = input.saved_with.as_ref();
+                let reading = identify(&self.map.library, &input.checkpoint, saved_with, Some(layout), options)
+                    .map_err(|error| encoded::explain(error, &input.checkpoint))?;
                 let reading = reading.ok_or_else(|| err!(Usage, "no map leads from that framework to {layout}"))?;
                 let mut warnings = [&reading.checkpoint.warnings[..], &reading.compiled.warnings].concat();
                 // A run may well change its rotary base, but should know that it does.

@@ -8,7 +8,8 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use crate::compile::{IDENTITY, Library};
-use crate::convert::{Equality, Input, Options, Route, reading, route, row_order};
+use crate::convert::identify::identify;
+use crate::convert::{Equality, Input, Options, Way, pipeline, row_order};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, ErrorKind, Result};
 use crate::io::Inputs;
@@ -38,15 +39,10 @@ impl Findings {
         }
     }
 
-    /// Takes in what a conversion by `route` would refuse or warn of, and the comparisons that it would make.
-    fn absorb_route(
-        &mut self,
-        input: &Input,
-        route: Result<Route>,
-        options: &Options,
-        equalities: &mut Vec<Equality>,
-    ) -> Result<()> {
-        let lowered = route.and_then(|route| Ok((input.lower(&route, options)?.0, route.warnings)));
+    /// Takes in what a conversion to Hugging Face would refuse or warn of, and the comparisons that it would make.
+    fn absorb_route(&mut self, input: &Input, options: &Options, equalities: &mut Vec<Equality>) -> Result<()> {
+        let route = pipeline::route(input, Way::To(IDENTITY), options);
+        let lowered = route.and_then(|route| Ok((pipeline::lower(input, &route, options)?.0, route.warnings)));
         let warnings = match lowered {
             // What needs an option is no fault of the files.
             Err(error) if error.kind() == ErrorKind::Usage => vec![error.into_warning()],
@@ -81,7 +77,7 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
     let Some(mut input) = findings.absorb(Input::open_as_it_is(path, options, Inputs::default()))? else {
         return Ok(findings);
     };
-    let plan = findings.absorb(input.saved_plan())?.flatten();
+    findings.absorb(input.read_plan())?;
     findings.absorb(input.remove_wrapper(options))?;
     let checkpoint = &input.checkpoint;
     findings.warnings.extend(checkpoint.warnings.clone());
@@ -89,12 +85,10 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
     findings.subject += &format!(" ({}", checkpoint.description);
 
     let mut equalities: Vec<Equality> = Equality::of_replicas(&checkpoint.weights, |_| true).collect();
-    let chosen = match &plan {
-        _ if !checkpoint.weights.faults.is_empty() => Ok(None),
-        Some(plan) if plan.outward.is_some() => {
-            route::read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options)).map(Some)
-        }
-        _ => reading::choose(Library::built_in()?, checkpoint, options, None),
+    let chosen = if checkpoint.weights.faults.is_empty() {
+        identify(Library::built_in()?, checkpoint, input.saved_with.as_ref(), None, options)
+    } else {
+        Ok(None)
     };
     match chosen {
         // That the files leave the reading open is no fault of theirs.
@@ -104,15 +98,13 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
             );
         }
         Ok(None) if findings.faults.is_empty() => {
-            let route = Route::convert(checkpoint, plan.as_ref(), IDENTITY, options);
-            findings.absorb_route(&input, route, options, &mut equalities)?;
+            findings.absorb_route(&input, options, &mut equalities)?;
         }
         outcome => {
             if let Some(reading) = findings.absorb(outcome)?.flatten() {
                 findings.subject += &format!(" as {}", reading.program.name());
                 findings.warnings.extend(row_order::warning(&reading, &options.resources).ok().flatten());
-                let route = Route::convert(checkpoint, plan.as_ref(), IDENTITY, options);
-                findings.absorb_route(&input, route, options, &mut equalities)?;
+                findings.absorb_route(&input, options, &mut equalities)?;
             }
         }
     }

@@ -9,7 +9,8 @@ use serde::Serialize;
 
 use super::arrangement::{self, Repair};
 use super::compare::{Distance, Tolerance, distance};
-use crate::convert::{Equality, Input, Lowered, Map, Options, Route};
+use crate::convert::{Equality, Input, Lowered, Map, Options};
+use crate::convert::{Way, pipeline};
 use crate::error::{Diagnostic, Result, printable};
 use crate::format::Stored;
 use crate::io::Inputs;
@@ -76,15 +77,11 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
         &Options { resources: options.resources.clone(), ..Options::default() },
         Inputs::default(),
     )?;
-    let (plan, options) = (a.saved_plan()?, &options.with_degrees(b.checkpoint.mesh));
-    if map.is_none() {
-        a.remove_wrapper(options)?;
-    }
-    let route = match map {
-        Some(map) => Some(Route::apply(&a.checkpoint, map, options)?),
-        None if options.from.is_some() || options.base.is_some() || plan.is_some() => {
-            Some(Route::convert(&a.checkpoint, plan.as_ref(), crate::compile::IDENTITY, options)?)
-        }
+    let way = map.map_or(Way::To(crate::compile::IDENTITY), Way::Map);
+    let options = &pipeline::prepare(&mut a, way, &options.with_degrees(b.checkpoint.mesh))?;
+    let is_converted = map.is_some() || options.from.is_some() || options.base.is_some() || a.saved_with.is_some();
+    let route = match is_converted.then(|| pipeline::route(&a, way, options)) {
+        Some(route) => Some(route?),
         None if a.checkpoint.mesh == b.checkpoint.mesh => None,
         None => {
             return Err(err!(
@@ -100,7 +97,7 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
         Comparer { tolerance, options, found: IndexMap::new(), repairs: HashMap::new(), diff: Diff::default() };
     let mut ours: Tensors = a.checkpoint.weights.tensors.clone();
     if let Some(route) = route {
-        let (lowered, _) = a.lower(&route, options)?;
+        let (lowered, _) = pipeline::lower(&a, &route, options)?;
         runtime::run(&lowered.checks(options.first_replica), &options.resources)?;
         comparer.diff.warnings =
             route.warnings.iter().chain(&lowered.warnings).cloned().chain(lowered.drift()).collect();

@@ -47,7 +47,7 @@ struct Kind {
 
 pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
     let mut input = Input::open_as_it_is(path, options, Inputs::default())?;
-    let plan = input.saved_plan()?;
+    input.read_plan()?;
     let (checkpoint, listing) = (&input.checkpoint, input.checkpoint.listing());
     let (mut kinds, mut dtypes) = (IndexMap::<_, (IndexSet<&str>, usize)>::new(), BTreeMap::<DType, u64>::new());
     for (slot, tensor) in &checkpoint.weights.tensors {
@@ -64,7 +64,13 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
         names: names.len(),
         copies,
     });
-    let programs = reading::candidates(crate::compile::Library::built_in()?, checkpoint, &listing, options, None)?;
+    let programs = crate::convert::identify::candidates(
+        crate::compile::Library::built_in()?,
+        checkpoint,
+        &listing,
+        options,
+        None,
+    )?;
     let facts = reading::facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
     let likely = programs.iter().filter(|program| program.has_evidence(facts, true).unwrap_or(false));
     let fits: Vec<Reading> = likely
@@ -87,9 +93,9 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
         bytes: dtypes.values().fold(0, |sum, bytes| sum.saturating_add(*bytes)),
         tensors: tensors.collect(),
         dtypes,
-        maps: plan.map_or_else(
+        maps: input.saved_with.as_ref().map_or_else(
             || fits.iter().map(|reading| reading.program.name().into()).collect(),
-            |plan| vec![plan.map.name],
+            |plan| vec![plan.map.name.clone()],
         ),
         warnings: checkpoint.warnings.iter().cloned().chain(faults).collect(),
     })

@@ -34,7 +34,8 @@ pub fn list() -> Result<Catalogue> {
         let options = program.options().into_iter().map(String::from).collect();
         Listed { name: name.into(), framework: reading::framework(name).into(), layout: layout.into(), options }
     };
-    let mut maps = reading::programs(Library::built_in()?)?.into_iter().map(listed).collect::<Vec<_>>();
+    let mut maps =
+        crate::convert::identify::programs(Library::built_in()?)?.into_iter().map(listed).collect::<Vec<_>>();
     maps.sort_by(|a, b| a.layout.cmp(&b.layout));
     Ok(Catalogue { maps })
 }

@@ -10,7 +10,8 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::table;
-use crate::convert::{Input, Map, Options, Plan, Route};
+use crate::convert::{Input, Map, Options, Plan};
+use crate::convert::{Way, pipeline};
 use crate::dtype::DType;
 use crate::error::{Result, printable};
 use crate::io::Inputs;
@@ -61,9 +62,8 @@ pub fn explain(subject: &Subject, checkpoint: Option<&Path>, options: &Options) 
     let (circuit, dtype) = match (checkpoint, subject) {
         (Some(path), _) => {
             let mut input = Input::open(path, options, Inputs::default())?;
-            input.saved_plan()?;
-            let options =
-                if let Subject::Plan(plan) = subject { &plan.bind(&mut input.checkpoint, options)? } else { options };
+            let way = if let Subject::Plan(plan) = subject { Way::Plan(plan) } else { Way::Map(map) };
+            let options = &pipeline::prepare(&mut input, way, options)?;
             let dtype = input
                 .checkpoint
                 .weights
@@ -71,7 +71,7 @@ pub fn explain(subject: &Subject, checkpoint: Option<&Path>, options: &Options) 
                 .values()
                 .max_by_key(|tensor| tensor.bytes())
                 .map(|tensor| tensor.dtype);
-            (Route::apply(&input.checkpoint, map, options)?.circuit, dtype)
+            (pipeline::route(&input, way, options)?.circuit, dtype)
         }
         (None, Subject::Plan(plan)) => of_plan(plan, options)?,
         (None, Subject::Map(map)) => of_plan(
