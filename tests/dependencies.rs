@@ -17,7 +17,7 @@ fn code(path: &Path) -> String {
     if path.is_dir() {
         return fs::read_dir(path).unwrap().map(|entry| code(&entry.unwrap().path())).collect();
     }
-    if path.extension().is_none_or(|extension| extension != "rs") {
+    if !path.is_file() || path.extension().is_none_or(|extension| extension != "rs") {
         return String::new();
     }
     let text = fs::read_to_string(path).unwrap();

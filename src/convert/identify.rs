@@ -1,5 +1,6 @@
 //! Chooses the map that reads a checkpoint, without ever guessing.
 
+use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::namesake::{divergence, namesake};
@@ -69,14 +70,37 @@ pub fn candidates<'a>(
 }
 
 /// Every layout's own map, and then every other map that has a layout.
+///
+/// A stored plan's library has its release's copies of some built-in files, which today's other files need not suit.
+/// So only the user's own layouts and maps are resolved in `library`, and all else among today's built-in maps.
 pub fn programs(library: &Library) -> Result<Vec<Program<'_>>> {
-    let native = library.layouts().map(|layout| Program::native(library, &layout.ast.name.text));
-    let others =
-        library.maps().filter(|map| map.ast.left.text != map.ast.right.text).map(|map| Program::new(library, map));
-    native
-        .chain(others)
-        .filter(|program| program.as_ref().map_or(true, |program| program.layout_name().is_some()))
-        .collect()
+    let built_in = Library::built_in()?;
+    let (mut native, mut others) = (IndexMap::new(), Vec::new());
+    for layout in library.layouts().filter(|layout| !compile::is_built_in(&layout.module.source.name)) {
+        native.insert(layout.ast.name.text.as_str(), Program::native(library, &layout.ast.name.text)?);
+    }
+    for map in library.maps().filter(|map| !compile::is_built_in(&map.module.source.name)) {
+        let [left, right] = [&map.ast.left.text, &map.ast.right.text];
+        if left == right {
+            native.insert(left, Program::native(library, left)?);
+        } else {
+            others.push(Program::new(library, map)?);
+        }
+    }
+    for map in built_in.maps().filter(|map| map.ast.left.text != map.ast.right.text) {
+        if native.contains_key(map.ast.right.text.as_str()) {
+            // The user has replaced its layout, with one that it may not suit.
+            others.extend(Program::new(library, map).ok());
+        } else {
+            others.push(Program::new(built_in, map)?);
+        }
+    }
+    for name in built_in.layouts().map(|layout| layout.ast.name.text.as_str()) {
+        if !native.contains_key(name) {
+            native.insert(name, Program::native(built_in, name)?);
+        }
+    }
+    Ok(native.into_values().chain(others).filter(|program| program.layout_name().is_some()).collect())
 }
 
 /// The reading of the framework in `--from`, or the one that all fitting maps agree on.
