@@ -9,7 +9,8 @@ mod program_1;
 use std::fs;
 use std::path::Path;
 
-use mapc::{Map, Mesh, Options, Plan, SaveId};
+use mapc::ndarray::ArrayD;
+use mapc::{Live, Map, Mesh, Options, Plan, Rank, SaveId};
 
 fn tensors(folder: &Path) -> Vec<(String, Vec<usize>, Vec<u8>)> {
     let bytes = fs::read(folder.join("model.safetensors")).unwrap();
@@ -92,6 +93,26 @@ fn a_stored_save_converts_to_every_framework_and_finishes() {
 }
 
 #[test]
+fn a_stored_plan_loads_other_frameworks_files() {
+    let plan = Plan::read("tests/compat/1/plans/meta-llama-tp2.plan").unwrap();
+    let (case, megatron) = (Path::new("tests/corpus/meta-llama-tp2"), tempfile::tempdir().unwrap());
+    mapc::convert(case.join("expected"), "megatron", &into(megatron.path())).unwrap();
+    let loaded = |folder: &Path| {
+        let mut arrays = Vec::new();
+        for (slot, shape) in plan.tensors(Rank::default()) {
+            arrays.push((slot, ArrayD::<f32>::zeros(shape.iter().map(|&size| size as usize).collect::<Vec<_>>())));
+        }
+        let live = arrays.iter_mut().map(|(slot, array)| Live::new_mut(&slot.name, array.view_mut()).unwrap());
+        plan.load(folder, &mut live.collect::<Vec<_>>(), Rank::default(), &Options::default()).unwrap();
+        arrays
+    };
+    let metas_own = loaded(&case.join("input"));
+    assert!(metas_own.iter().all(|(_, array)| array.iter().any(|value| *value != 0.0)));
+    assert_eq!(loaded(&case.join("expected")), metas_own);
+    assert_eq!(loaded(megatron.path()), metas_own);
+}
+
+#[test]
 fn a_users_map_that_extends_built_in_ones_runs_both_ways() {
     let (map, case) = (Map::open("tests/compat/1/extended.map").unwrap(), Path::new(MEGATRON));
     let [whole, shards, back] = [(); 3].map(|()| tempfile::tempdir().unwrap());
@@ -111,7 +132,8 @@ fn the_built_in_maps_keep_their_names() {
     for line in fs::read_to_string("tests/compat/1/names.txt").unwrap().lines() {
         let (file, name) = line.split_once(' ').unwrap();
         let text = fs::read_to_string(Path::new("mappings").join(file)).unwrap();
-        let mut rests = text.lines().filter_map(|line| line.trim_start().strip_prefix(name));
+        let mut rests =
+            text.lines().filter_map(|line| line.trim_start().trim_start_matches("override ").strip_prefix(name));
         assert!(rests.any(|rest| rest.starts_with([' ', '(', ':'])), "{line}");
     }
 }
