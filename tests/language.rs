@@ -6,6 +6,8 @@
 //! - `#: reverse`: the inputs are the right side's.
 //! - `#: error TEXT`: one line for each error, in order. `TEXT` is fragments of it, separated by ` ... `.
 //! - `#: warning TEXT`: the same for a warning that there must be.
+//! - `#: args JSON`: it reads a checkpoint that has these `args` and one tensor, `w`. `#: reverse` writes one instead.
+//! - `#: gives JSON`: the whole config that this gives, or in reverse the `args`. There are just the warnings listed.
 //! - `#: check`: the map goes to `mapc check`, and is not run. It must have just the errors and warnings listed.
 //!
 //! Each file's messages are also kept whole, in a `.messages` file beside it. `UPDATE_EXPECT=1` rewrites those.
@@ -16,7 +18,10 @@ use std::process::Command;
 use libtest_mimic::{Arguments, Trial};
 use mapc::ndarray::ArrayD;
 use mapc::{Diagnostic, Live, Map, Mesh, Options, Plan, Rank, Slot};
+use safetensors::tensor::{Dtype, TensorView};
 use serde_json::Value;
+
+const ARGS_FILE: &str = "framework_args.json";
 
 type Tensors = Vec<(Slot, ArrayD<f32>)>;
 type Fields = serde_json::Map<String, Value>;
@@ -26,6 +31,8 @@ struct Case {
     title: String,
     text: String,
     config: Value,
+    args: Option<Value>,
+    record: Value,
     mesh: Fields,
     settings: Fields,
     inputs: Tensors,
@@ -40,6 +47,7 @@ struct Case {
 #[derive(Default)]
 struct Outcome {
     outputs: Tensors,
+    record: Value,
     errors: Vec<String>,
     warnings: Vec<String>,
 }
@@ -71,6 +79,8 @@ impl Case {
             };
             match keyword {
                 "config" => case.config = serde_json::from_str(rest).unwrap(),
+                "args" => case.args = Some(serde_json::from_str(rest).unwrap()),
+                "gives" => case.record = serde_json::from_str(rest).unwrap(),
                 "mesh" => case.mesh = serde_json::from_str(rest).unwrap(),
                 "set" => case.settings = serde_json::from_str(rest).unwrap(),
                 "again" => next = last,
@@ -103,7 +113,34 @@ impl Case {
         Ok(if self.is_reversed { plan.inverse() } else { plan })
     }
 
+    /// Records travel only with files.
+    fn converted(&self, args: &Value) -> Outcome {
+        let (input, output) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let tensor = TensorView::new(Dtype::U8, vec![1], &[0]).unwrap();
+        safetensors::serialize_to_file([("w", tensor)], None, &input.path().join("model.safetensors")).unwrap();
+        for (name, record) in [("config.json", &self.config), (ARGS_FILE, args)] {
+            if !record.is_null() {
+                std::fs::write(input.path().join(name), record.to_string()).unwrap();
+            }
+        }
+        let mut options = Options::default();
+        (options.output, options.reverse, options.sync) = (Some(output.path().into()), self.is_reversed, false);
+        let mut outcome = Outcome::default();
+        match Map::parse(&self.text).and_then(|map| map.apply(input.path(), &options)) {
+            Ok(report) => {
+                let name = if self.is_reversed { ARGS_FILE } else { "config.json" };
+                outcome.record = mapc::read_config(output.path().join(name)).unwrap();
+                outcome.note(&report.warnings);
+            }
+            Err(error) => outcome.note(error.diagnostics()),
+        }
+        outcome
+    }
+
     fn outcome(&self) -> Outcome {
+        if let Some(args) = &self.args {
+            return self.converted(args);
+        }
         if self.is_only_checked {
             return checked(&self.text);
         }
@@ -123,7 +160,7 @@ impl Case {
     }
 
     fn check(&self) {
-        let Outcome { outputs, errors, warnings } = self.outcome();
+        let Outcome { outputs, record, errors, warnings } = self.outcome();
         let describes = |wanted: &String, found: &String| wanted.split(" ... ").all(|part| found.contains(part));
         let all = [errors.concat(), warnings.concat()].concat();
         assert_eq!(errors.len(), self.errors.len(), "{all}");
@@ -131,7 +168,8 @@ impl Case {
         for wanted in &self.warnings {
             assert!(warnings.iter().any(|found| describes(wanted, found)), "no `{wanted}` in {all}");
         }
-        if self.is_only_checked {
+        assert_eq!(record, self.record);
+        if self.is_only_checked || self.args.is_some() {
             return assert_eq!(warnings.len(), self.warnings.len(), "{all}");
         }
         assert_eq!(outputs, sorted(self.outputs.clone()));
@@ -166,7 +204,7 @@ fn checked(text: &str) -> Outcome {
         }
     }
     let (warnings, errors) = messages.into_iter().partition(|message| message.starts_with("  warning:"));
-    Outcome { outputs: vec![], errors, warnings }
+    Outcome { errors, warnings, ..Outcome::default() }
 }
 
 fn sorted(mut tensors: Tensors) -> Tensors {
