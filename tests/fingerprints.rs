@@ -19,8 +19,15 @@ fn config(changes: &Value) -> Value {
         "intermediate_size": 20, "ffn_dim": 20, "ffn_hidden_size": 20, "inner_hidden_size": 20, "n_inner": 20,
         "vocab_size": 28, "padded_vocab_size": 28, "n_positions": 6, "max_position_embeddings": 6,
         "num_local_experts": 6, "num_experts": 6, "moe_intermediate_size": 12, "tie_word_embeddings": false,
+        "n_routed_experts": 6, "first_k_dense_replace": 1, "q_lora_rank": 10, "kv_lora_rank": 6, "qk_nope_head_dim": 5,
+        "qk_rope_head_dim": 2, "v_head_dim": 3,
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    config["text_config"] = config.clone();
+    config["vision_config"] = json!({
+        "depth": 2, "hidden_size": 8, "intermediate_size": 12, "num_heads": 4, "patch_size": 2, "out_hidden_size": 32,
+        "num_position_embeddings": 4, "deepstack_visual_indexes": [0, 1],
+    });
     config
 }
 
