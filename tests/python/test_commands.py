@@ -418,7 +418,15 @@ def test_a_config_may_not_add_rope_scaling_to_the_checkpoints_own_record(tmp_pat
 
 def test_select_is_refused_where_it_would_do_nothing(out):
     refused(
-        "convert", source("deepspeed-zero2-aligned-dp3"), "--select", "ema", "--to", "hf", "-o", out, mentions="--select ema"
+        "convert",
+        source("deepspeed-zero2-aligned-dp3"),
+        "--select",
+        "ema",
+        "--to",
+        "hf",
+        "-o",
+        out,
+        mentions="--select ema",
     )
 
 

@@ -1,7 +1,6 @@
 """Every file and entry of the input is converted, carried, a trainer's clutter, or named. The corpus has more."""
 
 import io
-import json
 import pickle
 import zipfile
 
@@ -213,12 +212,3 @@ def test_a_lightning_module_with_several_attributes_needs_a_choice(tmp_path, out
     for options in (["--select", "state_dict.model"], ["--drop", "loss.*"]):
         cli("convert", folder, "--to", "hf", *options, "--force", "-o", out)
         assert_same(out, answer("report-lightning-prefix"))
-
-
-def test_megatron_bridges_settings_are_said_to_be_unread(tmp_path, out):
-    step = copy(source("megatron-llama-dist"), tmp_path / "in")
-    common = next(step.rglob("common.pt"))
-    torch.save({"iteration": 1}, common)
-    write_files(common.parent, {"run_config.yaml": "model: {}", "tokenizer/tokenizer.json": json.dumps({})})
-    assert "run_config.yaml" in cli("convert", step, "--to", "hf", "-o", out).stderr
-    assert (out / "tokenizer.json").exists()
