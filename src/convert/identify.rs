@@ -132,10 +132,13 @@ fn choose<'a>(
         }
     }
     if fits.is_empty() {
-        let nearest = tried
-            .iter()
-            .map(|program| attempt(program, true))
-            .min_by_key(|miss| miss.as_ref().map_or(usize::MAX, |miss| miss.compiled.misfits));
+        // In a framework's own store, whatever stops that framework's map is the cause.
+        let misses = tried.iter().map(|program| (framework(program.name()), attempt(program, true)));
+        let nearest = misses.min_by_key(|(framework, miss)| match miss {
+            Ok(miss) => miss.compiled.misfits,
+            Err(_) if checkpoint.store.traits().framework == Some(framework) => 0,
+            Err(_) => usize::MAX,
+        });
         // A map that fits only by trimming would cut off added tokens.
         let trims =
             |reading: &Reading| reading.compiled.circuit.gates.iter().any(|gate| matches!(gate.op, Op::Trim(_)));
@@ -148,7 +151,7 @@ fn choose<'a>(
                 framework(other.name())
             ))
         });
-        return nearest.map(|miss| miss?.checked(options)).transpose().map_err(|error| error.with(hint));
+        return nearest.map(|(_, miss)| miss?.checked(options)).transpose().map_err(|error| error.with(hint));
     }
     for other in &fits[1..] {
         if !compile::same_bytes(&fits[0].compiled.circuit, &other.compiled.circuit)? {

@@ -132,11 +132,11 @@ def tiny_model(family, folder, dtype=torch.float32, **changes):
     return folder
 
 
-def logits(folder, tokens=None):
+def logits(folder, tokens=None, **options):
     import transformers
 
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, dtype=torch.float32, output_loading_info=True, **options
     )
     assert not any(info.values()), info
     with torch.no_grad():

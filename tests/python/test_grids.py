@@ -23,7 +23,8 @@ def plan():
 def shards():
     """Megatron's own state dicts. Its `args` need its classes, so those become stand-ins."""
     paths = sorted(source(CASE).glob("*/mp_rank_*/*.pt"))
-    return [load_without_classes(path)["model"] for path in paths]
+    states = [load_without_classes(path)["model"] for path in paths]
+    return [{name: tensor for name, tensor in state.items() if "_extra_state" not in name} for state in states]
 
 
 def load_without_classes(path):
@@ -39,8 +40,7 @@ def rank(number):
 
 
 def test_each_rank_loads_what_megatron_had(plan, shards):
-    for number, shard in enumerate(shards):
-        wanted = {name: tensor for name, tensor in shard.items() if "_extra_state" not in name}
+    for number, wanted in enumerate(shards):
         live = {name: torch.full_like(tensor, 7) for name, tensor in wanted.items()}
         plan.load(live, answer(CASE), rank=rank(number))
         # Megatron pads the vocabulary with copies of the last row, and mapc with zeros.

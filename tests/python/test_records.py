@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def test_a_value_that_cannot_be_read_is_not_absent(tmp_path, out, field):
 def test_ms_swifts_args_are_not_taken_for_megatrons(tmp_path, out):
     theirs = argparse.Namespace(tuner_type="full", lora_rank=8, tensor_model_parallel_size=2, padded_vocab_size=None)
     folder = with_args(tmp_path, lambda _: theirs)
-    (folder / "config.json").write_bytes((answer(LLAMA) / "config.json").read_bytes())
+    shutil.copy(answer(LLAMA) / "config.json", folder)
     report = cli_json("convert", folder, "--to", "hf", "-o", out)
     assert unknown_fields(report) == [] and any("not of the kind" in one["message"] for one in report["warnings"])
     assert_same(out, answer(LLAMA))
@@ -54,7 +55,8 @@ def test_the_record_alone_gives_a_config_with_the_originals_logits(tmp_path, out
     for config in folder.rglob("config.json"):
         config.unlink()
     cli("convert", folder, "--to", "hf", "-o", out)
-    assert torch.equal(logits(out), logits(answer(case)))
+    ours, theirs = (logits(model, experts_implementation="eager") for model in (out, answer(case)))
+    assert torch.equal(ours, theirs)
 
 
 @pytest.mark.parametrize(
@@ -63,9 +65,17 @@ def test_the_record_alone_gives_a_config_with_the_originals_logits(tmp_path, out
 )
 def test_a_librarys_record_must_agree_with_the_config(tmp_path, out, case, name):
     folder = copy(source(case), tmp_path / "in")
+    shutil.copy(answer(case) / "config.json", folder)
     record = next(folder.rglob(name))
     record.write_text(record.read_text().replace("1.0e-06", "1.0e-03").replace("1e-06", "1e-03"))
     refused("convert", folder, "--to", "hf", "-o", out, mentions=["norm_eps", "0.001"])
+
+
+def test_a_record_without_a_rotary_base_says_so(tmp_path):
+    folder = with_args(tmp_path, changed(rotary_base=None))
+    assert "rotary_base" not in cli("convert", folder, "--to", "hf", "--dry-run").stderr
+    (folder / "config.json").unlink()
+    assert "rotary_base" in cli("convert", folder, "--to", "hf", "--dry-run").stderr
 
 
 def test_a_run_config_that_describes_no_model_is_said_to_be_unread(tmp_path, out):
@@ -81,6 +91,6 @@ def test_a_fault_in_json_has_a_code_facts_and_a_place(tmp_path):
     folder = with_args(tmp_path, changed(rotary_percent=0.5))
     [fault] = cli_json("convert", folder, "--to", "hf", "--dry-run", status=2)["diagnostics"]
     assert (fault["code"], fault["facts"]) == ("requirement", {"field": "rotary_percent", "found": 0.5})
-    [label] = fault["labels"]
-    line = (ROOT / "mappings/common/megatron.map").read_text().splitlines()[label["line"] - 1]
-    assert label["file"].endswith("common/megatron.map") and line[label["column"] - 1 :].startswith("rotary_percent")
+    [span] = fault["spans"]
+    line = (ROOT / "mappings/common/megatron.map").read_text().splitlines()[span["line"] - 1]
+    assert span["file"].endswith("common/megatron.map") and line[span["column"] - 1 :].startswith("rotary_percent")
