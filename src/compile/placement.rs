@@ -78,7 +78,10 @@ impl Partition {
         if is_given("lengths")? {
             let lengths = arguments.required("lengths", Arguments::lengths)?;
             if lengths.len() as u64 != holders || lengths.iter().sum::<u64>() != total {
-                bail!(Map, "the stage lengths {lengths:?} do not spread {total} layers over {holders} stages");
+                let error =
+                    err!(Map, "the stage lengths {lengths:?} do not spread {total} layers over {holders} stages");
+                let help = format!("give {holders} lengths that add up to {total}");
+                return Err(error.fact("lengths", lengths).fact("total", total).help(help));
             }
             return Ok(Self::of_lengths(lengths));
         }

@@ -136,7 +136,11 @@ impl Error {
     /// Whether the two are one cause, met at different places.
     pub(crate) fn has_cause_of(&self, other: &Self) -> bool {
         let (own, other) = (&self.diagnostics[0], &other.diagnostics[0]);
-        !own.facts.is_empty() && own.code == other.code && own.facts == other.facts
+        if own.facts.is_empty() {
+            let place = |diagnostic: &Diagnostic| diagnostic.labels.first().map(|(span, _)| span.clone());
+            return own.message == other.message && place(own) == place(other);
+        }
+        own.code == other.code && own.facts == other.facts
     }
 
     pub(crate) fn help(mut self, help: impl Into<String>) -> Self {

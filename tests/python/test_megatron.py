@@ -26,7 +26,7 @@ USUAL = [
     (DEEPSEEK, f"{FOLDED} {GROUPED}", f"{FOLDED} --saved-args"),
     (answer("megatron-qwen3vl-bridge"), DIST, "--tp 2 --writer bridge"),
 ]
-LAYOUT = "Et|t|tmL"
+LAYOUT = "E|t|tmL"
 FURTHER = [
     (DEEPSEEK, f"{FOLDED} {GROUPED}", FOLDED),
     (DEEPSEEK, "--tp 2 --ep 2", "--tp 2 --ep 2 --sequential"),

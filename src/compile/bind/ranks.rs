@@ -211,6 +211,8 @@ impl Binder<'_, '_> {
                 let (noun, lengths) = (spread.noun(), partition.lengths());
                 let error =
                     err!(Map, "the {noun}s hold {lengths:?} values of `{}`, and the config makes {total}", index.name)
+                        .fact("lengths", &lengths)
+                        .fact("total", total)
                         .help(format!("a {noun}'s files may be missing, or the config may be another model's"));
                 self.faults.add(self.flat.rules[rule].span, "partition", &index.name, || error);
             }
