@@ -128,8 +128,12 @@ impl Location {
 
     /// As [`Self::list`], but a folder that is not there is empty.
     pub fn list_if_present(&self) -> Result<Vec<Listed>> {
-        self.list()
-            .or_else(|error| if self.as_path().is_some_and(|path| !path.exists()) { Ok(vec![]) } else { Err(error) })
+        // Another process may make or remove the folder meanwhile, so it is looked for before and after.
+        let is_absent = || self.as_path().is_some_and(|path| !path.exists());
+        if is_absent() {
+            return Ok(vec![]);
+        }
+        self.list().or_else(|error| if is_absent() { Ok(vec![]) } else { Err(error) })
     }
 
     pub fn open(&self) -> Result<Arc<dyn File>> {
