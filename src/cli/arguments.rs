@@ -7,6 +7,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde_json::Value;
 
 use crate::error::Result;
+use crate::mesh::Axes;
 use crate::{DType, Device, Mesh, Options, Worker};
 
 const EXAMPLES: &str = "\
@@ -368,12 +369,22 @@ fn axis(text: &str) -> Result<(String, u32), &'static str> {
     parsed.ok_or("write an axis and its degree, as in etp=2")
 }
 
+fn axes(named: Vec<(String, u32)>, etp: Option<u32>) -> Result<Axes> {
+    let mut axes = Axes::new();
+    for (name, degree) in named.into_iter().chain(etp.map(|etp| ("etp".into(), etp))) {
+        if let Some(other) = axes.insert(name.clone(), degree).filter(|other| *other != degree) {
+            return Err(err!(Usage, "{name} is given as {other} and as {degree}").help("give one of them"));
+        }
+    }
+    Ok(axes)
+}
+
 impl Input {
     pub fn fill(self, options: &mut Options) -> Result<()> {
         options.config = self.config.as_ref().map(crate::read_config).transpose()?;
         (options.config_path, options.base, options.fill) = (self.config, self.base, self.fill);
         (options.from_tp, options.from_pp, options.from_ep) = (self.from_tp, self.from_pp, self.from_ep);
-        options.from_axes = self.from_axis.into_iter().chain(self.from_etp.map(|etp| ("etp".into(), etp))).collect();
+        options.from_axes = axes(self.from_axis, self.from_etp)?;
         (options.from_set, options.select, options.keep, options.drop) =
             (self.from_set.into_iter().collect(), self.select, self.keep, self.drop);
         Ok(())
@@ -381,10 +392,11 @@ impl Input {
 }
 
 impl Shape {
-    pub fn fill(self, options: &mut Options) {
-        options.axes = self.axis.into_iter().chain(self.etp.map(|etp| ("etp".into(), etp))).collect();
+    pub fn fill(self, options: &mut Options) -> Result<()> {
+        options.axes = axes(self.axis, self.etp)?;
         (options.mesh, options.set) =
             (Mesh { tp: self.tp, pp: self.pp, ep: self.ep, vp: self.vp }, self.set.into_iter().collect());
+        Ok(())
     }
 }
 
@@ -397,7 +409,7 @@ impl Limits {
 
 impl Job {
     pub fn fill(self, options: &mut Options) -> Result<()> {
-        self.shape.fill(options);
+        self.shape.fill(options)?;
         self.limits.fill(options);
         (options.output, options.format, options.dtype, options.optimizer) =
             (self.output, self.format, self.dtype, self.optimizer);

@@ -56,7 +56,7 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             summarise(&terminal.watch(progress, apply)?, &options, terminal);
         }
         Command::Compile { map, config, output, reverse, force, shape } => {
-            shape.fill(&mut options);
+            shape.fill(&mut options)?;
             refuse_to_replace(&output, force || Plan::is_at(&output))?;
             let (inputs, map) = (Inputs::default(), Map::open(map)?);
             let config = config.map(|path| read_config_with(&path, &inputs)).transpose()?.unwrap_or_default();
@@ -112,7 +112,7 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
         }
         Command::Explain { map, checkpoint, reverse, element, html, shape, input } => {
             input.fill(&mut options)?;
-            shape.fill(&mut options);
+            shape.fill(&mut options)?;
             options.reverse = reverse;
             let explanation = tools::explain(&subject(&map)?, checkpoint.as_deref(), &options)?;
             if let Some(output) = &html {

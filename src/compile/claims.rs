@@ -79,7 +79,8 @@ pub fn claim<'k>(
                 let captures =
                     placement::globalise(&partitions, lists, (*rule, template), captures.clone(), mesh, rank);
                 let is_here = |stages: Vec<u32>| stages.contains(&mesh.stage_of(rank));
-                if flat.rules[*rule].is_pinned && !flat.rules[*rule].stages_in(mesh).is_ok_and(is_here) {
+                if flat.rules[*rule].pinned.contains(&hand) && !flat.rules[*rule].stages_in(mesh).map_or(true, is_here)
+                {
                     continue;
                 }
                 let admitted: Result<bool> = flat.rules[*rule].admits(&captures, &flat.scope);

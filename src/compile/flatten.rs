@@ -27,8 +27,8 @@ pub struct Rule<'a> {
     pub words: Vec<(String, Value)>,
     /// The stages that it is for, negative ones from the end. Empty means all.
     pub stages: Vec<i64>,
-    /// Whether a rule for other stages has one of its names, which therefore must not be looked for elsewhere.
-    pub is_pinned: bool,
+    /// The sides on which a rule for other stages has one of its names, which must then not be looked for elsewhere.
+    pub pinned: Vec<Hand>,
     /// Whether any `if` is around it.
     pub conditional: bool,
     pub purpose: Purpose,
@@ -124,7 +124,10 @@ pub fn flatten<'a>(program: &'a Program, facts: Facts<'a>, picks: &[usize]) -> R
     let mut flat = Flat { scope: program.scope(facts)?, ..Flat::default() };
     program.bodies().try_for_each(|(level, body)| flat.settle(body, level, picks, 0))?;
     for (_, body) in program.bodies().skip(program.layouts.len()) {
-        flat.collect(body, &Surroundings::default())?;
+        if let Err(error) = flat.collect(body, &Surroundings::default()) {
+            // A requirement that has failed is the likely cause.
+            return Error::all(flat.faults).and(Err(error));
+        }
     }
     pin_namesakes(&mut flat.rules);
     if facts.reading && facts.args.is_object() && flat.scope.facts.args.is_null() {
@@ -142,7 +145,7 @@ pub fn flatten<'a>(program: &'a Program, facts: Facts<'a>, picks: &[usize]) -> R
 
 fn pin_namesakes(rules: &mut [Rule]) {
     let names = |rule: &Rule| {
-        let sides = [&rule.left, &rule.right].into_iter().enumerate();
+        let sides = [(Hand::Left, &rule.left), (Hand::Right, &rule.right)].into_iter();
         sides.flat_map(|(side, all)| all.iter().map(move |one| (side, one.to_string()))).collect::<Vec<_>>()
     };
     let mut placements = HashMap::<_, HashSet<Vec<i64>>>::new();
@@ -152,7 +155,7 @@ fn pin_namesakes(rules: &mut [Rule]) {
         }
     }
     for rule in rules.iter_mut().filter(|rule| !rule.stages.is_empty()) {
-        rule.is_pinned = names(rule).iter().any(|name| placements[name].len() > 1);
+        rule.pinned = names(rule).into_iter().filter(|name| placements[name].len() > 1).map(|(side, _)| side).collect();
     }
 }
 
@@ -351,7 +354,7 @@ impl<'a> Flat<'a> {
                 guards: guards.clone(),
                 words: words.clone(),
                 stages: stages.clone(),
-                is_pinned: false,
+                pinned: vec![],
                 conditional,
                 purpose,
                 span,

@@ -40,17 +40,22 @@ pub fn expand<'a>(program: &'a Program, scope: &Scope<'a>) -> Result<Layout<'a>>
     let mut expander = Expander { scope, tensors: Layout::new(), visits: 0, conditions: 0, elements: 0 };
     program.resolved.layouts.iter().try_for_each(|layout| expander.body(layout, "", &[], 0))?;
     let mut tensors = expander.tensors;
+    if scope.facts.linting {
+        return Ok(tensors);
+    }
     for index in 0..tensors.len() {
         let Some(owner) = tensors[index].tied_to.clone() else { continue };
         let Some(declared) = tensors.get(&owner).filter(|owner| owner.tied_to.is_none()) else {
-            let near =
-                text::nearest(&owner, tensors.keys().map(String::as_str)).map(|near| format!("did you mean {near}?"));
-            let error = err!(Map, "the layout has no {owner} to tie to").at(&tensors[index].statement.span, "");
-            return Err(error.help_or_keep(near));
+            return Err(no_owner(&owner, &tensors[index], &tensors));
         };
         tensors[index].shape = declared.shape.clone();
     }
     Ok(tensors)
+}
+
+pub fn no_owner(owner: &str, tie: &Declared, layout: &Layout) -> Error {
+    let near = text::nearest(owner, layout.keys().map(String::as_str)).map(|near| format!("did you mean {near}?"));
+    err!(Map, "the layout has no {owner} to tie to").at(&tie.statement.span, "").help_or_keep(near)
 }
 
 struct Expander<'s, 'a> {
@@ -114,7 +119,7 @@ impl<'a> Expander<'_, 'a> {
                         }
                     }
                 }
-                Kind::Tensor { pattern, .. } | Kind::Tie { pattern, .. } if scope.facts.linting => {
+                Kind::Tensor { pattern, .. } if scope.facts.linting => {
                     let names = self.names(pattern, prefix, locals)?;
                     self.tensors.extend(names.into_iter().map(|(name, _)| (name, declared(vec![], None, None))));
                 }
@@ -165,6 +170,8 @@ impl<'a> Expander<'_, 'a> {
                 .help("check the config's counts, and that the files of all ranks are there"));
         }
         match self.tensors.insert(name.clone(), declared) {
+            // Both branches of each condition are written out then.
+            Some(_) if self.scope.facts.linting => Ok(()),
             Some(first) => {
                 Err(err!(Map, "the layout has {name} twice").at(&first.statement.span, "here").at(span, "and here"))
             }

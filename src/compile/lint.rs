@@ -5,8 +5,9 @@ use std::collections::HashSet;
 use super::arrangement::{Arrangement, in_lines};
 use super::claims::one_sided;
 use super::faults::Faults;
-use super::flatten::{Flat, Purpose, flatten, next_picks};
+use super::flatten::{Flat, Purpose, Rule, flatten, next_picks};
 use super::layout::{self, Layout};
+use super::misspellings::misspellings;
 use super::program::Program;
 use super::scope::{Namespace, Scope};
 use super::template::{Captured, Template};
@@ -26,6 +27,7 @@ pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
         next = next_picks(&picks, &flat.branching);
         errors.append(&mut flat.faults);
         errors.extend(records::unsolvable_links(&flat));
+        errors.extend(names::circular(&flat.scope));
         check_rules(&flat, &mut faults);
         errors.extend(Arrangement::whole(&flat).and_then(|whole| in_lines(whole.full, &flat)).err());
         if program.layout_name().is_some() && program.map().is_some() && !flat.lost_rules {
@@ -34,7 +36,7 @@ pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
     }
     errors.extend(names::undefined(program));
     errors.extend(faults.finish().0);
-    warnings.extend(names::misspellings(program, facts.config));
+    warnings.extend(misspellings(program, facts.config));
     // Each combination of choices meets the same faults again.
     let mut seen = HashSet::new();
     let mut is_new = |found: &Diagnostic| {
@@ -63,6 +65,11 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
             faults
                 .add(rule.span, "capture", name, || err!(Map, "`{name}` is on only one side of this rule").help(help));
         }
+        for op in &rule.ops {
+            if let Err(error) = operation::check_constant(op, &flat.scope) {
+                faults.add(&op.span, "arguments", &op.name.text, || error);
+            }
+        }
         for (op, _) in rule.ops.iter().zip(&rule.only).filter(|(op, only)| only.is_some() && joins(op, &flat.scope)) {
             faults.add(rule.span, "on", &op.name.text, || operation::join_with_on().at(&op.span, ""));
         }
@@ -70,7 +77,7 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
     let unconditional: Vec<_> = flat.rules.iter().filter(|rule| !rule.conditional).take(2000).collect();
     for (position, second) in unconditional.iter().enumerate() {
         for first in &unconditional[..position] {
-            if first.is_pinned && second.is_pinned && first.stages != second.stages {
+            if !first.pinned.is_empty() && !second.pinned.is_empty() && first.stages != second.stages {
                 continue;
             }
             let pairs = [(&first.left, &second.left), (&first.right, &second.right)];
@@ -79,7 +86,8 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
                 (a.precedence() == b.precedence() && b.matches(&example(a)).is_some()).then(|| a.to_string())
             };
             // Offsets and ranges are not evaluated here, so numbered names cannot be told apart.
-            let is_plain = |template: &Template| template.indices().all(|index| index.range.is_none());
+            let is_plain =
+                |template: &Template| template.indices().next().is_none() || !has_range(first) && !has_range(second);
             if let Some(name) =
                 pairs.filter(|(a, b)| is_plain(a) && is_plain(b)).find_map(|(a, b)| clash(a, b).or_else(|| clash(b, a)))
             {
@@ -87,6 +95,10 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
             }
         }
     }
+}
+
+fn has_range(rule: &Rule) -> bool {
+    rule.left.iter().chain(&rule.right).flat_map(Template::indices).any(|index| index.range.is_some())
 }
 
 fn joins(op: &Op, scope: &Scope) -> bool {
@@ -101,9 +113,25 @@ fn may_match(template: &Template, name: &str) -> bool {
     if template.matches(name).is_some() {
         return true;
     }
-    let own = example(template);
-    let is_alike = |(one, other): (&str, &str)| one == other || one.contains('<') || other.contains('<');
-    own.split('.').count() == name.split('.').count() && own.split('.').zip(name.split('.')).all(is_alike)
+    may_be_equal(&example(template), name)
+}
+
+/// Numbers are unknown too, since ranges are not written out.
+fn may_be_equal(one: &str, other: &str) -> bool {
+    let is_open = |word: &str| word.contains('<');
+    let is_number = |word: &str| word.parse::<u64>().is_ok();
+    let is_alike = |(a, b): (&str, &str)| a == b || is_open(a) || is_open(b) || is_number(a) && is_number(b);
+    let (ours, theirs): (Vec<&str>, Vec<&str>) = (one.split('.').collect(), other.split('.').collect());
+    if ours.len() == theirs.len() {
+        return ours.into_iter().zip(theirs).all(is_alike);
+    }
+    // A value may have dots in it, so only the words before the first and after the last can be compared.
+    let (short, long) = if ours.len() < theirs.len() { (ours, theirs) } else { (theirs, ours) };
+    let pairs = || short.iter().copied().zip(long.iter().copied());
+    let pairs_from_end = || short.iter().rev().copied().zip(long.iter().rev().copied());
+    short.iter().any(|word| is_open(word))
+        && pairs().take_while(|(word, _)| !is_open(word)).all(is_alike)
+        && pairs_from_end().take_while(|(word, _)| !is_open(word)).all(is_alike)
 }
 
 fn op_mentions(op: &Op, name: &str, scope: &Scope) -> bool {
@@ -118,9 +146,7 @@ fn op_mentions(op: &Op, name: &str, scope: &Scope) -> bool {
 }
 
 fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Faults) -> Vec<Diagnostic> {
-    let gives = |rule: &super::flatten::Rule, name: &str| {
-        rule.side(program.anchor).iter().any(|template| may_match(template, name))
-    };
+    let gives = |rule: &Rule, name: &str| rule.side(program.anchor).iter().any(|template| may_match(template, name));
     for declared in layout.values() {
         if let Kind::Tensor { dtype: Some(dtype), .. } = &declared.statement.kind
             && let Err(error) = layout::own_dtype(dtype)
@@ -129,6 +155,13 @@ fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Fa
         }
     }
     let names = || layout.keys().map(String::as_str);
+    for declared in layout.values() {
+        if let Some(owner) = &declared.tied_to
+            && !names().any(|name| may_be_equal(owner, name))
+        {
+            faults.add(&declared.statement.span, "tie", owner, || layout::no_owner(owner, declared, layout));
+        }
+    }
     let own = program.map().map(|map| &map.span);
     let is_own =
         |span: &Span| own.is_some_and(|own| std::sync::Arc::ptr_eq(&own.file, &span.file) && span.start > own.start);

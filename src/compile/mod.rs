@@ -17,8 +17,10 @@ mod layout;
 mod library;
 mod lint;
 mod lists;
+mod misspellings;
 mod names;
 mod operation;
+mod overrides;
 mod placement;
 mod program;
 mod rearrange;
@@ -48,6 +50,7 @@ use crate::{limits, text};
 use arrangement::Arrangement;
 use bind::Binder;
 use flatten::{Flat, flatten, next_picks};
+use misspellings::misspellings;
 
 /// The built-in map that keeps every tensor as it is.
 pub const IDENTITY: &str = "hf";
@@ -158,9 +161,9 @@ impl Compiled {
                 Err(fault) => self.faults.push(fault),
             }
         }
-        // A map's own requirement says why a degree does not divide.
+        // A map's own requirement says why its rules cannot be built. A checkpoint may have faults besides.
         if flat.faults.iter().any(|fault| fault.code() == Code::Requirement) {
-            self.faults.retain(|fault| fault.code() != Code::Indivisible);
+            self.faults.retain(|fault| flat.scope.facts.reading && fault.code() != Code::Indivisible);
         }
         self.faults.splice(0..0, flat.faults);
         self.warnings.splice(0..0, flat.warnings);
@@ -195,7 +198,7 @@ pub fn write(program: &Program, facts: Facts, is_whole: IsWhole) -> Result<Compi
     let mut compiled =
         Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&Leftovers::default(), false);
     (compiled.config, compiled.args) = records::written(&flat)?;
-    compiled.warnings.extend(names::misspellings(program, facts.config));
+    compiled.warnings.extend(misspellings(program, facts.config));
     Ok(compiled.describe(program, flat))
 }
 
@@ -229,7 +232,7 @@ pub fn read<'a>(
     explain: bool,
 ) -> Result<Compiled> {
     let layouts = layout::Cache::default();
-    let misspellings = names::misspellings(program, facts.config);
+    let misspellings = misspellings(program, facts.config);
     best_fit(program, facts, explain, |flat, hasty| {
         if hasty && !flat.faults.is_empty() {
             return Ok(Compiled::default());
@@ -254,9 +257,10 @@ pub fn unchecked(
     leftovers: &Leftovers,
 ) -> Result<Compiled> {
     check_size(listing.tensors.len(), mesh)?;
-    let misspellings = names::misspellings(program, facts.config);
+    let misspellings = misspellings(program, facts.config);
     let bind = |flat: &Flat, hasty| {
-        let mesh = if mesh == Grid::WHOLE { Arrangement::whole(flat) } else { Arrangement::new(flat, mesh) }?;
+        let is_whole = from == Hand::Left && mesh == Grid::WHOLE;
+        let mesh = if is_whole { Arrangement::whole(flat) } else { Arrangement::new(flat, mesh) }?;
         let mut compiled = Binder::from_checkpoint(flat, from, listing, mesh)?.run(leftovers, hasty);
         (compiled.config, compiled.args) = records::written(flat)?;
         compiled.warnings.extend(misspellings.clone());

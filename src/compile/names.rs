@@ -1,27 +1,28 @@
-//! What can be told of a resolved program's names without a checkpoint: undefined ones, and near misses.
+//! What can be told of a resolved program's names without a checkpoint: which are defined, and which uses are at fault.
 
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexSet;
-use serde_json::Value;
 
-use super::library::{Library, is_built_in};
 use super::program::Program;
-use super::scope::{BUILT_IN_NAMES, INFINITY, Namespace, defined_name};
+use super::scope::{BUILT_IN_NAMES, INFINITY, Namespace, Scope, defined_name};
 use super::value;
-use crate::error::{Diagnostic, Error, Result, Span};
-use crate::syntax::ast::{Expr, ExprKind, Kind, Part, Statement};
+use crate::error::{Error, Span};
+use crate::syntax::ast::{Expr, ExprKind, Kind, Name, Part, Statement};
 use crate::syntax::descendants;
-use crate::text;
+use crate::{limits, text};
 
 /// More would be noise, and each is compared with every other name.
-const MOST_REPORTED: usize = 20;
+pub(super) const MOST_REPORTED: usize = 20;
 
 /// The definitions that can count under some config and choices. One under a prefix never does.
 fn definitions<'p>(program: &'p Program) -> Vec<&'p Statement> {
     let mut pending: Vec<&Statement> = program.resolved.files.iter().flat_map(|file| &file.definitions).collect();
     pending.extend(program.bodies().flat_map(|(_, body)| body));
+    definitions_among(pending)
+}
+
+pub(super) fn definitions_among(mut pending: Vec<&Statement>) -> Vec<&Statement> {
     let mut next = 0;
     while let Some(&statement) = pending.get(next) {
         if matches!(statement.kind, Kind::Inlined(_) | Kind::If { .. } | Kind::Choose { .. }) {
@@ -33,7 +34,7 @@ fn definitions<'p>(program: &'p Program) -> Vec<&'p Statement> {
     pending
 }
 
-fn key(statement: &Statement) -> Option<(Namespace, &str)> {
+pub(super) fn key(statement: &Statement) -> Option<(Namespace, &str)> {
     match &statement.kind {
         Kind::Choose { name, .. } => Some((Namespace::Value, &name.text)),
         _ => defined_name(statement),
@@ -41,36 +42,16 @@ fn key(statement: &Statement) -> Option<(Namespace, &str)> {
 }
 
 /// [`definitions`], and the files' parts.
-fn definitions_and_parts<'p>(program: &'p Program) -> Vec<&'p Statement> {
+pub(super) fn definitions_and_parts<'p>(program: &'p Program) -> Vec<&'p Statement> {
     let written = program.modules().into_iter().flat_map(|module| &module.file.definitions);
     written.filter(|statement| matches!(statement.kind, Kind::Part { .. })).chain(definitions(program)).collect()
 }
 
-fn names_in<'k>(keys: &IndexSet<(Namespace, &'k str)>, namespace: Namespace) -> Vec<&'k str> {
+pub(super) fn names_in<'k>(keys: &IndexSet<(Namespace, &'k str)>, namespace: Namespace) -> Vec<&'k str> {
     keys.iter().filter(|key| key.0 == namespace).map(|key| key.1).collect()
 }
 
-/// Refuses an `override` of a name that nothing else defines.
-pub fn check_overrides(program: &Program) -> Result<()> {
-    let (overriding, others): (Vec<_>, Vec<_>) =
-        definitions_and_parts(program).into_iter().partition(|one| one.overrides);
-    let known: IndexSet<_> = others.into_iter().filter_map(key).collect();
-    // A file that is only imported may override for other programs than this one.
-    let modules = program.layouts.iter().map(|item| item.module).chain(program.maps.iter().map(|item| item.module));
-    let own_files: Vec<_> = modules.map(|module| &module.source).collect();
-    let mut errors = Vec::new();
-    for statement in overriding {
-        let Some((namespace, name)) = key(statement) else { continue };
-        let is_own = own_files.iter().any(|file| Arc::ptr_eq(file, &statement.span.file));
-        if is_own && !known.contains(&(namespace, name)) && errors.len() < MOST_REPORTED {
-            let error = err!(Map: UndefinedName, "there is no `{name}` to override").fact("name", name);
-            errors.push(error.at(&statement.span, "").help(text::suggest(name, names_in(&known, namespace))));
-        }
-    }
-    Error::all(errors)
-}
-
-/// Every use of a value, a function or an axis that nothing can define.
+/// Every use of a value, a function or an axis that no definition can suit.
 pub fn undefined(program: &Program) -> Vec<Error> {
     let definitions = definitions(program);
     let keys: IndexSet<_> = definitions.iter().copied().filter_map(key).collect();
@@ -80,11 +61,19 @@ pub fn undefined(program: &Program) -> Vec<Error> {
 
     // Which definition of an alias counts depends on the config, so a pattern that has one may have any one's captures.
     let mut in_aliases = Vec::new();
+    let (mut axes, mut arities) = (vec!["tp", "pp", "ep"], HashMap::<&str, Vec<usize>>::new());
     for definition in definitions {
+        match &definition.kind {
+            Kind::Axis { name, .. } => axes.push(&name.text),
+            Kind::Let { name, parameters, .. } => arities.entry(&name.text).or_default().push(parameters.len()),
+            _ => {}
+        }
         in_aliases
             .extend(definition.patterns().into_iter().flat_map(|pattern| &pattern.parts).filter_map(Part::capture));
     }
-    let mut checker = Checker { values, hidden, in_aliases, errors: vec![] };
+    let patterns = program.statements().into_iter().flat_map(Statement::patterns);
+    let all_captures = patterns.flat_map(|pattern| &pattern.parts).filter_map(Part::capture).collect();
+    let mut checker = Checker { values, hidden, in_aliases, all_captures, axes, arities, errors: vec![] };
     for file in &program.resolved.files {
         checker.body(&file.definitions, &[]);
     }
@@ -99,6 +88,11 @@ struct Checker<'p> {
     /// All names that are defined anywhere, also where they do not count.
     hidden: HashSet<&'p str>,
     in_aliases: Vec<&'p str>,
+    /// An alias or an `op` is written apart from its users, and may name any one's capture.
+    all_captures: IndexSet<&'p str>,
+    axes: Vec<&'p str>,
+    /// How many parameters each definition of a `let` has.
+    arities: HashMap<&'p str, Vec<usize>>,
     errors: Vec<Error>,
 }
 
@@ -110,7 +104,7 @@ impl<'p> Checker<'p> {
                 Kind::Let { parameters, .. } | Kind::Op { parameters, .. } => {
                     locals = parameters.iter().map(String::as_str).collect();
                 }
-                Kind::Alias { .. } => continue,
+                Kind::Alias { .. } => locals.extend(&self.all_captures),
                 _ => locals.extend(self.captures(statement)),
             }
             // A condition or a prefix's operation is evaluated for each rule below, with that rule's captures.
@@ -144,9 +138,9 @@ impl<'p> Checker<'p> {
             let takes_words = op.name.text == "cast" || is_definition && op.name.text.ends_with("stack");
             expressions.extend(op.values().into_iter().filter(|value| !takes_words || value.as_variable().is_none()));
             if let Some(axis) = &op.over
-                && !is_definition
+                && !(is_definition && self.all_captures.contains(axis.text.as_str()))
             {
-                self.name(&axis.text, &axis.span, locals);
+                self.axis(axis, locals);
             }
         }
         for expr in expressions {
@@ -162,12 +156,31 @@ impl<'p> Checker<'p> {
                 return self.expr(end, locals);
             }
             ExprKind::Call(name, _) if value::FUNCTIONS.contains(&name.as_str()) => {}
-            ExprKind::Variable(name) | ExprKind::Call(name, _) => self.name(name, &expr.span, locals),
+            ExprKind::Variable(name) => self.name(name, &expr.span, locals),
+            ExprKind::Call(name, arguments) => match self.arities.get(name.as_str()) {
+                Some(arities) if !arities.contains(&arguments.len()) => {
+                    let takes = text::count(arities[0], "argument");
+                    self.report(err!(Map, "`{name}` takes {takes}, not {}", arguments.len()).at(&expr.span, ""));
+                }
+                _ => self.name(name, &expr.span, locals),
+            },
             _ => {}
         }
         for operand in expr.operands() {
             self.expr(operand, locals);
         }
+    }
+
+    fn axis(&mut self, axis: &Name, locals: &[&str]) {
+        let name = axis.text.as_str();
+        if self.axes.contains(&name) || locals.contains(&name) {
+            return;
+        }
+        if self.values.contains(name) {
+            let error = err!(Map, "`{name}` is a value, and `over` takes an axis or a capture").at(&axis.span, "");
+            return self.report(error.help(format!("declare an axis with `axis {name} = ...`")));
+        }
+        self.name(name, &axis.span, locals);
     }
 
     fn name(&mut self, name: &str, span: &Span, locals: &[&str]) {
@@ -179,7 +192,11 @@ impl<'p> Checker<'p> {
             error =
                 error.help(format!("a `let` under a prefix is not seen; make it a parameter: `part name({name}):`"));
         }
-        if !self.errors.iter().any(|known| known.has_cause_of(&error)) {
+        self.report(error);
+    }
+
+    fn report(&mut self, error: Error) {
+        if self.errors.len() < MOST_REPORTED && !self.errors.iter().any(|known| known.has_cause_of(&error)) {
             self.errors.push(error);
         }
     }
@@ -196,110 +213,40 @@ pub fn not_defined<'k>(name: &str, known: impl IntoIterator<Item = &'k str>) -> 
     err!(Map: UndefinedName, "`{bare}` is not defined").fact("name", bare).help(help)
 }
 
-/// Names in a user's files that have no effect, and that nearly spell one that would have.
-pub fn misspellings(program: &Program, config: &Value) -> Vec<Diagnostic> {
-    if program.modules().iter().all(|module| is_built_in(&module.source.name)) {
-        return vec![];
+/// A definition that needs its own value under every config.
+pub fn circular(scope: &Scope) -> Option<Error> {
+    let mut needs = HashMap::new();
+    for name in scope.names(Namespace::Value) {
+        let Some(statement) = scope.defining_line(Namespace::Value, name) else { continue };
+        let mut needed = Vec::new();
+        if let Kind::Let { parameters, value, .. } = &statement.kind {
+            always_needed(value, &mut needed);
+            needed.retain(|name| !parameters.iter().any(|parameter| parameter == name));
+        }
+        needs.insert(name, needed);
     }
-    let mut warnings = idle_definitions(program);
-    warnings.extend(absent_fields(program, config));
-    warnings
+    // Each round removes what needs nothing that is left. A longer chain could not be evaluated either.
+    for _ in 0..4 * limits::NESTING {
+        let left: HashSet<&str> = needs.keys().copied().collect();
+        needs.retain(|_, needed| needed.iter().any(|name| left.contains(name)));
+    }
+    let name = scope.names(Namespace::Value).find(|name| needs.contains_key(name))?;
+    let span = &scope.defining_line(Namespace::Value, name)?.span;
+    Some(err!(Map, "`{name}` rests on a definition that depends on itself").at(span, ""))
 }
 
-fn is_users(span: &Span) -> bool {
-    !is_built_in(&span.file.name)
-}
-
-fn idle_definitions(program: &Program) -> Vec<Diagnostic> {
-    let written = program.modules().into_iter().flat_map(|module| descendants(&module.file.definitions));
-    let bodies =
-        program.layouts.iter().map(|item| &item.ast.body).chain(program.maps.iter().map(|item| &item.ast.body));
-    let mut used = IndexSet::new();
-    for statement in written.chain(bodies.flat_map(|body| descendants(body))) {
-        note_uses(statement, &mut used);
-    }
-    let definitions = definitions_and_parts(program);
-    let mut effective: IndexSet<_> = definitions.iter().copied().filter_map(key).collect();
-    effective.retain(|key| used.contains(key));
-
-    let mut warnings = Vec::new();
-    let is_idle = |one: &&Statement| is_users(&one.span) && key(one).is_some_and(|key| !used.contains(&key));
-    for statement in definitions.into_iter().filter(is_idle).take(MOST_REPORTED) {
-        let Some((namespace, name)) = defined_name(statement) else { continue };
-        if let Some(near) = text::nearest(name, names_in(&effective, namespace)).filter(|_| name.len() > 3) {
-            let warning = err!(Map: Misspelt, "nothing uses `{name}`").fact("name", name).fact("near", near);
-            let help = format!("to override `{near}`, spell it so; `override` in front makes such a slip an error");
-            warnings.push(warning.at(&statement.span, "").help(help).into_warning());
+fn always_needed<'e>(expr: &'e Expr, names: &mut Vec<&'e str>) {
+    let operands = match &*expr.kind {
+        ExprKind::Conditional { condition, .. } => vec![condition],
+        ExprKind::Binary(first, operator, _) if operator == "and" || operator == "or" => vec![first],
+        ExprKind::Comprehension { start, end, .. } => vec![start, end],
+        ExprKind::Variable(name) | ExprKind::Call(name, _) => {
+            names.push(name);
+            expr.operands()
         }
+        _ => expr.operands(),
+    };
+    for operand in operands {
+        always_needed(operand, names);
     }
-    warnings
-}
-
-fn note_uses<'p>(statement: &'p Statement, used: &mut IndexSet<(Namespace, &'p str)>) {
-    if let Kind::Use { name, .. } = &statement.kind {
-        used.insert((Namespace::Part, &name.text));
-    }
-    used.extend(statement.ops().iter().map(|op| (Namespace::Op, op.name.text.as_str())));
-    for part in statement.patterns().into_iter().flat_map(|pattern| &pattern.parts) {
-        if let Part::Alias(name) = part {
-            used.insert((Namespace::Alias, &name.text));
-        }
-    }
-    for expr in statement.expressions() {
-        expr.any(&mut |inner| {
-            if let ExprKind::Variable(name) | ExprKind::Call(name, _) = &*inner.kind {
-                used.insert((Namespace::Value, name));
-            }
-            false
-        });
-    }
-}
-
-/// A misspelt field reads as absent, and `config.x or default` then takes the default in silence.
-fn absent_fields(program: &Program, config: &Value) -> Vec<Diagnostic> {
-    let usual = usual_fields();
-    let expressions = program.statements().into_iter().flat_map(Statement::expressions);
-    let mut fields: Vec<_> = expressions.flat_map(|expr| expr.fields_of("config")).collect();
-    fields.retain(|(_, expr)| is_users(&expr.span));
-    let own: HashSet<&str> = fields.iter().flat_map(|(path, _)| path).copied().collect();
-
-    let (mut warnings, mut seen) = (Vec::new(), HashSet::new());
-    for (path, expr) in &fields {
-        let Some((&name, outer)) = path.split_last() else { continue };
-        if usual.contains(name) || value::at(config, outer).get(name).is_some() || !seen.insert(name) {
-            continue;
-        }
-        let near =
-            if config.is_null() { text::nearest(name, usual.iter().copied()) } else { value::near_field(config, path) };
-        // A map that names both spellings means both.
-        if let Some(near) = near.filter(|near| !own.contains(near) && is_slip(name, near)) {
-            let warning = err!(Map: Misspelt, "the field `{name}` may be a misspelling of `{near}`");
-            warnings.push(warning.fact("name", name).fact("near", near).at(&expr.span, "").into_warning());
-        }
-        if seen.len() > 50 * MOST_REPORTED {
-            break;
-        }
-    }
-    warnings
-}
-
-/// `v_head_dim` is near both `head_dim` and `k_head_dim`, and a misspelling of neither.
-fn is_slip(name: &str, near: &str) -> bool {
-    let (words, others) = (name.split('_'), near.split('_'));
-    words.clone().count() == others.clone().count()
-        && words.zip(others).all(|(one, other)| one == other || other.len() > 3)
-}
-
-/// The names of all fields that the built-in files read.
-fn usual_fields() -> IndexSet<&'static str> {
-    let mut names = IndexSet::new();
-    for module in Library::built_in().map_or(&[][..], Library::modules) {
-        let file = &module.file;
-        let bodies = file.layouts.iter().map(|layout| &layout.body).chain(file.maps.iter().map(|map| &map.body));
-        for statement in bodies.chain([&file.definitions]).flat_map(|body| descendants(body)) {
-            let fields = statement.expressions().into_iter().flat_map(|expr| expr.fields_of("config"));
-            names.extend(fields.flat_map(|(path, _)| path));
-        }
-    }
-    names
 }

@@ -10,7 +10,7 @@ use super::rearrange::Rearrangement;
 use super::scope::{Locals, Namespace, Scope};
 use crate::error::{Error, Result, Span};
 use crate::mesh::AxisName;
-use crate::syntax::ast::{Kind, Op};
+use crate::syntax::ast::{Expr, ExprKind, Kind, Op};
 use crate::tensor::Step;
 use crate::text;
 
@@ -289,6 +289,16 @@ pub fn resolve<'a>(rule: &Rule<'a>, scope: &Scope<'a>, locals: &Locals) -> Resul
         bail!(Map, "the operations give {}, and the target names {right}", text::count(members as usize, "tensor"));
     }
     Ok(resolved)
+}
+
+/// Refuses a built-in operation whose arguments name nothing, and are wrong.
+pub fn check_constant<'a>(op: &'a Op, scope: &Scope<'a>) -> Result<()> {
+    let is_name = &mut |expr: &Expr| matches!(*expr.kind, ExprKind::Variable(_) | ExprKind::Call(..));
+    let has_names = op.arguments.iter().any(|argument| argument.value.any(is_name));
+    if has_names || scope.definition(Namespace::Op, &op.name.text).is_some() {
+        return Ok(());
+    }
+    built_in(op, &Arguments::bind(op, &parameters(op, scope)?, scope, &[])?, scope).map(drop)
 }
 
 fn inline<'a>(

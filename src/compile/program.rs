@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
+use super::Facts;
 use super::library::{Item, Library, Module};
 use super::resolve::{Resolved, resolve};
 use super::scope::{Level, Scope};
-use super::{Facts, names};
 use crate::error::{Result, Span};
 use crate::syntax::ast::{self, Expr, Kind, Statement};
 use crate::syntax::descendants;
 
 /// Which side of a map's arrow.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Hand {
     Left,
     Right,
@@ -48,7 +48,7 @@ impl<'a> Program<'a> {
     fn of(maps: Vec<Item<'a, ast::Map>>, layouts: Vec<Item<'a, ast::Layout>>, anchor: Hand) -> Result<Self> {
         let resolved = Arc::new(resolve(&layouts, &maps)?);
         let program = Self { maps, layouts, anchor, resolved };
-        names::check_overrides(&program)?;
+        super::overrides::check(&program)?;
         Ok(program)
     }
 
@@ -171,6 +171,17 @@ impl<'a> Program<'a> {
         for statement in self.statements() {
             if let Kind::Option { name, .. } | Kind::Choose { name, .. } = &statement.kind {
                 names.push(name.text.as_str());
+            }
+        }
+        names
+    }
+
+    /// The stores that it names anywhere.
+    pub fn stores(&self) -> Vec<&ast::Name> {
+        let mut names = Vec::new();
+        for statement in self.statements() {
+            if let Kind::Store(name) = &statement.kind {
+                names.push(name);
             }
         }
         names

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
 
+use super::library::is_built_in;
 use super::{Facts, value};
 use crate::error::{Code, Error, Result};
 use crate::mesh::AxisName;
@@ -56,6 +57,8 @@ impl Level {
 pub struct Scope<'a> {
     pub facts: Facts<'a>,
     definitions: IndexMap<(Namespace, &'a str), (Level, &'a Statement)>,
+    /// The built-in definitions that a user's has replaced without `override`.
+    pub displaced: HashMap<&'a str, &'a Expr>,
     /// The further axes, each with its default degree.
     pub axes: IndexMap<&'a str, &'a Expr>,
     pub chosen: IndexMap<String, Value>,
@@ -116,7 +119,14 @@ impl<'a> Scope<'a> {
                 self.axes.insert(key.1, default);
             }
             if self.definitions.get(&key).is_none_or(|(old, _)| *old <= level) {
-                self.definitions.insert(key, (level, statement));
+                if let Some((_, old)) = self.definitions.insert(key, (level, statement))
+                    && let Kind::Let { value, .. } = &old.kind
+                    && is_built_in(&old.span.file.name)
+                    && !is_built_in(&statement.span.file.name)
+                    && !statement.overrides
+                {
+                    self.displaced.insert(key.1, value);
+                }
                 self.cache.get_mut().clear();
             }
         }
@@ -410,6 +420,12 @@ impl<'a> Scope<'a> {
             ("given", [Value::String(name)]) => Ok((self.facts.settings.contains_key(name)
                 || !value::at(self.facts.given_config, &name.split('.').collect::<Vec<_>>()).is_null())
             .into()),
+            ("degree", [Value::String(axis)]) if self.axes.contains_key(axis.as_str()) => {
+                match self.facts.degrees.degree(axis) {
+                    Some(stated) => Ok(stated.into()),
+                    None => self.evaluate(self.axes[axis.as_str()], &[]),
+                }
+            }
             ("stage_counts", [Value::String(layout), Value::String(symbol)]) => {
                 Ok(super::stage_text::counts(layout, symbol)?.into())
             }

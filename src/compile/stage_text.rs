@@ -1,4 +1,6 @@
 //! Pipelines spelled as text, such as `Et*3|(tt|)*2L`: a letter for each layer, and `|` between stages.
+//!
+//! The letters are Megatron's: the embedding, a transformer layer, a prediction layer, and the loss.
 
 use crate::error::Result;
 use crate::limits;
@@ -30,7 +32,7 @@ fn written_out(layout: &str) -> Result<String> {
                 }
                 text += &repeated.repeat(times);
             }
-            _ if c == '|' || c.is_ascii_alphabetic() => {
+            '|' | 'E' | 't' | 'm' | 'L' => {
                 last = Some(text.len());
                 text.push(c);
             }

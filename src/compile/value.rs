@@ -6,8 +6,8 @@ use crate::error::{Code, Error, Result};
 use crate::{marked, text};
 
 const LONGEST: usize = 1 << 16;
-pub const FUNCTIONS: [&str; 11] =
-    ["min", "max", "round_up", "gcd", "int", "len", "nonzero", "stage_counts", "has", "shape", "given"];
+pub const FUNCTIONS: [&str; 12] =
+    ["min", "max", "round_up", "gcd", "int", "len", "nonzero", "stage_counts", "has", "shape", "given", "degree"];
 
 /// Only `none` and `false` are false, so that `config.x or default` keeps a zero.
 pub fn is_true(value: &Value) -> bool {

@@ -209,7 +209,7 @@ impl<'a> Route<'a> {
             compile::unchecked(program, facts, &listing, from, options.degrees()?, &options.leftovers()?)?.checked()?;
 
         let usual = if from == Hand::Right { compiled.store_name() } else { None };
-        let store = store::choose(usual, options.format.as_deref(), options.degrees()?)?;
+        let store = store::choose(usual, options.format.as_deref(), compiled.circuit.outputs.mesh)?;
         let mut sides = program.map().map_or([compile::IDENTITY; 2], |map| [&map.left.text, &map.right.text]);
         sides.rotate_left(usize::from(from == Hand::Right));
         let mut route = Self::new(checkpoint, sides, store, compiled);

@@ -23,7 +23,8 @@ pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, &'static dyn 
         compiled.warnings.extend(divergence(program, &inverse(&compiled), &inverse(&theirs)));
     }
     let compiled = compiled.checked().map_err(|error| error.help_or_keep(working_degrees(program, facts)))?;
-    let store = choose(compiled.store_name())?;
+    // An axis may split the output by its default, with no degree given.
+    let store = store::choose(compiled.store_name(), facts.format, compiled.circuit.outputs.mesh)?;
     Ok((compiled, store))
 }
 

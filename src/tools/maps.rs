@@ -10,8 +10,11 @@ use serde::Serialize;
 use super::{Findings, table};
 use crate::compile::{self, Library, Program};
 use crate::convert::{Map, reading};
+use crate::error::Diagnostic;
 use crate::error::{Result, SourceFile};
 use crate::io::Location;
+use crate::mesh::Grid;
+use crate::store;
 use crate::{limits, syntax};
 
 #[derive(Serialize)]
@@ -70,11 +73,22 @@ pub fn lint(path: &Path) -> Result<Findings> {
         .map(|map| Program::new(&library, map));
     let layouts = library.layouts().filter(|layout| is_meant(&layout.module.source.name, &layout.ast.name.text));
     for program in maps.chain(layouts.map(|layout| Program::native(&library, &layout.ast.name.text))) {
-        let warnings = findings.absorb(program.and_then(|program| compile::lint(&program)))?.unwrap_or_default();
+        let warnings = findings.absorb(program.and_then(|program| lint_program(&program)))?.unwrap_or_default();
         let new: Vec<_> = warnings.into_iter().filter(|warning| !findings.warnings.contains(warning)).collect();
         findings.warnings.extend(new);
     }
     Ok(findings)
+}
+
+fn lint_program(program: &Program) -> Result<Vec<Diagnostic>> {
+    let warnings = compile::lint(program)?;
+    for name in program.stores() {
+        if let Err(unknown) = store::choose(Some(&name.text), None, Grid::WHOLE) {
+            let error = err!(Map: UndefinedName, "there is no store `{}`", name.text).fact("name", &name.text);
+            return Err(error.at(&name.span, "").help_or_keep(unknown.diagnostics()[0].help.clone()));
+        }
+    }
+    Ok(warnings)
 }
 
 /// Whether the file was not formatted. With `rewrite` it is afterwards.

@@ -190,7 +190,10 @@ impl Binder<'_, '_> {
     fn stages_of(&self, rule: usize, name: &str) -> Result<Vec<u32>> {
         let rule = &self.flat.rules[rule];
         let stated = rule.stages_in(self.mesh)?;
-        let Some(observed) = self.observed.filter(|_| !rule.is_pinned) else { return Ok(stated) };
+        let Some(observed) = self.observed else { return Ok(stated) };
+        if !rule.pinned.is_empty() {
+            return Ok(stated);
+        }
         let copies = observed.tensors.get(name).into_iter().flatten();
         let mut found: Vec<u32> = copies.map(|(rank, _)| self.mesh.stage_of(*rank)).collect();
         found.dedup();

@@ -98,6 +98,12 @@ pub struct Target {
 }
 
 impl Target {
+    /// Maps from before records replace a built-in `let`, and still count on its usual field being written.
+    pub fn all<'e>(expr: &'e Expr, side: Side, scope: &Scope<'e>) -> Vec<Self> {
+        let usual = expr.as_variable().and_then(|name| scope.displaced.get(name));
+        usual.into_iter().chain([&expr]).filter_map(|expr| Self::of(expr, side, scope)).collect()
+    }
+
     pub fn of<'e>(mut expr: &'e Expr, side: Side, scope: &Scope<'e>) -> Option<Self> {
         let mut is_negated = false;
         for _ in 0..4 * limits::NESTING {

@@ -47,6 +47,14 @@ pub fn derive_config<'a>(program: &'a Program, facts: Facts<'a>) -> Result<Value
             _ => {}
         }
     }
+    // Only now can a record's conditions on the config be decided.
+    let first_pass = config.clone();
+    let scope = program.scope(Facts { config: &first_pass, ..facts })?;
+    if scope.facts.args.is_object() {
+        for line in lines(&before_choices(program, &scope), &scope) {
+            carry(&line, Side::Config, &mut config, &scope)?;
+        }
+    }
     Ok(config)
 }
 
@@ -134,7 +142,7 @@ fn carry(line: &Line, to: Side, record: &mut Value, scope: &Scope) -> Result<()>
             if to == Side::Config && !is_recorded(args, scope)? {
                 return Ok(());
             }
-            if let Some(Target { path, is_negated }) = Target::of(own, to, scope) {
+            for Target { path, is_negated } in Target::all(own, to, scope) {
                 let value = if is_negated { (!scope.holds(other, &[])?).into() } else { scope.evaluate(other, &[])? };
                 if !value.is_null() {
                     value::set(record, &path, value);
@@ -173,7 +181,7 @@ pub fn faults(flat: &Flat) -> Vec<Error> {
             Line::Fixed { field, value } if is_reading || field.path_from("config").is_some() => {
                 check_fixed(field, value, scope)
             }
-            Line::TwoWay { config, args } if is_reading && Target::of(config, Side::Config, scope).is_none() => {
+            Line::TwoWay { config, args } if is_reading && Target::all(config, Side::Config, scope).is_empty() => {
                 check_constant(config, args, scope)
             }
             Line::TwoWay { args, .. } if Target::of(args, Side::Args, scope).is_none() => Err(unsolvable(args)),
@@ -204,9 +212,9 @@ fn unsolvable(args: &Expr) -> Error {
 
 /// Python's configs spell a switch as a boolean, as 0 or 1, or by leaving it unset.
 fn is_same_setting(a: &Value, b: &Value) -> bool {
-    let is_switch = |value: &Value| value.is_boolean() || value.is_null();
-    let is_on = |value: &Value| has_value(value) && value::as_integer(value) != Some(0);
-    if is_switch(a) || is_switch(b) { is_on(a) == is_on(b) } else { value::equal(a, b) }
+    let is_off = |value: &Value| !has_value(value) || value.as_f64() == Some(0.0);
+    let is_on = |value: &Value| *value == true || value.as_f64() == Some(1.0);
+    is_off(a) && is_off(b) || is_on(a) && is_on(b) || value::equal(a, b)
 }
 
 fn check_fixed(field: &Expr, value: Option<&Expr>, scope: &Scope) -> Result<()> {

@@ -218,16 +218,24 @@ impl<'a> Resolver<'a> {
         let arguments = match_arguments(name, &names, given)?;
         if parameters.is_some() {
             inner.is_in_block = true;
-            // The block's own indices must not be taken for those around it.
-            for capture in &place.captures {
+            // The block's own indices must not be taken for those around it, nor for names in its arguments.
+            let mut taken = place.captures.clone();
+            taken.extend(indices_named_in(given, body));
+            for capture in &taken {
                 let mut fresh = format!("{capture}'");
-                while place.captures.contains(&fresh) {
+                while taken.contains(&fresh) {
                     fresh.push('\'');
                 }
                 own.rename(capture, Expr::new(ExprKind::Variable(fresh), &name.span));
             }
         }
         for (parameter, argument) in declared.iter().zip(arguments) {
+            if let Some(definition) =
+                body.iter().find(|line| defined_name(line) == Some((Namespace::Value, &parameter.name)))
+            {
+                let error = err!(Map, "`{}` is a parameter of `{}` already", parameter.name, name.text);
+                return Err(error.at(&definition.span, "").help("choose another name"));
+            }
             let value = match (argument, &parameter.default) {
                 (Some(value), _) => value.clone(),
                 (None, Some(default)) => self.substituter.argument(default, &own)?,
@@ -242,6 +250,21 @@ impl<'a> Resolver<'a> {
     }
 }
 
+/// The names that `body` captures under, and that any of `arguments` uses for something else.
+fn indices_named_in(arguments: &[Argument], body: &[Statement]) -> Vec<String> {
+    let mut names = Vec::new();
+    for part in descendants(body).into_iter().flat_map(Statement::patterns).flat_map(|pattern| &pattern.parts) {
+        // A name alone in braces is the value of that name, if there is one.
+        if let Some(name) = part.capture()
+            && !matches!(part, ast::Part::Braces(_))
+            && arguments.iter().any(|argument| argument.value.any(&mut |expr| expr.as_variable() == Some(name)))
+        {
+            names.push(name.into());
+        }
+    }
+    names
+}
+
 fn is_local(statement: &Statement) -> bool {
     matches!(statement.kind, Kind::Let { .. } | Kind::Op { .. })
 }
@@ -252,6 +275,11 @@ fn refuse_leaks(statement: &Statement) -> Result<()> {
         Kind::Alias { name, .. } => Err(err!(Map, "a part with parameters cannot define `${}`", name.text)
             .at(&name.span, "")
             .help("define a string with `let`, and put its name in braces")),
+        Kind::Option { name, .. } | Kind::Axis { name, .. } | Kind::Choose { name, .. } => {
+            let error =
+                err!(Map, "`{}` would hold for the whole map, so a part with parameters cannot declare it", name.text);
+            Err(error.at(&name.span, "").help("declare it in the map, or in a part without brackets"))
+        }
         Kind::If { then, otherwise, .. } => match then.iter().chain(otherwise).find(|line| is_local(line)) {
             Some(definition) => Err(err!(Map, "in a part with parameters, a definition cannot be under `if`")
                 .at(&definition.span, "")
