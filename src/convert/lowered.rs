@@ -22,13 +22,19 @@ pub struct Equality {
     /// The message if they are not, and whether they are tied under two names.
     complaint: String,
     is_tie: bool,
+    /// The config says already that the embeddings are not tied, so the tie is another.
+    has_untied_head: bool,
     /// No layout says that they are copies, so they may be shares of one tensor.
     is_assumed: bool,
 }
 
 impl Equality {
     pub fn error(&self) -> Error {
-        err!(Checkpoint: CopiesDiffer, "{}", self.complaint).help(if self.is_tie {
+        let error = err!(Checkpoint: CopiesDiffer, "{}", self.complaint);
+        if self.is_tie && self.has_untied_head {
+            return error.help("if the copy is merely stale, a choice of the map may pass over it: see `mapc list --json`, and use --from-set");
+        }
+        error.help(if self.is_tie {
             "if they were trained apart, add --from-set tie_word_embeddings=false"
         } else if self.is_assumed {
             "they may be the ranks' shares of one tensor: name the model that training started from with --base, or \
@@ -59,6 +65,7 @@ impl Equality {
                 replica.name, replica.place
             ),
             is_tie: false,
+            has_untied_head: false,
             is_assumed: false,
         })
     }
@@ -88,6 +95,9 @@ impl Lowered {
             lowered.lower(circuit, |slot| weights.tensors.get(slot), Role::Weights, &casting)?;
         if lowered.outputs.len() != circuit.outputs.tensors.len() {
             bail!(Map, "the plan needs tensors that the checkpoint lacks");
+        }
+        for equality in &mut lowered.equalities {
+            equality.has_untied_head = checkpoint.config["tie_word_embeddings"] == false;
         }
         let used: HashSet<&str> = circuit
             .inputs
@@ -141,6 +151,7 @@ impl Lowered {
                 tensors: comparison.tensors,
                 complaint,
                 is_tie,
+                has_untied_head: false,
                 is_assumed: false,
             });
         }

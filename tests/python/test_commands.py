@@ -300,7 +300,7 @@ def test_fused_experts_are_those_of_transformers_5(tmp_path, out, case):
 
 
 def test_moments_follow_their_weights_into_shards_and_back(tmp_path, out):
-    case = "deepspeed-zero2-aligned-dp3"
+    case = "deepspeed-zero3-dp2"
     cli("convert", source(case), "--to", "megatron", "--tp", 2, "--pp", 2, "--optimizer", "-o", tmp_path / "shards")
     cli("convert", tmp_path / "shards", "--to", "hf", "--optimizer", "-o", out)
     assert_same(*(load_file(folder / "optimizer.safetensors") for folder in (out, answer(case))))

@@ -6,6 +6,7 @@ import pytest
 from support import ROOT, answer, assert_same, cli, python_of, run
 
 DEEPSEEK = answer("megatron-deepseekv3-tp2-ep2-etp1")
+PREDICTING = answer("megatron-deepseekv3-mtp-pp2")
 FOLDED = "--tp 2 --ep 2 --etp 1"
 GROUPED = "--set moe_grouped_gemm=true"
 DIST = "--format torch_dist"
@@ -21,22 +22,25 @@ def write(model, out, options):
     return out
 
 
+def piped(layout):
+    stages = f"--pp {layout.count('|') + 1}"
+    ours = f"{stages} {GROUPED} --set pipeline_model_parallel_layout={layout}"
+    return PREDICTING, ours, f"{stages} --layout {layout} --saved-args"
+
+
 # Each has a model, mapc's options, and those of the judge.
 USUAL = [
     (DEEPSEEK, f"{FOLDED} {GROUPED}", f"{FOLDED} --saved-args"),
     (answer("megatron-qwen3vl-bridge"), DIST, "--tp 2 --writer bridge"),
+    piped("Ett|mL"),
 ]
-LAYOUT = "E|t|tmL"
 FURTHER = [
     (DEEPSEEK, f"{FOLDED} {GROUPED}", FOLDED),
     (DEEPSEEK, "--tp 2 --ep 2", "--tp 2 --ep 2 --sequential"),
     (DEEPSEEK, f"{DIST} --tp 2", f"{FOLDED} {DIST} --saved-args"),
-    (answer("megatron-deepseekv3-mtp-pp2"), DIST, "--writer bridge"),
-    (
-        answer("megatron-deepseekv3-mtp-pp2"),
-        f"--pp 3 {GROUPED} --set pipeline_model_parallel_layout={LAYOUT}",
-        f"--pp 3 --layout {LAYOUT} --saved-args",
-    ),
+    (PREDICTING, DIST, "--writer bridge"),
+    piped("E|t|tmL"),
+    piped("Et|t|mL"),
 ]
 
 

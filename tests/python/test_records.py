@@ -6,7 +6,22 @@ import shutil
 
 import pytest
 import torch
-from support import ROOT, answer, assert_same, cli, cli_json, copy, edit_config, logits, refused, source, write_files
+import transformers
+from safetensors.torch import save_file
+from support import (
+    ROOT,
+    answer,
+    assert_same,
+    cli,
+    cli_json,
+    copy,
+    edit_config,
+    logits,
+    refused,
+    source,
+    weights,
+    write_files,
+)
 
 LLAMA, DEEPSEEK = "megatron-llama-dist", "megatron-deepseekv3-tp2-ep2-etp1"
 
@@ -85,6 +100,73 @@ def test_a_run_config_that_describes_no_model_is_said_to_be_unread(tmp_path, out
     write_files(common.parent, {"run_config.yaml": "model: {}", "tokenizer/tokenizer.json": json.dumps({})})
     assert "run_config.yaml" in cli("convert", step, "--to", "hf", "-o", out).stderr
     assert (out / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("spelling", ["rope_scaling", "rope_parameters"])
+def test_yarn_is_carried_or_refused_in_either_spelling(tmp_path, out, spelling):
+    yarn = dict(rope_type="yarn", factor=40, mscale=1.0, mscale_all_dim=1.0, original_max_position_embeddings=4096)
+    model = copy(answer(DEEPSEEK), tmp_path / "model")
+
+    def configured(**changes):
+        return edit_config(model, **{"rope_parameters": None, spelling: yarn | changes})
+
+    assert cli_json("convert", configured(), "--to", "megatron", "--dry-run")["warnings"] == []
+    report = cli_json("convert", configured(warp=2), "--to", "megatron", "--dry-run")
+    assert unknown_fields(report) == [[f"{spelling}.warp"]]
+    for field, value in dict(attention_factor=2.0, truncate=False, mscale=0).items():
+        refused("convert", configured(**{field: value}), "--to", "megatron", "-o", out, mentions=field)
+
+
+def test_qwen3_vls_record_gives_the_releases_spelling_which_draws_no_warning(tmp_path, out):
+    case = "megatron-qwen3vl-bridge"
+    folder = copy(source(case), tmp_path / "in")
+    for config in folder.rglob("config.json"):
+        config.unlink()
+    cli("convert", folder, "--to", "hf", "-o", out)
+    ours, theirs = (transformers.AutoConfig.from_pretrained(model).text_config for model in (out, answer(case)))
+    assert ours.rope_parameters == theirs.rope_parameters
+    assert json.loads((out / "config.json").read_text())["text_config"]["rope_scaling"]["mrope_interleaved"]
+    assert cli_json("convert", out, "--to", "megatron", "--dry-run")["warnings"] == []
+
+
+def test_resharding_renews_what_args_derive_from_the_degrees(out):
+    options = ["--tp", 1, "--dtype", "float16", "--format", "torch_dist"]
+    assert cli_json("convert", source(DEEPSEEK), "--to", "megatron", *options, "-o", out)["warnings"] == []
+    args = torch.load(out / "release/common.pt", weights_only=False)["args"]
+    assert (args.tensor_parallel_num_weight_shards, args.sequence_parallel) == (1, False)
+    assert (args.fp16, args.bf16, args.params_dtype) == (True, False, torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("layout", "cause"), [("Et|t|L", "one m"), ("Et|m|tL", "after every t"), ("Et|x|tmL", "`x` cannot stand there")]
+)
+def test_a_pipeline_that_megatron_refuses_is_one_error(layout, cause):
+    options = ["--pp", 3, "--set", f"pipeline_model_parallel_layout={layout}", "--dry-run"]
+    model = answer("megatron-deepseekv3-mtp-pp2")
+    [fault] = cli_json("convert", model, "--to", "megatron", *options, status=2)["diagnostics"]
+    assert cause in fault["message"]
+
+
+def test_a_map_from_before_records_keeps_its_own_names(tmp_path, out):
+    (tmp_path / "mine.map").write_text(
+        "layout hf.mine extends hf.mixtral:\n  let ffn = config.intermediate_size * 1\n"
+        "mine -> hf.mine extends megatron.mixtral:\n  let etp = 1\n"
+    )
+    case, shards = "megatron-mixtral-ep2", tmp_path / "shards"
+    cli("apply", tmp_path / "mine.map", answer(case), "--reverse", "--tp", 2, "--ep", 2, "-o", shards)
+    (shards / "config.json").unlink()
+    cli("apply", tmp_path / "mine.map", shards, "-o", out)
+    assert_same(out, answer(case))
+
+
+def test_a_stale_copy_in_the_prediction_layer_can_be_left_out(tmp_path, out):
+    model, head = answer("megatron-deepseekv3-mtp-pp2"), "model.layers.2.shared_head.head.weight"
+    kept = tmp_path / "kept"
+    cli("convert", model, "--to", "hf", "--set", "prediction_copies=kept", "-o", kept)
+    save_file(weights(kept) | {head: weights(kept)[head] + 1}, kept / "model.safetensors")
+    refused("convert", kept, "--to", "hf", "-o", out, mentions=[head, "a choice of the map"])
+    cli("convert", kept, "--to", "hf", "--from-set", "prediction_copies=dropped", "-o", out)
+    assert_same(out, model)
 
 
 def test_a_fault_in_json_has_a_code_facts_and_a_place(tmp_path):

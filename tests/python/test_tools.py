@@ -194,7 +194,7 @@ def test_explain_accounts_for_every_byte_and_marks_losses():
     case = "megatron-llama-tp4-kv2"
     rules = cli_json("explain", "megatron.llama", "--config", answer(case), "--tp", 4)["rules"]
     assert sum(rule["bytes"] for rule in rules) == sum(2 * tensor.numel() for tensor in weights(answer(case)).values())
-    assert sorted(rule["rule"].split(".")[0] for rule in rules if rule["lossy"]) == ["embedding", "output_layer"]
+    assert sorted(rule["rule"].split(".")[1] for rule in rules if rule["lossy"]) == ["embedding", "output_layer"]
     shapes = next(rule for rule in rules if "linear_qkv" in rule["rule"])["steps"][-1]["shapes"]
     assert sorted(shapes) == [[16, 32], [16, 32], [32, 32]]
 

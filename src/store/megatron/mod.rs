@@ -8,6 +8,7 @@ pub use ranks::MegatronRanks;
 use serde_json::Value;
 
 use super::{Checkpoint, Content, OutputFile, Request, Traits};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::format::config;
 use crate::format::pickle::{Py, Ref};
@@ -77,6 +78,14 @@ fn recorded_degrees(args: &Value) -> [Option<u32>; 3] {
 fn common_fields(content: &Content) -> Vec<(String, Py)> {
     let args = content.args.as_object().map(|fields| {
         let mut fields: Vec<(&str, Py)> = fields.iter().map(|(key, value)| (key.as_str(), value.into())).collect();
+        // A run in one 16-bit dtype that has been cast to the other.
+        let is_half = |key: &str| content.args[key] == true;
+        if let Some(dtype @ (DType::F16 | DType::BF16)) = content.dtype
+            && (is_half("fp16") || is_half("bf16"))
+        {
+            fields.retain(|(key, _)| !["fp16", "bf16"].contains(key));
+            fields.extend([("fp16", Py::Bool(dtype == DType::F16)), ("bf16", Py::Bool(dtype == DType::BF16))]);
+        }
         // Megatron-Bridge asks for this object, which a map has no way to spell.
         fields.extend(content.dtype.map(|dtype| ("params_dtype", Py::Global(format!("torch.{dtype}")))));
         ("args", Py::Object("argparse.Namespace", Box::new(Py::dict(fields))))
