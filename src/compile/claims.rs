@@ -2,16 +2,14 @@
 
 use indexmap::IndexMap;
 
-use super::Leftovers;
 use super::faults::Faults;
 use super::flatten::{Flat, Purpose};
 use super::lists::Lists;
-use super::placement;
 use super::program::Hand;
 use super::template::{Captured, Captures, Template};
+use super::{Leftovers, placement};
 use crate::error::Result;
-use crate::mesh::Listing;
-use crate::mesh::{Grid, Rank};
+use crate::mesh::{Grid, Listing, Rank};
 
 /// One known tensor on one rank.
 pub struct Item<'k> {

@@ -8,8 +8,7 @@ use super::program::Hand;
 use super::scope::Scope;
 use super::template::Template;
 use crate::error::{Code, Error, Span};
-use crate::mesh::Listing;
-use crate::mesh::{Grid, Slot};
+use crate::mesh::{Grid, Listing, Slot};
 use crate::text;
 
 /// How many earlier errors one is compared with, so that very many take no quadratic time.

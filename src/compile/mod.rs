@@ -42,8 +42,7 @@ pub use program::{Hand, Program};
 pub use records::{check_agreement, correct_config, derive_config};
 
 use crate::error::{Code, Diagnostic, Error, Result, Span};
-use crate::mesh::Grid;
-use crate::mesh::Listing;
+use crate::mesh::{Grid, Listing};
 use crate::plan::Circuit;
 use crate::syntax::ast::Kind;
 use crate::{limits, text};

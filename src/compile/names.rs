@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use indexmap::IndexSet;
 
 use super::program::Program;
-use super::scope::{BUILT_IN_NAMES, INFINITY, Namespace, Scope, defined_name};
+use super::scope::{BUILT_IN_NAMES, INFINITY, Namespace, Scope, defined_name, wrong_count};
 use super::value;
 use crate::error::{Error, Span};
 use crate::syntax::ast::{Expr, ExprKind, Kind, Name, Part, Statement};
@@ -159,8 +159,7 @@ impl<'p> Checker<'p> {
             ExprKind::Variable(name) => self.name(name, &expr.span, locals),
             ExprKind::Call(name, arguments) => match self.arities.get(name.as_str()) {
                 Some(arities) if !arities.contains(&arguments.len()) => {
-                    let takes = text::count(arities[0], "argument");
-                    self.report(err!(Map, "`{name}` takes {takes}, not {}", arguments.len()).at(&expr.span, ""));
+                    self.report(wrong_count(name, arities[0], arguments.len()).at(&expr.span, ""));
                 }
                 _ => self.name(name, &expr.span, locals),
             },
@@ -229,6 +228,9 @@ pub fn circular(scope: &Scope) -> Option<Error> {
     for _ in 0..4 * limits::NESTING {
         let left: HashSet<&str> = needs.keys().copied().collect();
         needs.retain(|_, needed| needed.iter().any(|name| left.contains(name)));
+        if needs.len() == left.len() {
+            break;
+        }
     }
     let name = scope.names(Namespace::Value).find(|name| needs.contains_key(name))?;
     let span = &scope.defining_line(Namespace::Value, name)?.span;

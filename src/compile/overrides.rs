@@ -17,8 +17,7 @@ pub fn check(program: &Program) -> Result<()> {
         definitions_and_parts(program).into_iter().partition(|one| one.overrides);
     let known: IndexSet<_> = others.into_iter().filter_map(key).collect();
     // A file that is only imported may override for other programs than this one.
-    let modules = program.layouts.iter().map(|item| item.module).chain(program.maps.iter().map(|item| item.module));
-    let own_files: Vec<_> = modules.map(|module| &module.source).collect();
+    let own_files: Vec<_> = program.body_files().map(|module| &module.source).collect();
     let mut errors = Vec::new();
     for statement in overriding {
         let Some((namespace, name)) = key(statement) else { continue };
@@ -38,8 +37,7 @@ pub fn check(program: &Program) -> Result<()> {
 
 /// The definitions at the top of a user's file that lose to one in an inherited layout or map, each with its message.
 pub fn outranked<'p>(program: &'p Program) -> Vec<(&'p Statement, Error)> {
-    let modules = program.layouts.iter().map(|item| item.module).chain(program.maps.iter().map(|item| item.module));
-    let bodies: Vec<_> = modules.zip(program.bodies().map(|(_, body)| body)).collect();
+    let bodies: Vec<_> = program.body_files().zip(program.bodies().map(|(_, body)| body)).collect();
     let mut found = Vec::new();
     for file in program.resolved.files.iter().filter(|file| !is_built_in(&file.module.source.name)) {
         let is_own = |module| Arc::ptr_eq(module, &file.module);

@@ -9,8 +9,7 @@ use super::program::Hand;
 use super::template::{Captured, Captures, Index, Spread, Template};
 use super::value;
 use crate::error::{Result, Span};
-use crate::mesh::Listing;
-use crate::mesh::{Grid, Rank};
+use crate::mesh::{Grid, Listing, Rank};
 
 impl Spread {
     pub fn holders(self, mesh: Grid) -> u32 {

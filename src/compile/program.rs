@@ -90,6 +90,11 @@ impl<'a> Program<'a> {
         bodies.enumerate().map(|(position, body)| (Level::of_body(position), body.as_slice()))
     }
 
+    /// The file that each of those bodies is in.
+    pub(super) fn body_files(&self) -> impl Iterator<Item = &'a Arc<Module>> {
+        self.layouts.iter().map(|item| item.module).chain(self.maps.iter().map(|item| item.module))
+    }
+
     /// Every statement in any branch, and then its files' definitions.
     pub(super) fn statements(&self) -> Vec<&Statement> {
         let definitions = self.resolved.files.iter().flat_map(|file| &file.definitions);

@@ -88,6 +88,10 @@ pub fn defined_twice(name: &str, first: &Statement, second: &Statement) -> Error
     err!(Map, "`{name}` is defined twice").at(&first.span, "here").at(&second.span, "and here")
 }
 
+pub fn wrong_count(function: &str, parameters: usize, arguments: usize) -> Error {
+    err!(Map, "`{function}` takes {}, not {arguments}", text::count(parameters, "argument"))
+}
+
 impl<'a> Scope<'a> {
     pub fn new(facts: Facts<'a>) -> Self {
         Self { facts, ..Self::default() }
@@ -379,10 +383,7 @@ impl<'a> Scope<'a> {
                 given.clone()
             }
             (_, Some(Kind::Option { default, .. })) => self.evaluate(default, &[])?,
-            (_, Some(Kind::Axis { default, .. })) => match facts.degrees.degree(name) {
-                Some(stated) => stated.into(),
-                None => self.evaluate(default, &[])?,
-            },
+            (_, Some(Kind::Axis { default, .. })) => self.degree(name, default)?,
             (_, Some(_)) => self.call(name, vec![])?,
             ("config", _) => facts.config.clone(),
             ("args", _) => facts.args.clone(),
@@ -402,10 +403,17 @@ impl<'a> Scope<'a> {
         Ok(value)
     }
 
+    fn degree(&self, axis: &str, default: &Expr) -> Result<Value> {
+        match self.facts.degrees.degree(axis) {
+            Some(stated) => Ok(stated.into()),
+            None => self.evaluate(default, &[]),
+        }
+    }
+
     fn call(&self, function: &str, arguments: Vec<Value>) -> Result<Value> {
         if let Some(Kind::Let { parameters, value, .. }) = self.definition(Namespace::Value, function) {
             if parameters.len() != arguments.len() {
-                bail!(Map, "`{function}` takes {}, not {}", text::count(parameters.len(), "argument"), arguments.len());
+                return Err(wrong_count(function, parameters.len(), arguments.len()));
             }
             return self.evaluate(value, &parameters.iter().cloned().zip(arguments).collect::<Vec<_>>());
         }
@@ -421,10 +429,7 @@ impl<'a> Scope<'a> {
                 || !value::at(self.facts.given_config, &name.split('.').collect::<Vec<_>>()).is_null())
             .into()),
             ("degree", [Value::String(axis)]) if self.axes.contains_key(axis.as_str()) => {
-                match self.facts.degrees.degree(axis) {
-                    Some(stated) => Ok(stated.into()),
-                    None => self.evaluate(self.axes[axis.as_str()], &[]),
-                }
+                self.degree(axis, self.axes[axis.as_str()])
             }
             ("stage_counts", [Value::String(layout), Value::String(symbol)]) => {
                 Ok(super::stage_text::counts(layout, symbol)?.into())

@@ -13,11 +13,11 @@ use crate::plan::Op;
 use crate::store::Checkpoint;
 use crate::text;
 
-/// The reading by the plan that the checkpoint was saved with, or else by the map of `library` that fits.
+/// The reading by the plan that the checkpoint was saved with, or else by the one of `programs` that fits.
 ///
 /// With `layout`, only maps to that one are tried. There is no reading if no layout is for the model.
 pub fn identify<'a>(
-    library: &'a Library,
+    programs: &[Program<'a>],
     checkpoint: &'a Checkpoint,
     saved_with: Option<&'a Plan>,
     layout: Option<&str>,
@@ -27,7 +27,7 @@ pub fn identify<'a>(
         Some(plan) if plan.outward.is_some() => {
             read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options)).map(Some)
         }
-        _ => choose(library, checkpoint, options, layout),
+        _ => choose(programs, checkpoint, options, layout),
     }
 }
 
@@ -46,27 +46,27 @@ pub fn read_with<'a>(program: &Program<'a>, checkpoint: &'a Checkpoint, options:
 
 /// The maps whose layout is for this model, or is the one named. Each layout's own framework comes first.
 pub fn candidates<'a>(
-    library: &'a Library,
+    programs: &[Program<'a>],
     checkpoint: &Checkpoint,
     listing: &Listing,
     options: &Options,
     layout: Option<&str>,
-) -> Result<Vec<Program<'a>>> {
+) -> Vec<Program<'a>> {
     let mut config = checkpoint.config.clone();
     config.as_object_mut().into_iter().for_each(|fields| fields.extend(options.from_set.clone()));
     let facts = facts(checkpoint, listing, &config, &options.from_set);
     let mut found: Vec<Program> = Vec::new();
-    for program in programs(library)? {
+    for program in programs {
         let is_for_it = match layout {
             Some(layout) => program.layout_name() == Some(layout),
             None if config.is_null() => checkpoint.args.is_object() && program.map_recognises(facts).unwrap_or(false),
             None => program.layout_recognises(facts).unwrap_or(false),
         };
         if is_for_it && found.iter().all(|known| known.name() != program.name()) {
-            found.push(program);
+            found.push(program.clone());
         }
     }
-    Ok(found)
+    found
 }
 
 /// Every layout's own map, and then every other map that has a layout.
@@ -105,13 +105,13 @@ pub fn programs(library: &Library) -> Result<Vec<Program<'_>>> {
 
 /// The reading of the framework in `--from`, or the one that all fitting maps agree on.
 fn choose<'a>(
-    library: &'a Library,
+    programs: &[Program<'a>],
     checkpoint: &'a Checkpoint,
     options: &Options,
     layout: Option<&str>,
 ) -> Result<Option<Reading<'a>>> {
     let listing = checkpoint.listing();
-    let all = candidates(library, checkpoint, &listing, options, layout)?;
+    let all = candidates(programs, checkpoint, &listing, options, layout);
     let facts = facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
     let is_tried = |program: &&Program| match &options.from {
         Some(from) => framework(program.name()) == from || program.name() == from,
@@ -119,7 +119,7 @@ fn choose<'a>(
     };
     let (tried, untried): (Vec<&Program>, Vec<&Program>) = all.iter().partition(is_tried);
     if tried.is_empty() {
-        return unmapped(library, checkpoint, facts, options, &all).map(|()| None);
+        return unmapped(programs, checkpoint, facts, options, &all).map(|()| None);
     }
     let attempt = |program: &Program<'a>, explain| Reading::attempt(program, checkpoint, &listing, options, explain);
     let mut fits = Vec::new();
@@ -172,13 +172,12 @@ fn ambiguous(fits: &[Reading], options: &Options) -> Error {
 
 /// Succeeds if the tensors may keep their own names, as those of a Hugging Face model with no layout.
 fn unmapped(
-    library: &Library,
+    programs: &[Program],
     checkpoint: &Checkpoint,
     facts: Facts,
     options: &Options,
     for_model: &[Program],
 ) -> Result<()> {
-    let programs = programs(library)?;
     let frameworks: indexmap::IndexSet<&str> = programs.iter().map(|program| framework(program.name())).collect();
     let needs_config = |what: String| {
         err!(Usage, "{what} needs the model's config, and none was found")

@@ -80,7 +80,7 @@ impl<'a> Route<'a> {
         {
             return Self::by_map(checkpoint, &plan.map, &plan.reading_options(options));
         }
-        let Some(reading) = identify(library, checkpoint, saved_with, None, options)? else {
+        let Some(reading) = identify(&programs, checkpoint, saved_with, None, options)? else {
             if to != compile::IDENTITY {
                 return Err(match checkpoint.config {
                     Value::Null => err!(Usage, "--to {to} needs the model's config, and none was found")

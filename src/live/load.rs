@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::{Live, matching};
 use crate::compile::{Facts, Hand, check_agreement};
-use crate::convert::identify::identify;
+use crate::convert::identify::{identify, programs};
 use crate::convert::{Input, Lowered, Options, Plan, Route, encoded};
 use crate::error::{Diagnostic, Result};
 use crate::io::Inputs;
@@ -34,8 +34,8 @@ impl Plan {
         }
         let (checkpoint, circuit, warnings) = match (&self.outward, program.layout_name()) {
             (Some(outward), Some(layout)) => {
-                let saved_with = input.saved_with.as_ref();
-                let reading = identify(&self.map.library, &input.checkpoint, saved_with, Some(layout), options)
+                let (programs, saved_with) = (programs(&self.map.library)?, input.saved_with.as_ref());
+                let reading = identify(&programs, &input.checkpoint, saved_with, Some(layout), options)
                     .map_err(|error| encoded::explain(error, &input.checkpoint))?;
                 let reading = reading.ok_or_else(|| err!(Usage, "no map leads from that framework to {layout}"))?;
                 let mut warnings = [&reading.checkpoint.warnings[..], &reading.compiled.warnings].concat();

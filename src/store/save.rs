@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::names::Library;
 use super::receipt::{Receipt, stem};
-use super::{Checkpoint, Request, Tensors};
-use super::{Store, Traits};
+use super::{Checkpoint, Request, Store, Tensors, Traits};
 use crate::error::{Diagnostic, Error, Result};
 use crate::format::{Shard, safetensors};
 use crate::io::{Listed, Location, Slice};

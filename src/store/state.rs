@@ -2,10 +2,9 @@
 
 use indexmap::IndexSet;
 
-use super::Store;
 use super::optimizer::{Group, common_step, moment_name};
 use super::unused::{self, is_training_state};
-use super::{Checkpoint, Optimizer, Request, Tensors, one_step};
+use super::{Checkpoint, Optimizer, Request, Store, Tensors, one_step};
 use crate::error::{Diagnostic, Result};
 use crate::format::pickle::Ref;
 use crate::format::torch::{self, TorchFile};

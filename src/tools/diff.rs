@@ -9,8 +9,7 @@ use serde::Serialize;
 
 use super::arrangement::{self, Repair};
 use super::compare::{Distance, Tolerance, distance};
-use crate::convert::{Equality, Input, Lowered, Map, Options};
-use crate::convert::{Way, pipeline};
+use crate::convert::{Equality, Input, Lowered, Map, Options, Way, pipeline};
 use crate::error::{Diagnostic, Result, printable};
 use crate::format::Stored;
 use crate::io::Inputs;

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::table;
 use crate::convert::reading::{self, Reading};
-use crate::convert::{Input, Options};
+use crate::convert::{Input, Options, identify};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, Result};
 use crate::io::Inputs;
@@ -64,13 +64,8 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
         names: names.len(),
         copies,
     });
-    let programs = crate::convert::identify::candidates(
-        crate::compile::Library::built_in()?,
-        checkpoint,
-        &listing,
-        options,
-        None,
-    )?;
+    let built_in = identify::programs(crate::compile::Library::built_in()?)?;
+    let programs = identify::candidates(&built_in, checkpoint, &listing, options, None);
     let facts = reading::facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
     let likely = programs.iter().filter(|program| program.has_evidence(facts, true).unwrap_or(false));
     let fits: Vec<Reading> = likely

@@ -9,9 +9,8 @@ use serde::Serialize;
 
 use super::{Findings, table};
 use crate::compile::{self, Library, Program};
-use crate::convert::{Map, reading};
-use crate::error::Diagnostic;
-use crate::error::{Result, SourceFile};
+use crate::convert::{Map, identify, reading};
+use crate::error::{Diagnostic, Result, SourceFile};
 use crate::io::Location;
 use crate::mesh::Grid;
 use crate::store;
@@ -37,8 +36,7 @@ pub fn list() -> Result<Catalogue> {
         let options = program.options().into_iter().map(String::from).collect();
         Listed { name: name.into(), framework: reading::framework(name).into(), layout: layout.into(), options }
     };
-    let mut maps =
-        crate::convert::identify::programs(Library::built_in()?)?.into_iter().map(listed).collect::<Vec<_>>();
+    let mut maps = identify::programs(Library::built_in()?)?.into_iter().map(listed).collect::<Vec<_>>();
     maps.sort_by(|a, b| a.layout.cmp(&b.layout));
     Ok(Catalogue { maps })
 }

@@ -19,8 +19,7 @@ use super::program::Hand;
 use super::template::{Captures, locals};
 use super::{Compiled, Leftovers, Parameter};
 use crate::error::{Code, Result};
-use crate::mesh::Listing;
-use crate::mesh::{Grid, Rank, Slot};
+use crate::mesh::{Grid, Listing, Rank, Slot};
 use crate::plan::{Circuit, RuleText, Wire};
 
 mod coverage;

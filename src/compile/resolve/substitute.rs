@@ -1,5 +1,6 @@
 //! Replaces a block's parameters and definitions, in one line, by what they stand for.
 
+use crate::compile::scope::wrong_count;
 use crate::error::{Error, Result};
 use crate::syntax::ast::{Argument, Expr, ExprKind, Kind, Name, Op, Part, Statement};
 use crate::{limits, text};
@@ -237,8 +238,7 @@ impl Substituter {
             }
             Some(Meaning::Let { parameters, value, frame }) => {
                 if parameters.len() != arguments.len() {
-                    let takes = text::count(parameters.len(), "argument");
-                    return Err(err!(Map, "`{name}` takes {takes}, not {}", arguments.len()).at(&expr.span, ""));
+                    return Err(wrong_count(name, parameters.len(), arguments.len()).at(&expr.span, ""));
                 }
                 let mut inner = Frame::with_definitions(frame, &[]);
                 for (parameter, argument) in parameters.iter().zip(arguments) {

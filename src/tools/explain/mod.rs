@@ -10,8 +10,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::table;
-use crate::convert::{Input, Map, Options, Plan};
-use crate::convert::{Way, pipeline};
+use crate::convert::{Input, Map, Options, Plan, Way, pipeline};
 use crate::dtype::DType;
 use crate::error::{Result, printable};
 use crate::io::Inputs;
