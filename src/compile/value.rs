@@ -6,8 +6,23 @@ use crate::error::{Code, Error, Result};
 use crate::{marked, text};
 
 const LONGEST: usize = 1 << 16;
-pub const FUNCTIONS: [&str; 12] =
-    ["min", "max", "round_up", "gcd", "int", "len", "nonzero", "stage_counts", "has", "shape", "given", "degree"];
+pub const FUNCTIONS: [&str; 15] = [
+    "min",
+    "max",
+    "round_up",
+    "gcd",
+    "int",
+    "len",
+    "sum",
+    "nonzero",
+    "letters",
+    "join",
+    "stage_counts",
+    "has",
+    "shape",
+    "given",
+    "degree",
+];
 
 /// Only `none` and `false` are false, so that `config.x or default` keeps a zero.
 pub fn is_true(value: &Value) -> bool {
@@ -147,6 +162,13 @@ pub fn call(function: &str, arguments: &[Value]) -> Option<Value> {
             (0..items.len()).filter(|&at| is_true(&items[at]) && as_integer(&items[at]) != Some(0)).collect()
         }
         ("len", [Value::Null], _) => 0.into(),
+        ("sum", [Value::Array(items)], _) => {
+            items.iter().try_fold(0i64, |sum, item| sum.checked_add(as_integer(item)?))?.into()
+        }
+        ("letters", [Value::String(text)], _) => marked::bare(text).chars().map(String::from).collect(),
+        ("join", [Value::Array(items)], _) => {
+            bounded(items.iter().map(Value::as_str).collect::<Option<String>>()?.into()).ok()?
+        }
         _ => return None,
     })
 }
