@@ -1,16 +1,19 @@
-"""Makes corpus cases with the real Megatron on the CPU, or checks a checkpoint by running it.
+"""Makes corpus cases with the real Megatron on the CPU, checks a checkpoint by running it, or proves a map.
 
     cases.py make  CASE_DIR FAMILY --tp 2 --ep 2 --etp 1 [--set hidden_size=48] ...
     cases.py check CKPT_DIR HF_DIR --tp 2 --ep 2 --etp 1 ...
+    cases.py prove FAMILY --tp 2 --ep 2 --etp 1 [--set hidden_size=48] ...
     cases.py batch FILE     # a command on each line, since importing takes half a minute
 
-Run it in the environment of `scripts/environment megatron`. verl's writer also needs verl 0.9.1, and qwen2_moe needs
+Run it in the environment of `scripts/environment megatron`, with OMP_NUM_THREADS=1, since a pool of threads does
+not survive a fork. verl's writer also needs verl 0.9.1, and qwen2_moe needs
 mbridge 0.15.1.
 
 `make` draws a random Hugging Face model, has Megatron-Bridge convert it, has the chosen writer save it, and runs
 `check`. `check` loads a folder into a fresh float32 model. It compares the logits with transformers', and Bridge's
 export with HF_DIR. With `--writer trainer`, the default, it loads through Megatron-LM's own load_checkpoint, and
 `--saved-args` builds the model from the folder's `args`. A torch_dist folder can be checked under any degrees.
+`prove` has mapc read what the writer saved, and runs `check` on what mapc writes. The families are in `../families`.
 """
 
 import argparse
@@ -27,7 +30,8 @@ import transformers
 from flags import command_line
 from judge import check
 from models import WRITERS
-from originals import TINY, Config, Options, write_original
+from options import FAMILIES, Options, config_of, family_of, write_original
+from proof import prove
 from without_gpu import import_megatron, on_ranks
 
 CALLS = {
@@ -38,9 +42,10 @@ CALLS = {
 }
 
 
-def facts(o: Options, config: Config, options: str) -> dict[str, Any]:
+def facts(o: Options, options: str) -> dict[str, Any]:
+    config = config_of(o)
     family, trainer = config.model_type, o.writer == "trainer"
-    converter = "mbridge 0.15.1" if family == "qwen2_moe" else "megatron-bridge 0.6.2"
+    converter = "megatron-bridge 0.6.2" if family_of(o).is_in_bridge else "mbridge 0.15.1"
     evidence = f"The original model. {converter} converted it. "
     evidence += (
         "A float32 model built from the saved args and loaded by load_checkpoint"
@@ -52,7 +57,7 @@ def facts(o: Options, config: Config, options: str) -> dict[str, Any]:
         evidence += (
             " The input held an image, and transformers' mergers were given the tanh GELU that Megatron-Bridge uses."
         )
-    if family != "qwen2_moe":
+    if family_of(o).is_in_bridge:
         evidence += " Megatron-Bridge's export of that model equals the original exactly."
     imitated = [
         "Plain torch did the arithmetic of Transformer Engine's kernels; its names, shapes and "
@@ -92,7 +97,7 @@ def facts(o: Options, config: Config, options: str) -> dict[str, Any]:
         notes=f"{o.notes} Options of tests/megatron_cases/cases.py: {options}".strip(),
     )
     if trainer:
-        case["trainer_flags"] = shlex.join([*command_line(config, o), "--bf16"])
+        case["trainer_flags"] = shlex.join([*command_line(o), "--bf16"])
     if trainer and o.format == "torch":
         settings = [f"make_vocab_size_divisible_by={o.vocab_multiple}"] + ["transformer_impl=local"] * o.local
         settings += ["moe_grouped_gemm=true"] * ("--moe-grouped-gemm" in case["trainer_flags"])
@@ -112,7 +117,7 @@ def make(o: Options, options: str) -> None:
     target, o.hf, o.saved_args = o.path.resolve(), Path(f"tiny-{o.family}"), True
     o.ckpt = Path("global_step_10/actor" if o.writer == "verl" else "checkpoints")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        write_original(o.hf, o)
+        write_original(o)
         on_ranks(WRITERS[o.writer], o)
         on_ranks(check, o)
         shutil.copytree(o.ckpt, target / "input")
@@ -122,7 +127,7 @@ def make(o: Options, options: str) -> None:
         )
         for name, side in copies:
             shutil.copyfile(o.hf / name, target / side / name)
-        case = facts(o, transformers.AutoConfig.from_pretrained(o.hf), options)
+        case = facts(o, options)
     (target / "case.json").write_text(json.dumps(case, indent=2) + "\n")
 
 
@@ -130,17 +135,22 @@ def parse(words: list[str]) -> Options:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("batch").add_argument("file", type=Path)
-    maker, checker = commands.add_parser("make"), commands.add_parser("check")
+    maker, checker, prover = (commands.add_parser(name) for name in ("make", "check", "prove"))
     maker.add_argument("path", type=Path)
-    maker.add_argument("family", choices=TINY)
-    maker.add_argument("--set", action="append", default=[], metavar="KEY=JSON", help="change the config")
-    maker.add_argument("--seed", type=int, default=0)
+    for command in (maker, prover):
+        command.add_argument("family", choices=FAMILIES)
+        command.add_argument("--set", action="append", default=[], metavar="KEY=JSON", help="change the config")
+        command.add_argument("--seed", type=int, default=0)
+    prover.add_argument("--mapc", type=Path, default=Path(__file__).parents[2] / "target/debug/mapc")
+    prover.add_argument("--mapc-set", action="append", default=[], metavar="KEY=VALUE", help="for mapc's output")
+    prover.add_argument("--keep", type=Path, help="work in this new folder, and leave it")
+    prover.set_defaults(saved_args=False)
     maker.add_argument("--bare", action="store_true", help="leave config.json out of input/")
     maker.add_argument("--notes", default="", help="must come last")
     checker.add_argument("ckpt", type=Path)
     checker.add_argument("hf", type=Path)
     checker.add_argument("--saved-args", action="store_true", help="build the model from the folder's args")
-    for command in (maker, checker):
+    for command in (maker, checker, prover):
         for name, default in dict(tp=1, pp=1, vpp=None, ep=1, etp=None, dp=1, vocab_multiple=16).items():
             command.add_argument("--" + name.replace("_", "-"), type=int, default=default)
         command.add_argument("--writer", choices=WRITERS, default="trainer")
@@ -164,6 +174,8 @@ def main(words: list[str]) -> None:
             main(shlex.split(line))
     elif o.command == "make":
         make(o, shlex.join(words[2 : words.index("--notes") if o.notes else None]))
+    elif o.command == "prove":
+        prove(o)
     else:
         on_ranks(check, o)
 

@@ -3,23 +3,22 @@
 import sys
 
 import mapc
-import transformers
 from cases import parse
 from flags import command_line
 from judge import judge
 from models import spoil, trainer_model
-from originals import Options
+from options import Options, config_of
 from without_gpu import import_megatron, on_ranks
 
 
 def load_and_save(o: Options) -> None:
-    config = transformers.AutoConfig.from_pretrained(o.hf)
-    chunks = trainer_model(o, command_line(config, o))
+    config = config_of(o)
+    chunks = trainer_model(o, command_line(o))
     spoil(chunks)
     settings = dict(make_vocab_size_divisible_by=o.vocab_multiple, moe_grouped_gemm=True)
     plan = mapc.compile(f"megatron.{config.model_type}", o.hf, tp=o.tp, pp=o.pp, ep=o.ep, etp=o.etp, set=settings)
     plan.load(chunks, o.hf)
-    judge(o, config, chunks)
+    judge(o, chunks)
     plan.save(chunks, o.ckpt, dtype="bfloat16")
     plan.finish(o.ckpt)
 

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 import transformers
 from flags import command_line
-from originals import Config, Options
+from options import Options, config_of, family_of
 from torch.nn import Module
 from without_gpu import Absent
 
@@ -54,27 +54,24 @@ def bridge_model(o: Options, dtype: torch.dtype, load: bool) -> list[Module]:
     provider.expert_model_parallel_size, provider.expert_tensor_parallel_size = o.ep, o.etp
     provider.params_dtype = provider.pipeline_dtype = provider.autocast_dtype = dtype
     provider.bf16 = dtype == torch.bfloat16
-    rope = getattr(transformers.AutoConfig.from_pretrained(o.hf), "rope_parameters", None) or {}
-    provider.rotary_percent = rope.get("partial_rotary_factor", 1.0)  # Bridge misses where transformers now keeps it
     if not load:  # kernels that leave the weights alone
         provider.apply_rope_fusion = provider.moe_permute_fusion = provider.cross_entropy_loss_fusion = False
+    family_of(o).adjust_provider(provider, config_of(o))
     provider.finalize()
     return provider.provide_distributed_model(wrap_with_ddp=False)
 
 
 def bridge(o: Options) -> Any:
-    from megatron.bridge import AutoBridge
-
-    return AutoBridge.from_hf_pretrained(str(o.hf))
+    return family_of(o).bridge(o.hf)
 
 
 def save_with_trainer(o: Options) -> None:
     from megatron.core.utils import unwrap_model
     from megatron.training import checkpointing, get_args
 
-    config = transformers.AutoConfig.from_pretrained(o.hf)
-    chunks = trainer_model(o, [*command_line(config, o), "--bf16", "--save", str(o.ckpt), "--save-interval", "10"])
-    if config.model_type == "qwen2_moe":
+    config = config_of(o)
+    chunks = trainer_model(o, [*command_line(o), "--bf16", "--save", str(o.ckpt), "--save-interval", "10"])
+    if not family_of(o).is_in_bridge:
         import mbridge
 
         converter = mbridge.AutoBridge.from_config(config)
@@ -95,7 +92,7 @@ def save_with_import(o: Options) -> None:
     import tokenizers
     from megatron.bridge import AutoBridge
 
-    words = {f"w{n}": n for n in range(transformers.AutoConfig.from_pretrained(o.hf).vocab_size)}
+    words = {f"w{n}": n for n in range(config_of(o).vocab_size)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="w1").save_pretrained(o.hf)
     AutoBridge.import_ckpt(str(o.hf), o.ckpt)
@@ -108,7 +105,7 @@ def save_with_verl(o: Options) -> None:
 
     make_folder = manager.local_mkdir_safe  # returns an absolute path, which .metadata would record
     manager.local_mkdir_safe = lambda path: os.path.relpath(make_folder(path))
-    chunks, config = bridge_model(o, torch.bfloat16, load=True), transformers.AutoConfig.from_pretrained(o.hf)
+    chunks, config = bridge_model(o, torch.bfloat16, load=True), config_of(o)
     contents = CheckpointConfig(save_contents=["model", "extra"], load_contents=["model", "extra"])
     manager.MegatronCheckpointManager(
         SimpleNamespace(model=SimpleNamespace(path=str(o.hf))),
@@ -134,12 +131,12 @@ def save_with_verl(o: Options) -> None:
 WRITERS = {"trainer": save_with_trainer, "bridge": save_with_bridge, "import": save_with_import, "verl": save_with_verl}
 
 
-def load(o: Options, config: Config) -> list[Module]:
+def load(o: Options) -> list[Module]:
     from megatron.core import dist_checkpointing
     from megatron.training import checkpointing
 
     if o.writer == "trainer":
-        words = [*command_line(config, o), "--load", str(o.ckpt), "--no-load-optim", "--no-load-rng"]
+        words = [*command_line(o), "--load", str(o.ckpt), "--no-load-optim", "--no-load-rng"]
         if o.ep > 1 and (o.etp or o.tp) > 1:  # the other dispatcher gathers unequal parts, which gloo cannot
             words += ["--moe-token-dispatcher-type", "allgather"]
         chunks = trainer_model(o, words)
@@ -148,6 +145,12 @@ def load(o: Options, config: Config) -> list[Module]:
         return chunks
     [chunk] = chunks = bridge_model(o, torch.float32, load=False)
     spoil(chunks)
+    if not any(o.ckpt.rglob(".metadata")):
+        own_file = checkpointing.get_checkpoint_name(str(o.ckpt), 0, release=True)
+        left = chunk.load_state_dict(torch.load(own_file, weights_only=False)["model"], strict=False)
+        # Megatron-Bridge's own loader also passes over absent extra state.
+        assert not left.unexpected_keys and all("_extra_state" in key for key in left.missing_keys), left
+        return chunks
     folder = o.ckpt / "model/dist_ckpt" if o.writer == "verl" else next(o.ckpt.rglob(".metadata")).parent
     chunk.load_state_dict(dist_checkpointing.load({"model": chunk.sharded_state_dict()}, str(folder))["model"])
     return chunks

@@ -3,11 +3,10 @@
 import sys
 
 import torch
-import transformers
 from cases import parse
 from flags import command_line
 from models import trainer_model
-from originals import Options
+from options import Options, config_of
 from without_gpu import import_megatron, on_ranks
 
 divider = sys.argv.index("--")
@@ -17,8 +16,8 @@ def accept(o: Options) -> None:
     from megatron.bridge.training.model_load_save import load_model_config
     from megatron.training import checkpointing, get_args
 
-    config = transformers.AutoConfig.from_pretrained(o.hf)
-    trainer_model(o, [*command_line(config, o), *sys.argv[divider + 1 :]])
+    config = config_of(o)
+    trainer_model(o, [*command_line(o), *sys.argv[divider + 1 :]])
     # These two make it compare further fields. Its parser would want a tokenizer's files for the first.
     get_args().vocab_file, get_args().data_parallel_random_init = "vocab.json", True
     state = checkpointing._load_base_checkpoint(str(o.ckpt), get_args(), rank0=True)[0]

@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import typing_extensions
-from originals import Options
+from options import Options, family_of
 from torch import Tensor
 from torch.nn import Module
 
@@ -257,6 +257,7 @@ def on_ranks(work: Callable[[Options], None], o: Options) -> None:
         logging.disable(logging.NOTSET if o.verbose else logging.WARNING)
         replace_gpu()
         keep_plain_queries()
+        family_of(o).prepare_megatron()
         dist.init_process_group("gloo", f"file://{meeting}/ranks", rank=rank, world_size=world)
         parallel_state.initialize_model_parallel(
             o.tp, o.pp, o.vpp, expert_model_parallel_size=o.ep, expert_tensor_parallel_size=o.etp

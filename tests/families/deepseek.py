@@ -1,0 +1,145 @@
+"""DeepSeek's mixtures with latent attention."""
+
+import copy
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from .family import ABSENT, COMMON, COMMON_OPTIONS, PLAIN, Config, Family, Fields, Flagship, listed, read_tensors
+
+ROUTED = dict(
+    n_routed_experts=4,
+    moe_intermediate_size=10,
+    num_experts_per_tok=2,
+    n_group=1,
+    topk_group=1,
+    routed_scaling_factor=2.5,
+    num_nextn_predict_layers=0,
+)
+LATENT = dict(
+    num_key_value_heads=4,
+    q_lora_rank=18,
+    kv_lora_rank=14,
+    qk_nope_head_dim=10,
+    qk_rope_head_dim=6,
+    v_head_dim=8,
+)
+
+
+class Predicting(Family):
+    """Prediction layers that are numbered on from the last ordinary layer. transformers neither builds nor saves them."""
+
+    def deeper(self, config: Config) -> Config:
+        """The config of a model in which the prediction layers are ordinary ones."""
+        config = copy.deepcopy(config)
+        config.num_hidden_layers += config.num_nextn_predict_layers
+        return config
+
+    def ignored_tensors(self, config: Config) -> dict[str, Tensor]:
+        if not getattr(config, "num_nextn_predict_layers", 0):
+            return {}
+        model, width, found = self.random_model(self.deeper(config)), config.hidden_size, {}
+        shapes = {"enorm": [width], "hnorm": [width], "shared_head.norm": [width], "eh_proj": [width, 2 * width]}
+        for layer in range(config.num_hidden_layers, model.config.num_hidden_layers):
+            prefix = f"model.layers.{layer}."
+            live = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(prefix)}
+            found |= {name: tensor.clone() for name, tensor in revert_weight_conversion(model, live).items()}
+            for name, shape in shapes.items():
+                found[f"{prefix}{name}.weight"] = self.random_tensor(f"{name}.weight", torch.Size(shape))
+        return found
+
+    def prediction_states(self, folder: Path, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """From transformers' decoder layer and DeepSeek's published formula."""
+        config, tensors = self.read_config(folder), read_tensors(folder)
+        last = config.num_hidden_layers
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        with mock.patch.object(kind, "_keys_to_ignore_on_load_unexpected", None):
+            model = kind.from_pretrained(folder, config=self.deeper(config), **PLAIN).model
+
+        def norm(x: Tensor, name: str) -> Tensor:
+            weight = tensors[f"model.layers.{last}.{name}.weight"].float()
+            return F.rms_norm(x, x.shape[-1:], weight, config.rms_norm_eps)
+
+        joined = torch.cat([norm(model.embed_tokens(tokens[:, 1:]), "enorm"), norm(hidden[:, :-1], "hnorm")], -1)
+        model.layers, model.norm = model.layers[last : last + 1], torch.nn.Identity()
+        mixed = F.linear(joined, tensors[f"model.layers.{last}.eh_proj.weight"].float())
+        return norm(model(inputs_embeds=mixed, use_cache=False).last_hidden_state, "shared_head.norm")
+
+
+def sigmoid_router_flags(config: Config) -> Fields:
+    is_grouped = config.n_group > 1
+    return dict(
+        num_experts=config.n_routed_experts,
+        moe_ffn_hidden_size=config.moe_intermediate_size,
+        moe_router_topk=config.num_experts_per_tok,
+        moe_router_score_function="sigmoid",
+        moe_router_dtype="fp32",
+        moe_router_enable_expert_bias=True,
+        moe_router_topk_scaling_factor=config.routed_scaling_factor,
+        moe_shared_expert_intermediate_size=config.n_shared_experts * config.moe_intermediate_size,
+        moe_router_num_groups=config.n_group if is_grouped else None,
+        moe_router_group_topk=config.topk_group if is_grouped else None,
+    )
+
+
+def latent_attention_flags(config: Config) -> Fields:
+    rope = config.rope_parameters
+    return dict(
+        multi_latent_attention=True,
+        group_query_attention=False,
+        num_query_groups=None,
+        kv_channels=None,
+        q_lora_rank=config.q_lora_rank,
+        kv_lora_rank=config.kv_lora_rank,
+        qk_head_dim=config.qk_nope_head_dim,
+        qk_pos_emb_head_dim=config.qk_rope_head_dim,
+        v_head_dim=config.v_head_dim,
+        qk_layernorm=True,
+        rope_type="yarn" if rope["rope_type"] == "yarn" else "rope",
+        rotary_scaling_factor=rope.get("factor"),
+        mscale=rope.get("mscale"),
+        mscale_all_dim=rope.get("mscale_all_dim"),
+    )
+
+
+class DeepseekV3(Predicting):
+    model_type = "deepseek_v3"
+    tiny = COMMON | ROUTED | LATENT | dict(first_k_dense_replace=1, n_shared_experts=2)
+    options = COMMON_OPTIONS | dict(
+        q_lora_rank=[18, None, ABSENT],
+        first_k_dense_replace=[0, 1, ABSENT],
+        n_shared_experts=[1, 2, ABSENT],
+        attention_bias=[True, False, ABSENT],
+        num_nextn_predict_layers=[0, 1],
+    )
+    proofs = ["--tp 2 --ep 2 --etp 1 --set num_nextn_predict_layers=1", "--writer bridge --format torch_dist --ep 2"]
+    flagship = Flagship(
+        "DeepSeek-V3",
+        dict(
+            hidden_size=7168,
+            intermediate_size=18432,
+            num_hidden_layers=61,
+            num_attention_heads=128,
+            num_key_value_heads=128,
+            vocab_size=129280,
+            max_position_embeddings=163840,
+            q_lora_rank=1536,
+            kv_lora_rank=512,
+            n_routed_experts=256,
+            moe_intermediate_size=2048,
+            first_k_dense_replace=3,
+            num_nextn_predict_layers=1,
+        ),
+        billions=683,
+        options="--tp 2 --ep 8 --etp 1",
+    )
+
+    def trainer_flags(self, config: Config) -> Fields:
+        sparse = listed(n >= config.first_k_dense_replace for n in range(config.num_hidden_layers))
+        flags = super().trainer_flags(config) | sigmoid_router_flags(config) | latent_attention_flags(config)
+        return flags | dict(moe_layer_freq=sparse, mtp_num_layers=config.num_nextn_predict_layers or None)

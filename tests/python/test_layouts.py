@@ -1,0 +1,121 @@
+"""transformers' own model classes judge every layout."""
+
+import json
+import random
+import re
+
+import pytest
+import torch
+from families import FAMILIES
+from families.family import with_changes
+from safetensors.torch import save_file
+from support import assert_same, cli, cli_json, weights
+from transformers.core_model_loading import revert_weight_conversion
+
+each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+
+
+def random_configs(family):
+    """Every value of every option occurs, in random company."""
+    generator = random.Random(family.model_type)
+    count = 2 + max(len(values) for values in family.options.values())
+    columns = {key: generator.sample((values * count)[:count], count) for key, values in family.options.items()}
+    for row in range(count):
+        fields = with_changes(family.tiny, {key: values[row] for key, values in columns.items()})
+        yield family.complete(fields) | {"model_type": family.model_type}
+
+
+def on_meta(family, fields):
+    """The model, and what its releases have besides."""
+    config = family.config(fields)
+    with torch.device("meta"):
+        return family.auto_class().from_config(config, dtype=torch.bfloat16), family.ignored_tensors(config)
+
+
+def saved_form(model, tensors):
+    """Under the names that `save_pretrained` gives, and without second names for one tensor."""
+    return revert_weight_conversion(model, {name: tensors[name] for name in tensors if name not in tied_names(model)})
+
+
+def tied_names(model):
+    return dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+
+
+def float32_tensors(model):
+    patterns = [pattern.replace("*", ".*") for pattern in model._keep_in_fp32_modules_strict or ()]
+    tensors = model.state_dict()
+    return {name: tensors[name] for name in tensors if any(re.search(pattern, name) for pattern in patterns)}
+
+
+def layout_of(fields, folder):
+    """Its shapes in order, and its float32 tensors."""
+    (folder / "config.json").write_text(json.dumps(fields))
+    cli("compile", f"hf.{fields['model_type']}", "--config", folder / "config.json", "-o", folder / "model.plan")
+    circuit = json.loads((folder / "model.plan").read_text().splitlines()[1])["circuit"]
+    shapes = {slot["name"]: circuit["shapes"][wire] for slot, wire in circuit["inputs"]["tensors"]}
+    return shapes, set(circuit.get("own_dtypes", ()))
+
+
+@each_family
+def test_a_layout_is_the_model_on_the_meta_device(family, tmp_path):
+    for fields in random_configs(family):
+        model, ignored = on_meta(family, fields)
+        shapes, float32 = layout_of(fields, tmp_path)
+        saved = saved_form(model, model.state_dict())
+        assert shapes == {name: list(tensor.shape) for name, tensor in (saved | ignored).items()}, fields
+        assert float32 - ignored.keys() == saved_form(model, float32_tensors(model)).keys(), fields
+
+        # A parameter that is saved in several pieces stands where the first of them does.
+        place = {name: number for number, name in enumerate(shapes)}
+        starts = {}
+        for name, parameter in model.named_parameters():
+            starts[name] = min(place[piece] for piece in revert_weight_conversion(model, {name: parameter}))
+        assert sorted(starts, key=starts.get) == list(starts), fields
+
+
+@each_family
+def test_a_live_state_dict_converts_to_what_transformers_saves(family, tmp_path, out):
+    torch.manual_seed(0)
+    model = family.random_model(family.config(family.tiny))
+    model.save_pretrained(tmp_path / "saved")
+    model.config.save_pretrained(tmp_path / "live")
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    save_file(tensors, tmp_path / "live/model.safetensors")
+    report = cli_json("convert", tmp_path / "live", "--to", "hf", "-o", out)
+    assert report["from"] == f"hf.{family.model_type}"
+    assert_same(out, weights(tmp_path / "saved"))
+
+
+def write_sparse(path, tensors):
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        dtype = {torch.bfloat16: "BF16", torch.float32: "F32"}[tensor.dtype]
+        header[name] = dict(dtype=dtype, shape=list(tensor.shape), data_offsets=[end, end + tensor.nbytes])
+        end += tensor.nbytes
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+
+
+def flagships():
+    for family in FAMILIES.values():
+        if family.flagship:
+            marks = pytest.mark.full if family.flagship.billions > 130 else ()
+            yield pytest.param(family, id=family.model_type, marks=marks)
+
+
+@pytest.mark.parametrize("family", flagships())
+def test_a_flagship_is_planned_at_full_size(family, tmp_path):
+    fields = family.flagship.config | {"model_type": family.model_type}
+    model, ignored = on_meta(family, fields)
+    live = model.state_dict() | {name: tensor.float() for name, tensor in float32_tensors(model).items()}
+    tensors = family.as_released(saved_form(model, live) | ignored)
+    assert sum(tensor.numel() for tensor in tensors.values()) == pytest.approx(family.flagship.billions * 1e9, rel=0.02)
+    write_sparse(tmp_path / "model.safetensors", tensors)
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    for form in ("torch", "torch_dist"):
+        options = ["--to", "megatron", "--format", form, *family.flagship.options.split()]
+        report = cli_json("convert", tmp_path, *options, "--dry-run")
+        assert report["to"] == f"megatron.{family.model_type}"
+        assert [warning for warning in report["warnings"] if warning["code"] == "uncovered_fields"] == []
