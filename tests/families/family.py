@@ -43,6 +43,7 @@ class Flagship:
     config: Fields
     billions: float  # of elements in its files, prediction layers included
     options: str  # the degrees at which people train it
+    map_name: str = ""  # where its config has another map than the family's usual one
 
 
 class Family:

@@ -117,5 +117,5 @@ def test_a_flagship_is_planned_at_full_size(family, tmp_path):
     for form in ("torch", "torch_dist"):
         options = ["--to", "megatron", "--format", form, *family.flagship.options.split()]
         report = cli_json("convert", tmp_path, *options, "--dry-run")
-        assert report["to"] == f"megatron.{family.model_type}"
+        assert report["to"] == f"megatron.{family.flagship.map_name or family.model_type}"
         assert [warning for warning in report["warnings"] if warning["code"] == "uncovered_fields"] == []
