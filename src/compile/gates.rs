@@ -89,7 +89,7 @@ impl Builder<'_> {
             Operation::Trim(padding) => self.trim(wire, padding),
             Operation::Pad(padding) => self.pad(wire, padding),
             Operation::Apply(step) => self.one(Op::Apply(*step), &[wire], shape),
-            Operation::Join(..) | Operation::Divide(..) | Operation::Drop(_) => Ok(wire),
+            Operation::Join(..) | Operation::Divide(..) | Operation::Drop { .. } => Ok(wire),
         }
     }
 

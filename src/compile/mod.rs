@@ -42,7 +42,7 @@ pub use program::{Hand, Program};
 pub use records::{check_agreement, correct_config, derive_config};
 
 use crate::error::{Code, Diagnostic, Error, Result, Span};
-use crate::mesh::{Grid, Listing};
+use crate::mesh::{Grid, Listing, Slot};
 use crate::plan::Circuit;
 use crate::syntax::ast::Kind;
 use crate::{limits, text};
@@ -73,6 +73,8 @@ pub struct Facts<'a> {
     pub format: Option<&'a str>,
     /// The kind of optimizer state that is read along with the weights.
     pub optimizer: Option<&'a str>,
+    /// The rules are wanted for an optimizer's moments, and not for the weights.
+    pub for_moments: bool,
     /// The checkpoint being read.
     pub listing: Option<&'a Listing>,
     /// There is no config: both branches of every condition are taken, and nothing is evaluated.
@@ -95,6 +97,7 @@ impl Default for Facts<'_> {
             store: None,
             format: None,
             optimizer: None,
+            for_moments: false,
             listing: None,
             linting: false,
         }
@@ -117,6 +120,15 @@ pub struct Parameter {
     pub rotary: Option<u64>,
 }
 
+/// A dropped tensor that the other side has no place for, and that is harmless only while it has certain values.
+#[derive(Debug, Clone)]
+pub struct Unplaced {
+    pub slot: Slot,
+    pub harmless: Vec<f64>,
+    /// What the map says of any other values.
+    pub message: String,
+}
+
 /// A circuit and all that was learnt in making it. With faults, the circuit is incomplete.
 #[derive(Debug, Clone, Default)]
 pub struct Compiled {
@@ -131,6 +143,7 @@ pub struct Compiled {
     pub leftovers: Vec<String>,
     /// The layout's tensors that the checkpoint lacks and that are to be filled, with their shapes.
     pub unfilled: Vec<(String, Vec<u64>)>,
+    pub unplaced: Vec<Unplaced>,
     pub choices: Settings,
     /// The choices that resharding keeps.
     pub lasting_choices: Settings,

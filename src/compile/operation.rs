@@ -28,7 +28,7 @@ const SIGNATURES: [(&str, &[&str]); 16] = [
     ("reshape", &["to", "from"]),
     ("trim", &["dim", "to", "from", "multiple"]),
     ("pad", &["dim", "to", "from", "multiple"]),
-    ("drop", &["restore"]),
+    ("drop", &["restore", "lost"]),
     ("cast", &["to", "from"]),
     ("add", &["value"]),
     ("scale", &["factor"]),
@@ -135,7 +135,11 @@ pub enum Operation {
     Pad(Padding),
     Apply(Step),
     /// With the value to write on the way back, if any.
-    Drop(Option<Value>),
+    Drop {
+        restore: Option<Value>,
+        /// What to say if the tensor has other values than `restore`.
+        lost: Option<String>,
+    },
 }
 
 impl Operation {
@@ -151,7 +155,7 @@ impl Operation {
             Self::Trim(padding) => Self::Pad(padding),
             Self::Pad(padding) => Self::Trim(padding),
             Self::Apply(step) => Self::Apply(step.inverse()),
-            Self::Transpose(..) | Self::Drop(_) => self,
+            Self::Transpose(..) | Self::Drop { .. } => self,
         }
     }
 }
@@ -376,7 +380,13 @@ fn built_in(op: &Op, arguments: &Arguments, scope: &Scope) -> Result<Option<Oper
             let (short, long) = if name == "trim" { (to, from) } else { (from, to) };
             Operation::Trim(Padding { dim: dim()?, short, long, multiple: arguments.count("multiple")? })
         }
-        "drop" => Operation::Drop(arguments.value("restore")?),
+        "drop" => {
+            let (restore, lost) = (arguments.value("restore")?, arguments.value("lost")?);
+            if lost.is_some() && restore.as_ref().is_none_or(Value::is_null) {
+                bail!(Map, "`lost` needs the harmless values, as `restore`");
+            }
+            Operation::Drop { restore, lost: lost.as_ref().map(super::value::show) }
+        }
         "cast" => Operation::Apply(Step::Cast {
             from: arguments.dtype("from")?,
             to: Some(arguments.required("to", Arguments::dtype)?),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Facts;
 use super::library::{Item, Library, Module};
 use super::resolve::{Resolved, resolve};
-use super::scope::{Level, Scope};
+use super::scope::{FOR_MOMENTS, Level, Scope};
 use crate::error::{Result, Span};
 use crate::syntax::ast::{self, Expr, Kind, Statement};
 use crate::syntax::descendants;
@@ -150,6 +150,16 @@ impl<'a> Program<'a> {
 
     pub fn has_recognition(&self) -> bool {
         last_recognition(&self.resolved.layouts).is_some()
+    }
+
+    pub fn has_record(&self) -> bool {
+        self.statements().iter().any(|statement| matches!(statement.kind, Kind::Record { .. }))
+    }
+
+    /// Whether it stores an optimizer's moments by other rules than the weights.
+    pub fn has_rules_for_moments(&self) -> bool {
+        let mut expressions = self.statements().into_iter().flat_map(Statement::expressions);
+        expressions.any(|expr| expr.any(&mut |part| part.as_variable() == Some(FOR_MOMENTS)))
     }
 
     /// Whether the map is for the `args` in `facts`, which matters when there is no config.

@@ -16,8 +16,9 @@ use crate::{limits, marked, text};
 pub const BUILT_IN_NAMES: [&str; 11] =
     ["config", "args", "tp", "pp", "ep", "vp", "reading", "writing", "store", "format", "optimizer"];
 
-/// Unlike the names above, a map may define this one itself.
+/// Unlike the names above, a map may define these itself.
 pub const INFINITY: &str = "inf";
+pub const FOR_MOMENTS: &str = "for_moments";
 
 /// Captures and parameters. Later entries hide earlier ones.
 pub type Locals = [(String, Value)];
@@ -173,7 +174,7 @@ impl<'a> Scope<'a> {
 
     pub fn is_defined(&self, name: &str) -> bool {
         BUILT_IN_NAMES.contains(&name)
-            || name == INFINITY
+            || [INFINITY, FOR_MOMENTS].contains(&name)
             || self.chosen.contains_key(name)
             || self.definition(Namespace::Value, name).is_some()
     }
@@ -396,6 +397,7 @@ impl<'a> Scope<'a> {
             ("store", _) => facts.store.into(),
             ("format", _) => facts.format.into(),
             ("optimizer", _) => facts.optimizer.into(),
+            (FOR_MOMENTS, _) => facts.for_moments.into(),
             (INFINITY, _) => marked::number(f64::INFINITY),
             _ => return Err(self.unknown_name(name, locals)),
         };

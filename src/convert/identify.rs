@@ -110,6 +110,11 @@ fn choose<'a>(
     options: &Options,
     layout: Option<&str>,
 ) -> Result<Option<Reading<'a>>> {
+    if let Some(error) = &checkpoint.without_map
+        && options.from.as_deref() != Some(compile::IDENTITY)
+    {
+        return Err(error.clone());
+    }
     let listing = checkpoint.listing();
     let all = candidates(programs, checkpoint, &listing, options, layout);
     let facts = facts(checkpoint, &listing, &checkpoint.config, &options.from_set);

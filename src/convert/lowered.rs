@@ -176,25 +176,28 @@ impl Lowered {
         } else {
             declared.collect()
         };
-        let source = optimizer.resolve(weights, &order)?;
+        let circuit = route.moments_circuit.as_ref().unwrap_or(&route.circuit);
+        let shapes = match &route.moments_circuit {
+            Some(own) => own.inputs.tensors.iter().map(|(slot, wire)| (slot, &own.shapes[*wire][..])).collect(),
+            None => weights.tensors.iter().map(|(slot, tensor)| (slot, tensor.shape())).collect(),
+        };
+        let source = optimizer.resolve(weights, &order, &shapes)?;
         let mut carried = Optimizer { moments: Tensors::default(), ..source.clone() };
         let mut by_weight = HashMap::<Slot, Vec<(Slot, Stored)>>::new();
         for moment in MOMENTS {
             for (slot, tensor) in
-                self.lower(&route.circuit, |slot| source.get(slot, moment), Role::Moments, &Casting::default())?.0
+                self.lower(circuit, |slot| source.get(slot, moment), Role::Moments, &Casting::default())?.0
             {
                 let named = Slot::new(format!("{}.{moment}", slot.name), slot.rank);
                 by_weight.entry(slot).or_default().push((named, tensor));
             }
         }
-        carried
-            .moments
-            .tensors
-            .extend(self.outputs.iter().flat_map(|(slot, _)| by_weight.remove(slot).unwrap_or_default()));
+        let outputs = &circuit.outputs.tensors;
+        carried.moments.tensors.extend(outputs.iter().flat_map(|(slot, _)| by_weight.remove(slot).unwrap_or_default()));
         self.equalities.extend(Equality::of_replicas(&source.moments, |_| true));
 
         // Groups list their members by name, which means nothing once the names change.
-        let names: HashSet<&str> = self.outputs.iter().map(|(slot, _)| slot.name.as_str()).collect();
+        let names: HashSet<&str> = outputs.iter().map(|(slot, _)| slot.name.as_str()).collect();
         if carried.groups.iter().flat_map(|group| &group.members).any(|member| !names.contains(member.as_str())) {
             carried.groups.truncate(usize::from(carried.groups.len() == 1));
             carried.groups.iter_mut().for_each(|group| group.members.clear());

@@ -11,6 +11,7 @@ pub mod identify;
 mod input;
 mod lowered;
 mod map;
+mod moments;
 mod namesake;
 mod options;
 pub mod pipeline;
@@ -19,6 +20,7 @@ mod report;
 mod route;
 pub mod row_order;
 mod settings;
+mod unplaced;
 mod vocabulary;
 mod writing;
 

@@ -37,6 +37,12 @@ pub fn prepare(input: &mut Input, way: Way, options: &Options) -> Result<Options
         }
         Way::Map(map) => {
             input.protected = map.files();
+            // A map without a record can know a trainer's own `config.json` only as the config.
+            let checkpoint = &mut input.checkpoint;
+            let has_trainers_config = checkpoint.store.traits().args_file == Some("config.json");
+            if has_trainers_config && checkpoint.config.is_null() && !map.program()?.has_record() {
+                checkpoint.config = checkpoint.args.take();
+            }
             match &input.saved_with {
                 Some(plan) if plan.map.name == map.name => {
                     Ok(Options { reverse: options.reverse, ..plan.reading_options(options) })

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::options::Options;
 use super::settings::{apply_settings, check_settings};
+use super::unplaced;
 use crate::compile::{self, Compiled, Facts, Program, Settings};
 use crate::error::Result;
 use crate::mesh::Listing;
@@ -133,6 +134,8 @@ impl<'a> Reading<'a> {
     pub fn checked(self, options: &Options) -> Result<Self> {
         let known = if self.checkpoint.config.is_null() { &Value::Null } else { &self.checkpoint.config };
         check_settings(&self.program, &options.from_set, known, "--from-set")?;
-        Ok(Self { compiled: self.compiled.checked()?, ..self })
+        let mut compiled = self.compiled.checked()?;
+        compiled.warnings.extend(unplaced::warnings(&self.checkpoint, &compiled.unplaced)?);
+        Ok(Self { compiled, ..self })
     }
 }

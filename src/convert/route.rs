@@ -8,7 +8,7 @@ use super::identify::{self, identify, read_with};
 use super::options::{Options, idle_globs};
 use super::reading::{self, Reading, framework};
 use super::settings::{apply_settings, check_settings};
-use super::{Map, Plan, as_is, base, encoded, vocabulary, writing};
+use super::{Map, Plan, as_is, base, encoded, moments, unplaced, vocabulary, writing};
 use crate::compile::{self, Compiled, Facts, Hand, Library, Parameter, Program, Settings};
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::{Grid, Slot};
@@ -19,6 +19,8 @@ use crate::text;
 pub struct Route<'a> {
     pub checkpoint: Cow<'a, Checkpoint>,
     pub circuit: Circuit,
+    /// The optimizer's, if it differs from that of the weights.
+    pub moments_circuit: Option<Circuit>,
     /// The names of the map's sides, such as `collie.llama` and `hf.llama`.
     pub source: String,
     pub target: String,
@@ -156,13 +158,14 @@ impl<'a> Route<'a> {
             ..Facts::default()
         };
         let (written, store) = writing::write(writer, facts)?;
+        let moments_circuit = moments::circuit(&reading, writer, &written, facts, options)?;
 
         let Reading { program, mut checkpoint, compiled: mut read, config: input_config } = reading;
         base::fill(&mut checkpoint, &mut read.circuit, &read.unfilled)?;
         let (circuit, warnings) = (read.circuit.then(written.circuit)?, [read.warnings, written.warnings].concat());
         let both = Compiled { circuit, warnings, config: written.config, args: written.args, ..read };
         let route = Self::new(checkpoint, [program.name(), writer.name()], store, both);
-        Self { vocabulary: vocabulary::size(&input_config), ..route }.completed(options)
+        Self { vocabulary: vocabulary::size(&input_config), moments_circuit, ..route }.completed(options)
     }
 
     fn new(checkpoint: Cow<'a, Checkpoint>, sides: [&str; 2], store: &'static dyn Store, compiled: Compiled) -> Self {
@@ -170,6 +173,7 @@ impl<'a> Route<'a> {
         Self {
             checkpoint,
             circuit: compiled.circuit,
+            moments_circuit: None,
             source,
             target,
             store,
@@ -205,8 +209,9 @@ impl<'a> Route<'a> {
         };
         let facts = reading::facts(&checkpoint, &listing, &config, &settings);
         let facts = Facts { degrees, reading: from == Hand::Left, format: options.format.as_deref(), ..facts };
-        let compiled =
+        let mut compiled =
             compile::unchecked(program, facts, &listing, from, options.degrees()?, &options.leftovers()?)?.checked()?;
+        compiled.warnings.extend(unplaced::warnings(&checkpoint, &compiled.unplaced)?);
 
         let usual = if from == Hand::Right { compiled.store_name() } else { None };
         let store = store::choose(usual, options.format.as_deref(), compiled.circuit.outputs.mesh)?;

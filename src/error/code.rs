@@ -68,6 +68,8 @@ pub enum Code {
     NewerVersion,
     /// Tensors that should be equal are not.
     CopiesDiffer,
+    /// The output has no place for some trained values. Fact: `tensors`.
+    LostValues,
 }
 
 impl From<ErrorKind> for Code {

@@ -120,6 +120,26 @@ pub fn to_bytes(value: &Value) -> Vec<u8> {
     NON_FINITE.iter().fold(format!("{value:#}\n"), restore).into_bytes()
 }
 
+/// A line for each field of a mapping. PyYAML takes `1e-5` for text, so numbers have a point and no exponent.
+pub fn to_yaml(value: &Value) -> Vec<u8> {
+    fn flow(value: &Value) -> String {
+        match value {
+            Value::Number(number) if number.is_f64() => {
+                let digits = number.as_f64().unwrap_or_default().to_string();
+                if digits.contains('.') { digits } else { format!("{digits}.0") }
+            }
+            Value::Array(items) => format!("[{}]", items.iter().map(flow).collect::<Vec<_>>().join(", ")),
+            Value::Object(_) => format!("{{{}}}", fields(value).join(", ")),
+            other => other.to_string(),
+        }
+    }
+    fn fields(value: &Value) -> Vec<String> {
+        let all = value.as_object().into_iter().flatten();
+        all.map(|(key, field)| format!("{}: {}", Value::from(key.as_str()), flow(field))).collect()
+    }
+    (fields(value).join("\n") + "\n").into_bytes()
+}
+
 /// The value of `--set key=value`: JSON, Python's spelling of a constant, or else a string.
 pub fn scalar(text: &str) -> Value {
     match text.trim() {

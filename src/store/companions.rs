@@ -114,6 +114,11 @@ impl Surroundings {
         Ok(())
     }
 
+    /// Takes the next config in place of the nearest, which has turned out to be a trainer's.
+    pub fn pass_over_config(&mut self) {
+        self.config = self.places.iter().filter_map(|place| place.config(false)).nth(1);
+    }
+
     /// The nearest file of this name.
     pub fn file(&self, name: &str) -> Option<Location> {
         self.places.iter().find(|place| place.has(name)).map(|place| place.folder.join(name))

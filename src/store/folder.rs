@@ -4,6 +4,7 @@ use indexmap::IndexSet;
 use serde_json::{Value, json};
 
 use super::names::{self, Library};
+use super::one_file::LITGPT;
 use super::state::{self, StateFile};
 use super::write::{Container, OutputFile};
 use super::{Checkpoint, Content, Request, Store, Traits, meta};
@@ -95,7 +96,10 @@ pub fn open_files(files: &[Location], request: Request) -> Result<Checkpoint> {
     let store = &Folder(Container::Safetensors);
     let mut checkpoint = state::combine(store, description, Grid::WHOLE, states, |_| Rank::default())?;
     checkpoint.library = Library::of_file(&files[0].name()).unwrap_or_default();
-    checkpoint.args = meta::params_beside(&files[0], request)?;
+    checkpoint.args = match LITGPT.args_beside(&files[0], request)? {
+        Some(args) => args,
+        None => meta::params_beside(&files[0], request)?,
+    };
     Ok(checkpoint)
 }
 

@@ -1,11 +1,12 @@
 //! What a store is to the rest of mapc, and the list of all stores.
 
-use super::dcp::DcpStore;
+use super::dcp::{DcpStore, Olmo, Torchtitan};
 use super::deepspeed::DeepSpeed;
 use super::folder::Folder;
 use super::megatron::{MegatronRanks, TorchDist};
 use super::meta::Meta;
 use super::names::ARGS_FILE;
+use super::one_file::{LITGPT, TORCHTUNE};
 use super::ranks::{DTensorRanks, Ranks};
 use super::save::TrainersSave;
 use super::write::Container;
@@ -16,12 +17,16 @@ use crate::mesh::Grid;
 use crate::text;
 
 /// A folder is offered to them in this order, so a special kind of store comes before the general one.
-pub const ALL: [&dyn Store; 9] = [
+pub const ALL: [&dyn Store; 13] = [
     &TorchDist,
+    &Olmo,
     &DcpStore,
+    &Torchtitan,
     &DeepSpeed,
     &MegatronRanks,
     &Meta,
+    &LITGPT,
+    &TORCHTUNE,
     &Ranks(Container::Torch),
     &DTensorRanks,
     &Folder(Container::Safetensors),
@@ -83,6 +88,8 @@ pub struct Traits {
     pub framework: Option<&'static str>,
     /// Where `args` are written, unless its own files have them.
     pub args_file: Option<&'static str>,
+    /// Where the Hugging Face config is written.
+    pub config_file: &'static str,
     /// It holds a split model's tensors whole, so that degrees decide only the padding.
     pub joins_ranks: bool,
     /// Its weights are in a step's folder, below a file that points to it.
@@ -102,6 +109,7 @@ impl Traits {
             format: None,
             framework: None,
             args_file: Some(ARGS_FILE),
+            config_file: "config.json",
             joins_ranks: false,
             has_step_folders: false,
             is_nested: false,

@@ -10,6 +10,7 @@ mod interface;
 mod megatron;
 mod meta;
 pub mod names;
+mod one_file;
 mod optimizer;
 mod ranks;
 pub mod receipt;
@@ -77,6 +78,8 @@ pub struct Checkpoint {
     pub placements: Option<deepspeed::Placements>,
     /// The model that it was trained from. Its weights may be absent.
     pub base: Option<std::sync::Arc<Checkpoint>>,
+    /// Why none of the built-in maps is for it, if its files show that.
+    pub without_map: Option<Error>,
     /// The plan that a trainer saved it with.
     pub plan: Option<Vec<u8>>,
     pub warnings: Vec<Diagnostic>,

@@ -139,7 +139,8 @@ pub fn may_be_training_state(name: &str) -> bool {
 
 /// Whether trainers, hubs or file systems leave it beside a model, which does not need it.
 pub fn is_clutter(name: &str) -> bool {
-    const NAMES: [&str; 17] = [
+    const NAMES: [&str; 18] = [
+        ".metadata.json",
         "trainer_state.json",
         "logs",
         "fsdp_config.json",

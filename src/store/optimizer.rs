@@ -93,6 +93,12 @@ impl Optimizer {
         self.moments.names().filter_map(|name| name.strip_suffix(".exp_avg"))
     }
 
+    /// Whether each moment has the name of one of `weights`, or only a position.
+    pub fn is_named_like(&self, weights: &Tensors) -> bool {
+        let known: HashSet<&str> = weights.names().collect();
+        self.weights().all(|name| known.contains(name) || text::is_number(name))
+    }
+
     pub fn get(&self, weight: &Slot, moment: &str) -> Option<&Stored> {
         self.moments.tensors.get(&Slot::new(format!("{}.{moment}", weight.name), weight.rank))
     }
@@ -150,8 +156,8 @@ impl Optimizer {
         (!lost.is_empty()).then(|| warning.into_warning())
     }
 
-    /// Gives every moment its weight's name, and checks that it fits.
-    pub fn resolve(mut self, weights: &Tensors, order: &[&str]) -> Result<Self> {
+    /// Gives every moment its weight's name, and checks that it has the shape that `shapes` gives for that.
+    pub fn resolve(mut self, weights: &Tensors, order: &[&str], shapes: &HashMap<&Slot, &[u64]>) -> Result<Self> {
         if self.groups.iter().any(|group| group.settings.get("amsgrad") == Some(&true.into())) {
             return Err(amsgrad_refusal());
         }
@@ -167,7 +173,7 @@ impl Optimizer {
         }
         for (slot, moment) in &self.moments.tensors {
             let weight = Slot::new(slot.name.rsplit_once('.').map_or("", |(weight, _)| weight), slot.rank);
-            if weights.tensors.get(&weight).is_none_or(|weight| weight.shape() != moment.shape()) {
+            if shapes.get(&weight) != Some(&moment.shape()) {
                 return Err(unusable(format!("{} {:?} fits no weight of that name", slot.name, moment.shape())));
             }
             if MOMENTS.iter().any(|moment| self.get(&weight, moment).is_none()) {

@@ -72,12 +72,13 @@ pub fn files(store: &dyn Store, content: &Content, largest: u64) -> Result<Vec<O
     }
     let mut files = Vec::new();
     if content.config.is_object() {
-        files.push(OutputFile::json("config.json", &content.config));
+        files.push(OutputFile::json(traits.config_file, &content.config));
     }
     if let Some(name) = traits.args_file
         && content.args.is_object()
     {
-        files.push(OutputFile::json(name, &content.args));
+        let spell = if name.ends_with(".yaml") { format::config::to_yaml } else { format::config::to_bytes };
+        files.push(OutputFile::bytes(name, spell(&content.args)));
     }
     if let Some(optimizer) = &content.optimizer
         && !traits.is_nested

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::ranks::Position;
 use super::{Binder, Ends};
+use crate::compile::Unplaced;
 use crate::compile::bundle::Bundle;
 use crate::compile::claims::Item;
 use crate::compile::flatten::{Purpose, Rule};
@@ -20,9 +21,23 @@ use crate::plan::{Gate, Object, Op};
 impl Binder<'_, '_> {
     fn restoration(&mut self, rule: usize, captures: &Captures) -> Result<Option<Value>> {
         Ok(self.operations(rule, captures)?.iter().find_map(|located| match &located.operation {
-            Operation::Drop(value) => value.clone(),
+            Operation::Drop { restore, .. } => restore.clone(),
             _ => None,
         }))
+    }
+
+    /// Remembers a tensor that is read and dropped, if its rule says what is lost with it.
+    fn note_unplaced(&mut self, rule: usize, captures: &Captures, slot: &Slot) -> Result<()> {
+        if self.flat.rules[rule].ops.iter().all(|op| op.arguments.len() < 2) {
+            return Ok(());
+        }
+        for located in self.operations(rule, captures)?.iter() {
+            if let Operation::Drop { restore: Some(restore), lost: Some(message) } = &located.operation {
+                let harmless = numbers(restore)?.1;
+                self.unplaced.push(Unplaced { slot: slot.clone(), harmless, message: message.clone() });
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn drop_known(&mut self, rule: usize, captures: &Captures, items: &[Item]) -> Result<()> {
@@ -36,8 +51,9 @@ impl Binder<'_, '_> {
             } else {
                 None
             };
-            let wire = self.circuit.wire(item.shape.to_vec());
-            self.circuit.inputs.tensors.push((Slot::new(item.name, item.rank), wire));
+            let (slot, wire) = (Slot::new(item.name, item.rank), self.circuit.wire(item.shape.to_vec()));
+            self.note_unplaced(rule, captures, &slot)?;
+            self.circuit.inputs.tensors.push((slot, wire));
             self.circuit.gates.push(Gate { op: Op::Drop(values), from: vec![wire], to: vec![], rule });
         }
         Ok(())
@@ -75,6 +91,10 @@ impl Binder<'_, '_> {
                         }
                         Some(_) => {}
                         None => {
+                            let captures = template.matches(name).unwrap_or_default();
+                            if let Err(error) = self.note_unplaced(index, &captures, &slot) {
+                                self.faults.add(rule.span, "restore", name, || error);
+                            }
                             let wire = self.circuit.wire(shape.clone());
                             self.circuit.gates.push(Gate {
                                 op: Op::Restore(None),

@@ -17,7 +17,7 @@ use super::operation::{Located, resolve};
 use super::placement::{self, Partitions};
 use super::program::Hand;
 use super::template::{Captures, locals};
-use super::{Compiled, Leftovers, Parameter};
+use super::{Compiled, Leftovers, Parameter, Unplaced};
 use crate::error::{Code, Result};
 use crate::mesh::{Grid, Listing, Rank, Slot};
 use crate::plan::{Circuit, RuleText, Wire};
@@ -58,6 +58,7 @@ pub struct Binder<'b, 'a> {
     /// The layout's tensors that the checkpoint may lack, and those that it does.
     fill: GlobSet,
     unfilled: Vec<(String, Vec<u64>)>,
+    unplaced: Vec<Unplaced>,
 }
 
 /// The tensors at both ends of one use of a rule.
@@ -120,6 +121,7 @@ impl<'b, 'a> Binder<'b, 'a> {
             missing: Vec::new(),
             fill: GlobSet::empty(),
             unfilled: Vec::new(),
+            unplaced: Vec::new(),
         }
     }
 
@@ -170,6 +172,7 @@ impl<'b, 'a> Binder<'b, 'a> {
         compiled.parameters =
             owners.map(|(name, declared)| Parameter { name: name.clone(), rotary: declared.rotary }).collect();
         (compiled.faults, compiled.misfits) = self.faults.finish();
+        compiled.unplaced = self.unplaced;
         Compiled { circuit: self.circuit, faulty: self.faulty, unfilled: self.unfilled, ..compiled }
     }
 

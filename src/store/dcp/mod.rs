@@ -1,5 +1,7 @@
 //! PyTorch's distributed checkpoints: `.metadata` lists boxes of tensors, each a `torch.save` inside a `.distcp`.
 
+mod optimizer;
+mod trainers;
 mod write;
 
 use std::collections::HashMap;
@@ -7,10 +9,11 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
+pub use trainers::{Olmo, Torchtitan};
 pub use write::write;
 
-use super::optimizer::{Group, amsgrad_refusal, common_step, moment_name, unusable};
-use super::{Checkpoint, Content, Optimizer, OutputFile, Request, Store, Tensors, Traits, state, unused};
+use super::optimizer::moment_name;
+use super::{Checkpoint, Content, OutputFile, Request, Store, Tensors, Traits, state, unused};
 use crate::error::Result;
 use crate::format::pickle::{Pickle, Ref};
 use crate::format::torch::{self, TorchFile};
@@ -38,7 +41,8 @@ impl Store for DcpStore {
     }
 
     fn lay_out(&self, content: &Content, largest: u64) -> Result<Vec<OutputFile>> {
-        Ok(write::write_model(content, largest))
+        let nesting = write::Nesting { folder: "", model: Some("model"), optimizer: "optimizer", is_flattened: false };
+        Ok(write::write_model(content, nesting, largest))
     }
 
     fn checkpoint_of(&self, path: &[&str]) -> Option<String> {
@@ -218,36 +222,6 @@ impl<'i> Dcp<'i> {
         }
         Ok(self.object(key)?.and_then(|file| file.root().count()))
     }
-
-    pub fn optimizer(&self) -> Result<Option<Optimizer>> {
-        let keys: Vec<(&str, String)> = self.keys().filter_map(|key| Some((key, moment_name(key)?))).collect();
-        if keys.is_empty() {
-            return Ok(None);
-        }
-        if self.keys().any(|key| key.ends_with(".max_exp_avg_sq")) {
-            return Err(amsgrad_refusal());
-        }
-        let weights: Vec<&str> = keys.iter().filter_map(|(key, _)| key.strip_suffix(".exp_avg")).collect();
-        let steps = threads::map(&weights, |weight| Ok((*weight, self.counter(&format!("{weight}.step"))?)))?;
-        let mut groups = std::collections::BTreeMap::<u32, Group>::new();
-        for ((key, _), range) in self.ranges.iter().filter(|((_, start), _)| start.is_none()) {
-            let Some((index, field)) = key.split_once("param_groups.").and_then(|(_, rest)| rest.split_once('.'))
-            else {
-                continue;
-            };
-            let Ok(index) = index.parse() else { continue };
-            let (group, file) = (groups.entry(index).or_default(), self.open_range(key, range)?);
-            match field {
-                "params" => group.members = file.root().items().filter_map(Ref::key).collect(),
-                _ => group.settings.extend(file.root().plain().map(|value| (field.into(), value))),
-            }
-        }
-        let (moments, step) = (self.load(&keys)?, common_step(steps)?);
-        if !moments.replicas.is_empty() {
-            return Err(unusable("the checkpoint has several optimizers for the same weights"));
-        }
-        Ok(Some(Optimizer { kind: "torch", moments, step, groups: groups.into_values().collect() }))
-    }
 }
 
 fn describe(item: Ref) -> Option<Described> {
@@ -279,6 +253,11 @@ fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
         checkpoint.unused.insert(key.clone());
     }
     checkpoint.step = dcp.counter("step")?.or(dcp.counter("global_step")?);
+    if dcp.ranges.contains_key(&("checkpoint_version".into(), None)) && dcp.keys().any(|key| key.contains("decoder.")) {
+        let error = err!(Checkpoint: NoMap, "{folder} is in Megatron's fsdp_dtensor or torch_dcp format, which no built-in map reads");
+        let help = "use a save in torch_dist, export this one with Megatron-Bridge, or write a map for `mapc apply`";
+        checkpoint.without_map = Some(error.help(help));
+    }
     checkpoint.optimizer = if request.optimizer { dcp.optimizer()? } else { None };
     Ok(checkpoint)
 }

@@ -1,5 +1,6 @@
 //! Writes a distributed checkpoint with one chunk for each tensor. The loader reshards it.
 
+use indexmap::IndexSet;
 use serde_json::{Value, json};
 
 use crate::dtype::DType;
@@ -18,32 +19,40 @@ macro_rules! class {
 /// A tensor or another object, under the nested keys that lead to it.
 type Item = (Vec<Py>, Py);
 
-/// `{"model": ..., "optimizer": ...}`, as `get_state_dict` makes them.
-pub fn write_model(content: &Content, largest: u64) -> Vec<OutputFile> {
-    let tensors = content.tensors_of(Rank::default());
-    let names: Vec<&str> = tensors.iter().map(|(name, _)| name.as_str()).collect();
-    let mut items: Vec<Item> = tensors
-        .iter()
-        .map(|(name, tensor)| (vec!["model".into(), Py::Text(name.clone())], Py::Tensor(tensor.clone())))
-        .collect();
-    items.extend(content.optimizer.iter().flat_map(|optimizer| optimizer_items(optimizer, &names)));
-    items.extend(content.step.map(|step| (vec!["step".into()], step.into())));
-    write("", items, largest)
+/// Where a trainer expects the parts of its state.
+#[derive(Clone, Copy)]
+pub struct Nesting<'a> {
+    /// Empty, or ending in `/`.
+    pub folder: &'a str,
+    /// The keys above the weights and above the optimizer's state.
+    pub model: Option<&'a str>,
+    pub optimizer: &'a str,
+    /// The optimizer's settings are repeated for each weight, as torch's `flatten_optimizer_state_dict` has them.
+    pub is_flattened: bool,
 }
 
-fn optimizer_items(optimizer: &Optimizer, weights: &[&str]) -> Vec<Item> {
-    let (mut items, mut stateful) = (Vec::<Item>::new(), std::collections::HashSet::new());
+/// The weights and the optimizer's state, as `get_state_dict` makes them.
+pub fn write_model(content: &Content, nesting: Nesting, largest: u64) -> Vec<OutputFile> {
+    let mut items = Vec::<Item>::new();
+    for (name, tensor) in content.tensors_of(Rank::default()) {
+        let path = nesting.model.map(Py::from).into_iter().chain([Py::Text(name)]);
+        items.push((path.collect(), Py::Tensor(tensor)));
+    }
+    items.extend(content.optimizer.iter().flat_map(|optimizer| optimizer_items(optimizer, nesting)));
+    items.extend(content.step.map(|step| (vec!["step".into()], step.into())));
+    write(nesting.folder, items, largest)
+}
+
+fn optimizer_items(optimizer: &Optimizer, nesting: Nesting) -> Vec<Item> {
+    let (mut items, mut stateful) = (Vec::<Item>::new(), IndexSet::new());
     let step = Tensor::computed(&[optimizer.step.unwrap_or(0) as f64], DType::F32, &[]);
     for (slot, moment) in &optimizer.moments.tensors {
         let Some((weight, which)) = slot.name.rsplit_once('.') else { continue };
-        let path = |last: &str| ["optimizer", "state", weight, last].map(Py::from).to_vec();
+        let path = |last: &str| [nesting.optimizer, "state", weight, last].map(Py::from).to_vec();
         items.push((path(which), Py::Tensor(moment.clone())));
-        items.extend(stateful.insert(weight).then(|| (path("step"), Py::Tensor(step.clone()))));
+        items.extend(stateful.insert(weight.to_owned()).then(|| (path("step"), Py::Tensor(step.clone()))));
     }
-    let all = Group {
-        members: weights.iter().filter(|name| stateful.contains(**name)).map(|name| name.to_string()).collect(),
-        ..Group::default()
-    };
+    let all = Group { members: stateful.into_iter().collect(), ..Group::default() };
     let groups = if optimizer.groups.is_empty() { std::slice::from_ref(&all) } else { &optimizer.groups };
     for (index, group) in groups.iter().enumerate() {
         // The loader wants every switch that torch's Adam has, which other optimizers' groups lack. AdamW sets the last.
@@ -53,16 +62,22 @@ fn optimizer_items(optimizer: &Optimizer, weights: &[&str]) -> Vec<Item> {
         });
         group.settings.get("lr").into_iter().for_each(|rate| settings["initial_lr"] = rate.clone());
         group.settings.iter().for_each(|(key, value)| settings[key] = value.clone());
-        settings["params"] = json!(if group.members.is_empty() { &all.members } else { &group.members });
-        for (key, value) in settings.as_object().into_iter().flatten() {
-            let value = match value {
-                Value::Array(pair) if key == "betas" => Py::Tuple(pair.iter().map(Py::from).collect()),
-                other => other.into(),
-            };
-            items.push((
-                vec!["optimizer".into(), "param_groups".into(), (index as u64).into(), key.as_str().into()],
-                value,
-            ));
+        let members = if group.members.is_empty() { &all.members } else { &group.members };
+        let owners: Vec<Py> = if nesting.is_flattened {
+            members.iter().map(|weight| weight.as_str().into()).collect()
+        } else {
+            settings["params"] = json!(members);
+            vec![(index as u64).into()]
+        };
+        for owner in owners {
+            for (key, value) in settings.as_object().into_iter().flatten() {
+                let value = match value {
+                    Value::Array(pair) if key == "betas" => Py::Tuple(pair.iter().map(Py::from).collect()),
+                    other => other.into(),
+                };
+                let path = vec![nesting.optimizer.into(), "param_groups".into(), owner.clone(), key.as_str().into()];
+                items.push((path, value));
+            }
         }
     }
     items
