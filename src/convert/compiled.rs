@@ -13,6 +13,7 @@ use crate::compile::{self, Facts, Hand, Settings};
 use crate::error::{Diagnostic, Result, SourceFile};
 use crate::io::Location;
 use crate::limits;
+use crate::live::Form;
 use crate::mesh::{Grid, Mesh, Rank, Slot};
 use crate::plan::Circuit;
 use crate::plan::file::{self, PlanFile};
@@ -31,6 +32,8 @@ pub struct Plan {
     pub(crate) outward: Option<Arc<Circuit>>,
     warnings: Vec<Diagnostic>,
     bytes: OnceLock<Vec<u8>>,
+    /// The first other form in which a live model had its tensors, since a trainer saves the same model many times.
+    pub(crate) live_form: OnceLock<Arc<Form>>,
 }
 
 impl Plan {
@@ -72,12 +75,28 @@ impl Plan {
             outward,
             warnings: [map.warnings.clone(), warnings].concat(),
             bytes: OnceLock::new(),
+            live_form: OnceLock::new(),
         })
+    }
+
+    /// The same plan with other variants. It keeps its digest, so either of the two can finish the other's save.
+    pub(crate) fn with_choices(&self, choices: &Settings) -> Result<Self> {
+        let outward = Some(self.outward_under(&self.config, choices)?);
+        let (bytes, live_form) = Default::default();
+        Ok(Self { choices: choices.clone(), outward, bytes, live_form, ..self.clone() })
+    }
+
+    pub(crate) fn outward_under(&self, config: &Value, choices: &Settings) -> Result<Arc<Circuit>> {
+        let settings = &choices.clone().into_iter().chain(self.settings.clone()).collect();
+        let facts = Facts { config, settings, degrees: self.mesh, ..Facts::default() };
+        let (compiled, _) = super::writing::write(&self.map.program()?, facts)?;
+        compiled.circuit.validate()?;
+        Ok(Arc::new(compiled.circuit))
     }
 
     /// The plan that goes the other way.
     pub fn inverse(&self) -> Self {
-        Self { reverse: !self.reverse, bytes: OnceLock::new(), ..self.clone() }
+        Self { reverse: !self.reverse, bytes: OnceLock::new(), live_form: OnceLock::new(), ..self.clone() }
     }
 
     /// The framework's degrees.
@@ -154,6 +173,7 @@ impl Plan {
             outward: circuit,
             warnings: vec![],
             bytes: bytes.to_vec().into(),
+            live_form: OnceLock::new(),
         })
     }
 

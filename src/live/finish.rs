@@ -98,8 +98,9 @@ impl Plan {
         input.checkpoint.surroundings = Default::default();
         let saved_digest = save.any_receipt().map(|receipt| receipt.plan.clone());
         let plan = match &input.saved_with {
-            _ if saved_digest == Some(self.digest()) => self,
+            // It has the choices that the live model showed.
             Some(plan) if saved_digest == Some(plan.digest()) && plan.is_a_version_of(self) => plan,
+            _ if saved_digest == Some(self.digest()) => self,
             _ => return Err(another()),
         };
         let route = Route::convert(&input.checkpoint, Some(plan), IDENTITY, options)?;

@@ -32,7 +32,10 @@ impl Plan {
         if input.checkpoint.config.is_null() {
             input.checkpoint.config = self.config.clone();
         }
-        let (checkpoint, circuit, warnings) = match (&self.outward, program.layout_name()) {
+        let descriptions: Vec<_> = tensors.iter().map(|live| &live.description).collect();
+        let form = self.form_of(&descriptions, rank, options)?;
+        let outward = form.as_ref().map_or(&self.outward, |form| &form.plan.outward);
+        let (checkpoint, circuit, warnings) = match (outward, program.layout_name()) {
             (Some(outward), Some(layout)) => {
                 let (programs, saved_with) = (programs(&self.map.library)?, input.saved_with.as_ref());
                 let reading = identify(&programs, &input.checkpoint, saved_with, Some(layout), options)
@@ -46,7 +49,14 @@ impl Plan {
                         .err()
                         .map(|error| error.help("the tensors are loaded as they are").into_warning()),
                 );
-                (reading.checkpoint, reading.compiled.circuit.then((**outward).clone())?, warnings)
+                // Of what the model lacks, the checkpoint may have all or nothing.
+                let inward = reading.compiled.circuit;
+                let outward = match &form {
+                    Some(form) if form.held.inputs.tensors.len() == inward.outputs.tensors.len() => &form.held,
+                    _ => outward,
+                };
+                warnings.extend(form.iter().flat_map(|form| form.left_out_warning(outward)));
+                (reading.checkpoint, inward.then((**outward).clone())?, warnings)
             }
             _ => {
                 let reverse = program.anchor == Hand::Right;
@@ -58,12 +68,8 @@ impl Plan {
         let used: HashSet<&str> = circuit.inputs.tensors.iter().map(|(slot, _)| slot.name.as_str()).collect();
         crate::Error::all(checkpoint.faults(|name| used.contains(name)))?;
 
-        let pairs = matching::pair(
-            Some(&circuit),
-            rank,
-            &tensors.iter().map(|live| &live.description).collect::<Vec<_>>(),
-            options,
-        )?;
+        let held = form.as_ref().map_or(&circuit, |form| &form.held);
+        let pairs = matching::pair(Some(held), rank, &descriptions, options)?;
         let outputs: HashMap<_, _> = Lowered::weights(&circuit, &checkpoint, options)?.outputs.into_iter().collect();
         let (mut tasks, mut filled) = (Vec::new(), HashMap::new());
         for (live, slot) in pairs.iter().map(|(index, slot)| (&tensors[*index], slot)) {

@@ -2,6 +2,7 @@
 
 mod claim;
 mod finish;
+mod form;
 mod history;
 mod load;
 mod matching;
@@ -11,6 +12,7 @@ mod save;
 mod tensor;
 mod transform;
 
+pub(crate) use form::Form;
 pub use reshard::{Holding, Message, Reshard};
 pub use save::{Process, SaveId, Snapshot};
 #[cfg(feature = "python")]

@@ -129,7 +129,12 @@ impl Plan {
                 .help("compile it with the trainer's degrees"));
         }
         let descriptions: Vec<&Description> = tensors.iter().map(|live| &live.description).collect();
-        let pairs = matching::pair(self.outward.as_deref(), rank, &descriptions, options)?;
+        let form = self.form_of(&descriptions, rank, options)?;
+        let (saved_with, held) = match &form {
+            Some(form) => (&form.plan, Some(&*form.held)),
+            None => (self, self.outward.as_deref()),
+        };
+        let pairs = matching::pair(held, rank, &descriptions, options)?;
         let mut seen = std::collections::HashSet::new();
         if let Some((_, slot)) = pairs.iter().find(|(_, slot)| !seen.insert(slot)) {
             bail!(Usage, "{} is given twice", slot.name);
@@ -137,7 +142,7 @@ impl Plan {
         let is_ours = |index: usize| replica == 0 && (shard == 0 || descriptions[index].extent != Extent::Whole);
         let dtypes = pairs.iter().map(|(index, slot)| (slot.name.as_str(), descriptions[*index].dtype));
         // A glob may be for another stage's tensors, so one that names nothing here is no mistake.
-        let own_dtypes = self.outward.as_ref().map(|circuit| circuit.own_dtypes.clone()).unwrap_or_default();
+        let own_dtypes = held.map(|circuit| circuit.own_dtypes.clone()).unwrap_or_default();
         let (casting, _) = casting::plan(dtypes, std::iter::empty(), &own_dtypes, &self.config, options)?;
         let own = pairs.iter().filter(|(index, _)| is_ours(*index)).map(|(index, slot)| {
             let mut tensor = tensors[*index].source();
@@ -158,7 +163,7 @@ impl Plan {
             *lock(&outcome) = Outcome::Written(0);
         }
         let plan = ((rank, replica, shard) == (Rank::default(), 0, 0))
-            .then(|| self.to_bytes().map(<[u8]>::to_vec))
+            .then(|| saved_with.to_bytes().map(<[u8]>::to_vec))
             .transpose()?;
         let receipt = (replica == 0 && !is_written).then(|| Receipt {
             save_id: name.clone(),
