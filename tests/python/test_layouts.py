@@ -81,7 +81,9 @@ def test_a_live_state_dict_converts_to_what_transformers_saves(family, tmp_path,
     model.config.save_pretrained(tmp_path / "live")
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     save_file(tensors, tmp_path / "live/model.safetensors")
-    report = cli_json("convert", tmp_path / "live", "--to", "hf", "-o", out)
+    choices = cli_json("convert", tmp_path / "saved", "--to", "hf", "--dry-run")["choices"]
+    settings = [f"--set={key}={value}" for key, value in choices.items()]
+    report = cli_json("convert", tmp_path / "live", "--to", "hf", *settings, "-o", out)
     assert report["from"] == f"hf.{family.model_type}"
     assert_same(out, weights(tmp_path / "saved"))
 
