@@ -58,12 +58,13 @@ def require_same_logits(o: Options, chunks: list[Module]) -> None:
             predictors[0].final_layernorm.register_forward_hook(lambda _, __, out: predicted.append(out))
         out = chunk.eval()(**family.megatron_inputs(inputs))
         assert predicted or not predictors, "the prediction layer did not run"
+        out = out[0] if isinstance(out, tuple) else out
         if not chunk.post_process:
             sending = dist.isend(out.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
     if not chunks[-1].post_process:
         return sending.wait()
     want = family.reference(o.hf, inputs)
-    logits = tensor_parallel.gather_from_tensor_model_parallel_region(out[0] if isinstance(out, tuple) else out)
+    logits = tensor_parallel.gather_from_tensor_model_parallel_region(out)
     require_close("logits", logits[..., : want.logits.shape[-1]], want.logits)
     for states in predicted[:1]:
         states = tensor_parallel.gather_from_sequence_parallel_region(states) if scattered > 1 else states

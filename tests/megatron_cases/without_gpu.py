@@ -141,6 +141,8 @@ def attention(self: Any, q: Tensor, k: Tensor, v: Tensor, _: Any, attn_mask_type
         return attention(self, q[:, None], k[:, None], v[:, None], None, attn_mask_type)[:, 0]
     k, v = (t.repeat_interleave(q.shape[2] // t.shape[2], 2) for t in (k, v))
     scores = torch.einsum("sbhd,tbhd->bhst", q, k) * self.unfused_attention.softmax_scale
+    if packing.get("core_attention_bias") is not None:
+        scores = scores + packing["core_attention_bias"]
     back = torch.arange(len(q))[:, None] - torch.arange(len(k))
     if "causal" in attn_mask_type:
         reach = self.window_size[0] if self.window_size[0] >= 0 else len(q)
