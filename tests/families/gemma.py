@@ -1,6 +1,12 @@
 """Google's Gemma, as Megatron-Bridge's own providers build it."""
 
-from .family import ABSENT, GROUPED, GROUPED_OPTIONS, Family, Flagship
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .family import ABSENT, GROUPED, GROUPED_OPTIONS, LENGTH, Config, Family, Flagship
 
 BRIDGE = "--writer bridge"
 # Megatron-Bridge gives the norms after attention and after the MLP this epsilon, whatever the config says.
@@ -131,3 +137,98 @@ class Gemma3Text(Gemma2):
         billions=1.0,
         options="--pp 2",
     )
+
+
+class Gemma3(Family):
+    model_type = "gemma3"
+    tiny = dict(
+        text_config=Gemma3Text.tiny | dict(rope_scaling=dict(rope_type="linear", factor=8.0)),
+        vision_config=dict(
+            hidden_size=16,
+            intermediate_size=22,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            image_size=12,
+            patch_size=3,
+            vision_use_head=False,
+        ),
+        mm_tokens_per_image=4,
+        boi_token_index=87,
+        eoi_token_index=88,
+        image_token_index=89,
+    )
+    options = {
+        "tie_word_embeddings": [True, False, ABSENT],
+        "text_config.num_attention_heads": [4, ABSENT],
+        "text_config.vocab_size": [90, ABSENT],
+        "vision_config.hidden_size": [16, ABSENT],
+        "vision_config.image_size": [13, ABSENT],
+        "vision_config.intermediate_size": [22, ABSENT],
+        "vision_config.num_channels": [1, ABSENT],
+        "vision_config.num_hidden_layers": [1, ABSENT],
+        "vision_config.patch_size": [3, ABSENT],
+        "vision_config.vision_use_head": [True, False, ABSENT],
+    }
+    proofs = [f"{BRIDGE} --format torch_dist --tp 2", f"{BRIDGE} --tp 2 --pp 2"]
+    flagship = Flagship(
+        "gemma-3-27b-it",
+        dict(
+            architectures=["Gemma3ForConditionalGeneration"],
+            boi_token_index=255999,
+            eoi_token_index=256000,
+            eos_token_id=[1, 106],
+            image_token_index=262144,
+            initializer_range=0.02,
+            mm_tokens_per_image=256,
+            text_config=dict(
+                head_dim=128,
+                hidden_size=5376,
+                intermediate_size=21504,
+                model_type="gemma3_text",
+                num_attention_heads=32,
+                num_hidden_layers=62,
+                num_key_value_heads=16,
+                query_pre_attn_scalar=168,
+                rope_scaling=dict(factor=8.0, rope_type="linear"),
+                sliding_window=1024,
+            ),
+            torch_dtype="bfloat16",
+            transformers_version="4.50.0.dev0",
+            vision_config=dict(
+                hidden_size=1152,
+                image_size=896,
+                intermediate_size=4304,
+                model_type="siglip_vision_model",
+                num_attention_heads=16,
+                num_hidden_layers=27,
+                patch_size=14,
+                vision_use_head=False,
+            ),
+        ),
+        billions=27.4,
+        options="--tp 8 --pp 2",
+    )
+
+    def as_released(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name.replace("vision_tower.", "vision_tower.vision_model."): value for name, value in tensors.items()}
+
+    def inputs(self, config: Config) -> dict[str, Tensor]:
+        """One sequence that holds an image."""
+        tokens, vision = torch.randint(config.boi_token_index, (1, LENGTH)), config.vision_config
+        image = [
+            config.boi_token_index,
+            *[config.image_token_index] * config.mm_tokens_per_image,
+            config.eoi_token_index,
+        ]
+        tokens[0, 3 : 3 + len(image)] = torch.tensor(image)
+        return dict(input_ids=tokens, pixel_values=torch.randn(1, 3, vision.image_size, vision.image_size))
+
+    def reference(self, folder: Path, inputs: dict[str, Tensor]) -> Any:
+        is_image = inputs["input_ids"] == self.read_config(folder).image_token_index
+        return super().reference(folder, inputs | dict(token_type_ids=is_image.long()))
+
+    def adjust_provider(self, provider: Any, config: Config) -> None:
+        projector, vision = provider.vision_projector_config, config.vision_config
+        projector.image_size, projector.patch_dim = vision.image_size, vision.patch_size
+        projector.tokens_per_image = config.mm_tokens_per_image
+        provider.vision_config.dtype = provider.params_dtype
