@@ -57,6 +57,7 @@ def require_same_logits(o: Options, chunks: list[Module]) -> None:
         if predictors:
             predictors[0].final_layernorm.register_forward_hook(lambda _, __, out: predicted.append(out))
         out = chunk.eval()(**family.megatron_inputs(inputs))
+        out = out[0] if isinstance(out, tuple) else out
         assert predicted or not predictors, "the prediction layer did not run"
         out = out[0] if isinstance(out, tuple) else out
         if not chunk.post_process:
