@@ -13,6 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from .family import ABSENT, GROUPED, GROUPED_OPTIONS, PLAIN, Config, Family, Fields, Flagship, listed, read_tensors
 from .qwen_moe import DENSE_LAYER_OPTIONS, EXPERT_OPTIONS, EXPERTS, expert_flags
+from .qwen_vision import IMAGE_TOKENS, MROPE, TOWER, QwenVision
 
 LINEAR, FULL = "linear_attention", "full_attention"
 # Each rank has two key heads at tp 2, so that rows which run head by head differ from those that do not.
@@ -133,7 +134,11 @@ class DeltaNet(Family):
             return F.rms_norm(x, x.shape[-1:], 1 + own[f"pre_fc_norm_{of}.weight"], model.config.rms_norm_eps)
 
         joined = torch.cat([norm(embedding[tokens[:, 1:]], "embedding"), norm(hidden[:, :-1], "hidden")], -1)
-        return model(inputs_embeds=F.linear(joined, own["fc.weight"]), use_cache=False).last_hidden_state
+        mixed, positions = F.linear(joined, own["fc.weight"]), self.positions(folder, tokens)[..., :-1]
+        return model(inputs_embeds=mixed, position_ids=positions, use_cache=False).last_hidden_state
+
+    def positions(self, folder: Path, tokens: Tensor) -> Tensor:
+        return torch.arange(tokens.shape[1]).expand_as(tokens)
 
     def trainer_flags(self, config: Config) -> Fields:
         sizes = {key: value for key, value in config.to_dict().items() if key.startswith("linear_")}
@@ -213,3 +218,85 @@ class Qwen35MoeText(DeltaNet):
     args_suffice = False  # Megatron has the same model for Qwen3-Next
     proofs = ["--format torch_dist --tp 2 --pp 2", f"{PREDICTING} --tp 2 --ep 2 --etp 1"]
     flagship = Flagship("Qwen3.5-35B-A3B's text model", TEXT_35B, billions=35.5, options="--tp 2 --pp 2 --ep 8 --etp 1")
+
+
+def with_tower(text: Fields) -> Fields:
+    rope = MROPE | dict(partial_rotary_factor=0.75)
+    return IMAGE_TOKENS | dict(text_config=text | dict(rope_parameters=rope), vision_config=TOWER)
+
+
+def with_tower_options(text: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    return {f"text_config.{key}": values for key, values in text.items()} | dict(
+        tie_word_embeddings=[True, False, ABSENT]
+    )
+
+
+def published_with_tower(model_type: str, text: Fields, **tower: int) -> Fields:
+    return dict(
+        image_token_id=248056,
+        video_token_id=248057,
+        vision_start_token_id=248053,
+        vision_end_token_id=248054,
+        tie_word_embeddings=text["tie_word_embeddings"],
+        text_config=text | dict(model_type=f"{model_type}_text"),
+        vision_config=dict(
+            deepstack_visual_indexes=[],
+            hidden_act="gelu_pytorch_tanh",
+            in_channels=3,
+            initializer_range=0.02,
+            model_type=model_type,
+            num_heads=16,
+            num_position_embeddings=2304,
+            out_hidden_size=text["hidden_size"],
+            patch_size=16,
+            spatial_merge_size=2,
+            temporal_patch_size=2,
+            **tower,
+        ),
+    )
+
+
+class DeltaNetWithTower(QwenVision, DeltaNet):
+    def positions(self, folder: Path, tokens: Tensor) -> Tensor:
+        """In time, height and width."""
+        model = self.auto_class().from_config(self.read_config(folder)).model
+        kinds, grid = (tokens == model.config.image_token_id).int(), self.inputs(model.config)["image_grid_thw"]
+        return model.get_rope_index(tokens, mm_token_type_ids=kinds, image_grid_thw=grid)[0]
+
+
+class Qwen35(DeltaNetWithTower):
+    model_type = "qwen3_5"
+    tiny = with_tower(Qwen35Text.tiny)
+    options = with_tower_options(Qwen35Text.options)
+    proofs = [
+        "--writer bridge --format torch_dist --tp 2 --set tie_word_embeddings=true",
+        "--writer bridge --pp 2 --set text_config.mtp_num_hidden_layers=1",
+    ]
+    flagship = Flagship(
+        "Qwen3.5-4B",
+        published_with_tower("qwen3_5", TEXT_4B, depth=24, hidden_size=1024, intermediate_size=4096),
+        billions=4.66,
+        options="--tp 2",
+    )
+
+
+class Qwen35Moe(DeltaNetWithTower):
+    model_type = "qwen3_5_moe"
+    tiny = with_tower(Qwen35MoeText.tiny)
+    options = with_tower_options(Qwen35MoeText.options)
+    proofs = [
+        "--writer bridge --format torch_dist --pp 2 --set text_config.mtp_num_hidden_layers=1",
+        "--writer bridge --tp 2 --ep 2 --etp 1",
+    ]
+    flagship = Flagship(
+        "Qwen3.5-35B-A3B",
+        published_with_tower("qwen3_5_moe", TEXT_35B, depth=27, hidden_size=1152, intermediate_size=4304),
+        billions=35.95,
+        options="--tp 2 --pp 2 --ep 8 --etp 1",
+    )
+
+    def as_released(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The experts are fused, but for the prediction layer's."""
+        with torch.device("meta"):
+            model = self.auto_class().from_config(self.config(self.flagship.config), dtype=torch.bfloat16)
+        return model.state_dict() | {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}
