@@ -9,6 +9,7 @@ use crate::syntax::{self, ast};
 use crate::{limits, text};
 
 static MAPPINGS: Dir = include_dir!("$CARGO_MANIFEST_DIR/mappings");
+const FIRST_RELEASE: &str = include_str!("../../mappings/first_release.txt");
 const BUILT_IN_ROOT: &str = "<mapc>/";
 
 #[derive(Debug)]
@@ -68,6 +69,17 @@ impl Library {
     pub fn with_built_in(mut self) -> Result<Self> {
         self.modules.extend(Self::built_in()?.modules.iter().cloned());
         Ok(self)
+    }
+
+    /// Without the built-in families that came after the first release, apart from the files that it imports.
+    pub fn without_later_families(&self) -> Result<Self> {
+        let built_in = Self::built_in()?;
+        let is_later = |module: &Arc<Module>| {
+            let folder = module.source.name.trim_start_matches(BUILT_IN_ROOT).split('/').next();
+            built_in.modules.iter().any(|own| Arc::ptr_eq(own, module))
+                && !FIRST_RELEASE.lines().any(|released| Some(released) == folder)
+        };
+        Ok(Self { modules: self.modules.iter().filter(|module| !is_later(module)).cloned().collect() })
     }
 
     pub fn modules(&self) -> &[Arc<Module>] {

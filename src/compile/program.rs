@@ -75,6 +75,11 @@ impl<'a> Program<'a> {
         side.map(|side| side.text.as_str()).or(self.layout_name()).unwrap_or(super::IDENTITY)
     }
 
+    /// Whether it says how a layout's own framework stores the layout.
+    pub fn is_a_layouts_own(&self) -> bool {
+        self.layout_name() == Some(self.name())
+    }
+
     pub fn header(&self) -> Option<&'a Span> {
         self.map().map(|map| &map.span)
     }

@@ -50,6 +50,19 @@ impl Plan {
         axes: &BTreeMap<String, u32>,
         settings: &Settings,
     ) -> Result<Self> {
+        let (mut plan, misfit) =
+            map.or_without_layout(|map| Self::compile_exactly(map, config, mesh, axes, settings))?;
+        plan.warnings.extend(misfit);
+        Ok(plan)
+    }
+
+    fn compile_exactly(
+        map: &Map,
+        config: &Value,
+        mesh: Mesh,
+        axes: &BTreeMap<String, u32>,
+        settings: &Settings,
+    ) -> Result<Self> {
         let (program, mut config) = (map.program()?, config.clone());
         if !config.is_null() && !config.is_object() {
             bail!(Usage, "a config has keys and values, unlike {config}");
@@ -84,6 +97,11 @@ impl Plan {
         let outward = Some(self.outward_under(&self.config, choices)?);
         let (bytes, live_form) = Default::default();
         Ok(Self { choices: choices.clone(), outward, bytes, live_form, ..self.clone() })
+    }
+
+    /// Those of its choices in which `other` differs.
+    pub(crate) fn choices_unlike(&self, other: &Self) -> Settings {
+        self.choices.clone().into_iter().filter(|(name, choice)| other.choices.get(name) != Some(choice)).collect()
     }
 
     pub(crate) fn outward_under(&self, config: &Value, choices: &Settings) -> Result<Arc<Circuit>> {
@@ -164,7 +182,7 @@ impl Plan {
         let PlanFile { map, file, sources, config, mesh, settings, choices, reverse, circuit } = file::decode(bytes)?;
         let map = Map::from_sources(&sources, file.as_deref(), Some(&map))?;
         Ok(Self {
-            map,
+            map: if circuit.is_none() { map.without_layout() } else { map },
             config,
             mesh,
             settings,

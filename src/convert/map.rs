@@ -19,6 +19,8 @@ pub struct Map {
     pub(crate) name: String,
     /// What reading its files warned of.
     pub(crate) warnings: Vec<Diagnostic>,
+    /// The same map without a layout, if it may have been written before its target had a built-in one.
+    earlier: Option<Box<Map>>,
 }
 
 impl Map {
@@ -48,7 +50,7 @@ impl Map {
                 .map_or("`mapc list` shows the built-in maps".into(), |near| format!("did you mean `{near}`?"));
             return Err(err!(Usage, "`{text}` is neither a map's file nor a built-in map").help(near));
         }
-        Ok(Self { library: Arc::new(library.clone()), file: None, name: text.into(), warnings: vec![] })
+        Ok(Self { library: Arc::new(library.clone()), file: None, name: text.into(), warnings: vec![], earlier: None })
     }
 
     /// The one map in `text`, which can import and extend the built-in ones.
@@ -99,6 +101,7 @@ impl Map {
                 file: None,
                 name: name.unwrap_or_default().into(),
                 warnings: vec![],
+                earlier: None,
             }),
         }
     }
@@ -119,7 +122,49 @@ impl Map {
                     .help(format!("name one, as in {file}#{}", first.left.text)));
             }
         };
-        Ok(Self { name: name.into(), file: Some(file.into()), library: Arc::new(library), warnings: vec![] })
+        let (name, file) = (name.into(), Some(file.into()));
+        Self { name, file, library: Arc::new(library), warnings: vec![], earlier: None }.shielded_from_later_families()
+    }
+
+    /// A user's map may have a name that a built-in family has taken since.
+    fn shielded_from_later_families(self) -> Result<Self> {
+        let earlier = Self { library: Arc::new(self.library.without_later_families()?), ..self.clone() };
+        let gains_a_layout = match (earlier.layout_name(), self.layout_name()) {
+            (Err(_), _) => return Ok(self),
+            (Ok(None), Ok(Some(_))) => true,
+            (Ok(_), _) => false,
+        };
+        Ok(if gains_a_layout { Self { earlier: Some(Box::new(earlier)), ..self } } else { earlier })
+    }
+
+    /// It fails unless both the map and the layout's own map can be resolved.
+    fn layout_name(&self) -> Result<Option<&str>> {
+        let layout = self.program()?.layout_name();
+        layout.map(|layout| Program::native(&self.library, layout)).transpose()?;
+        Ok(layout)
+    }
+
+    /// What `attempt` gives. If only a layout that the map does not ask for stands in the way, it comes with a warning.
+    pub(crate) fn or_without_layout<'a, T>(
+        &'a self,
+        attempt: impl Fn(&'a Self) -> Result<T>,
+    ) -> Result<(T, Option<Diagnostic>)> {
+        let misfit = match attempt(self) {
+            Ok(result) => return Ok((result, None)),
+            Err(misfit) => misfit,
+        };
+        let Some(Ok(result)) = self.earlier.as_deref().map(attempt) else { return Err(misfit) };
+        let layout = self.layout_name()?.unwrap_or_default();
+        let family = layout.rsplit('.').next().unwrap_or_default();
+        let warning = err!(Map, "the map does not fit the built-in layout {layout}, so it runs without one")
+            .note(misfit.message())
+            .help(format!("to have such a misfit refused, add `import \"{family}/hf.map\"`"));
+        Ok((result, Some(warning.into_warning())))
+    }
+
+    /// As it was when a plan was compiled from it without a layout.
+    pub(crate) fn without_layout(mut self) -> Self {
+        self.earlier.take().map_or(self, |earlier| *earlier)
     }
 
     pub(crate) fn program(&self) -> Result<Program<'_>> {

@@ -109,9 +109,10 @@ impl<'a> Route<'a> {
 
     /// By one map, in the direction that `options` says.
     pub fn apply(checkpoint: &'a Checkpoint, map: &'a Map, options: &Options) -> Result<Self> {
-        let route = Self::by_map(checkpoint, map, options);
-        let mut route = route.map_err(|error| encoded::explain(error, checkpoint).with(map.warnings.clone()))?;
-        route.warnings.extend(map.warnings.clone());
+        let route = map.or_without_layout(|map| Self::by_map(checkpoint, map, options));
+        let (mut route, misfit) =
+            route.map_err(|error| encoded::explain(error, checkpoint).with(map.warnings.clone()))?;
+        route.warnings.extend(map.warnings.iter().cloned().chain(misfit));
         Ok(route)
     }
 
@@ -138,7 +139,7 @@ impl<'a> Route<'a> {
     }
 
     pub fn join(reading: Reading<'a>, writer: &Program, options: &Options) -> Result<Self> {
-        if Some(writer.name()) == writer.layout_name() {
+        if writer.is_a_layouts_own() {
             refuse_degrees(writer.name(), options.degrees()?)?;
         }
         check_settings(writer, &options.set, &reading.config, "--set")?;

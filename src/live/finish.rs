@@ -103,6 +103,10 @@ impl Plan {
             _ if saved_digest == Some(self.digest()) => self,
             _ => return Err(another()),
         };
+        // The model is to have this plan's form, whichever the live model had.
+        let mut set = if plan.digest() == self.digest() { self.choices_unlike(plan) } else { Default::default() };
+        set.extend(options.set.clone());
+        let options = &Options { set, ..options.clone() };
         let route = Route::convert(&input.checkpoint, Some(plan), IDENTITY, options)?;
         let (lowered, companions) = pipeline::lower(&input, &route, options)?;
         let delivery = Delivery::lay_out(&input, &route, lowered, companions, options)?;

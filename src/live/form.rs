@@ -37,7 +37,7 @@ impl Plan {
     pub(super) fn form_of(&self, tensors: &[&Description], rank: Rank, options: &Options) -> Result<Option<Arc<Form>>> {
         let program = self.map.program()?;
         let fits = |circuit: Option<&Circuit>| matching::pair(circuit, rank, tensors, options).is_ok();
-        if program.layout_name() != Some(program.name()) || fits(self.outward.as_deref()) {
+        if !program.is_a_layouts_own() || fits(self.outward.as_deref()) {
             return Ok(None);
         }
         if let Some(known) = self.live_form.get().filter(|known| fits(Some(&known.held))) {
