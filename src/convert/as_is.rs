@@ -10,10 +10,9 @@ use crate::error::Result;
 use crate::store::Checkpoint;
 use crate::text;
 
-/// With its ranks joined, and without the prefix of a wrapper that its files tell of.
-pub fn prepare<'a>(checkpoint: &'a Checkpoint, options: &Options) -> Result<Cow<'a, Checkpoint>> {
-    let base = base::as_layout(checkpoint);
-    let joined = match (checkpoint.joined()?, base) {
+/// With its ranks joined, if its files or the base's shapes tell how.
+pub fn joined(checkpoint: &Checkpoint) -> Result<Option<Checkpoint>> {
+    let joined = match (checkpoint.joined()?, base::as_layout(checkpoint)) {
         (None, Some(base)) => base::join_shares(checkpoint, base)?,
         (joined, _) => joined,
     };
@@ -25,7 +24,13 @@ pub fn prepare<'a>(checkpoint: &'a Checkpoint, options: &Options) -> Result<Cow<
         )
         .help("name the model that training started from with --base, whose shapes tell"));
     }
-    let mut checkpoint = joined.map_or(Cow::Borrowed(checkpoint), Cow::Owned);
+    Ok(joined)
+}
+
+/// With its ranks joined, and without the prefix of a wrapper that its files tell of.
+pub fn prepare<'a>(checkpoint: &'a Checkpoint, options: &Options) -> Result<Cow<'a, Checkpoint>> {
+    let base = base::as_layout(checkpoint);
+    let mut checkpoint = joined(checkpoint)?.map_or(Cow::Borrowed(checkpoint), Cow::Owned);
     // The base's names show a prefix more surely.
     let dropped = options.leftovers()?.drop;
     if base.is_none()

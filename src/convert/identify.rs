@@ -149,6 +149,12 @@ fn choose<'a>(
             |reading: &Reading| reading.compiled.circuit.gates.iter().any(|gate| matches!(gate.op, Op::Trim(_)));
         let is_safe = |reading: Reading| reading.fits() && (!trims(&reading) || reading.checkpoint.mesh.tp > 1);
         let other = untried.iter().find(|program| attempt(program, false).is_ok_and(is_safe));
+        if other.is_none()
+            && let Some(own) = tried.iter().find(|program| program.is_a_layouts_own())
+            && let Some(reading) = Reading::of_shares(own, checkpoint, options)?
+        {
+            return reading.checked(options).map(Some);
+        }
         let hint = other.map(|other| {
             Diagnostic::warning(format!(
                 "the tensors fit {}: if that is what saved them, add --from {}",

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::options::Options;
 use super::settings::{apply_settings, check_settings};
-use super::unplaced;
+use super::{as_is, unplaced};
 use crate::compile::{self, Compiled, Facts, Program, Settings};
 use crate::error::Result;
 use crate::mesh::Listing;
@@ -88,6 +88,17 @@ impl<'a> Reading<'a> {
             }
         }
         Ok(best)
+    }
+
+    /// By a layout's own map, with the ranks joined as they would be for a model that has no layout.
+    pub fn of_shares(program: &Program<'a>, checkpoint: &Checkpoint, options: &Options) -> Result<Option<Self>> {
+        let joined = match as_is::joined(checkpoint) {
+            Err(error) if checkpoint.placements.is_some() => return Err(error),
+            other => other.ok().flatten(),
+        };
+        let Some(whole) = joined else { return Ok(None) };
+        let listing = whole.listing();
+        Ok(Some(Self::exactly(program, Cow::Owned(whole), &listing, options, false)?).filter(Self::fits))
     }
 
     fn exactly(
