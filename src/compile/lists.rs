@@ -28,8 +28,8 @@ struct Use<'r> {
     rule: usize,
     name: &'r str,
     spread: Option<Spread>,
-    /// For each template that has it: the side, the text in front, and the offset.
-    fronts: Vec<(usize, String, i64)>,
+    /// For each template that has it: the side, the text in front, the offset, and the list that it goes through.
+    fronts: Vec<(usize, String, i64, Option<Vec<u64>>)>,
     outer: Vec<&'r str>,
 }
 
@@ -38,8 +38,8 @@ fn uses<'r>(index: usize, rule: &'r Rule) -> Vec<Use<'r>> {
     for (side, templates) in [&rule.left, &rule.right].into_iter().enumerate() {
         for template in templates {
             for (at, segment) in template.0.iter().enumerate() {
-                let Segment::Index(Index { name, offset, spread, .. }) = segment else { continue };
-                let front = (side, Template(template.0[..at].to_vec()).to_string(), *offset);
+                let Segment::Index(Index { name, offset, numbers, spread, .. }) = segment else { continue };
+                let front = (side, Template(template.0[..at].to_vec()).to_string(), *offset, numbers.clone());
                 let before: Vec<&str> = template.captures().take_while(|capture| capture != name).collect();
                 match found.iter_mut().find(|known| known.name == name) {
                     Some(known) => {

@@ -45,6 +45,8 @@ pub struct Index {
     pub name: String,
     /// The name shows the index plus this.
     pub offset: i64,
+    /// Or else it shows the number at the index in this list.
+    pub numbers: Option<Vec<u64>>,
     pub range: Option<Range<u64>>,
     pub spread: Option<Spread>,
     /// Whether numbers restart on each rank of `spread`.
@@ -113,17 +115,20 @@ impl Template {
     pub fn render(&self, captures: &Captures) -> String {
         let mut name = String::new();
         for segment in &self.0 {
-            let (capture, offset) = match segment {
+            let (capture, offset, numbers) = match segment {
                 Segment::Text(text) => {
                     name += text;
                     continue;
                 }
-                Segment::Index(index) => (index.name.as_str(), index.offset),
-                Segment::Word(word) => (word.as_str(), 0),
-                Segment::Rest => (REST, 0),
+                Segment::Index(index) => (index.name.as_str(), index.offset, index.numbers.as_deref()),
+                Segment::Word(word) => (word.as_str(), 0, None),
+                Segment::Rest => (REST, 0, None),
             };
             match captures.get(capture) {
-                Some(Captured::Index(index)) => name += &(i128::from(*index) + i128::from(offset)).to_string(),
+                Some(Captured::Index(index)) => {
+                    let number = numbers.and_then(|numbers| numbers.get(*index as usize)).unwrap_or(index);
+                    name += &(i128::from(*number) + i128::from(offset)).to_string()
+                }
                 Some(Captured::Text(text)) => name += text,
                 None if capture == REST => name += REST,
                 None => name += &format!("{{{capture}}}"),
@@ -180,6 +185,9 @@ fn match_from(segments: &[Segment], name: &str, captures: &mut Captures, tries: 
 /// `07` is not an index, because it would not come back as it was.
 fn read_index(index: &Index, digits: &str) -> Option<u64> {
     let shown: u32 = digits.parse().ok().filter(|_| digits == "0" || !digits.starts_with('0'))?;
+    if let Some(numbers) = &index.numbers {
+        return numbers.binary_search(&shown.into()).ok().map(|position| position as u64);
+    }
     let value = u64::try_from(i64::from(shown).checked_sub(index.offset)?).ok()?;
     // A number that restarts is held against its range once it counts through the whole list.
     (index.local || index.range.as_ref().is_none_or(|range| range.contains(&value))).then_some(value)
@@ -319,6 +327,14 @@ fn segment(part: &Part, member: usize, scope: &Scope, bound: &Locals, any_words:
                 };
                 Segment::Index(shifted(name.as_variable().unwrap_or_default(), sign, offset)?)
             }
+            ExprKind::Index(list, at) if at.as_variable().filter(is_capture).is_some() => {
+                let index = index(at.as_variable().unwrap_or_default(), 0);
+                if scope.facts.linting {
+                    return Ok(Segment::Index(Index { range: Some(ANY), ..index }));
+                }
+                let numbers = rising_numbers(list, scope, bound)?;
+                Segment::Index(Index { range: Some(0..numbers.len() as u64), numbers: Some(numbers), ..index })
+            }
             ExprKind::Variable(name) if is_bound(name) => Segment::Text(value::show(&scope.variable(name, bound)?)),
             _ if scope.facts.linting && expr.any(&mut |part| part.as_variable().is_some()) => {
                 Segment::Text(format!("<{}>", expr.span.text().replace('.', " ")))
@@ -329,6 +345,14 @@ fn segment(part: &Part, member: usize, scope: &Scope, bound: &Locals, any_words:
             },
         },
     })
+}
+
+fn rising_numbers(list: &Expr, scope: &Scope, bound: &Locals) -> Result<Vec<u64>> {
+    let found = scope.evaluate(list, bound)?;
+    let numbers: Option<Vec<u64>> = found.as_array().and_then(|items| items.iter().map(Value::as_u64).collect());
+    numbers
+        .filter(|numbers| numbers.is_sorted_by(|a, b| a < b))
+        .ok_or_else(|| err!(Map, "a name needs a list of rising whole numbers here, not {found}").at(&list.span, ""))
 }
 
 /// Every way to pick one word from each list.
