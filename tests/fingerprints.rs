@@ -1,4 +1,4 @@
-//! What every built-in map does at several meshes, as digests. A change to a map's text must leave them as they are.
+//! What built-in maps do at several meshes, as digests. A change to a map's text must leave them as they are.
 //!
 //! They show change, and the corpus shows what is right. `UPDATE_EXPECT=1` rewrites them.
 
@@ -10,6 +10,10 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 const MESHES: [[u32; 4]; 6] = [[1, 1, 1, 1], [2, 1, 1, 1], [4, 2, 1, 1], [2, 2, 2, 1], [1, 3, 3, 1], [2, 2, 1, 3]];
+
+/// The families that one config suits. The others are held by their proofs in `tests/families`.
+const FAMILIES: &str = "bloom chatglm chatglm2 deepseek_v3 gpt2 internlm internlm2 llama mistral mixtral moss moss_moon opt \
+                        qwen2 qwen3 qwen3_moe qwen3_vl";
 
 /// One config with every family's spellings.
 fn config(changes: &Value) -> Value {
@@ -84,10 +88,8 @@ fn describe(name: &str, config: &Value, mesh: Mesh, settings: &Value) -> mapc::R
 #[test]
 fn the_built_in_maps_do_what_they_did() {
     let (mut paths, mut lines) = (Vec::new(), String::new());
-    for family in std::fs::read_dir("mappings").unwrap().map(|entry| entry.unwrap().path()) {
-        if !family.ends_with("common") {
-            paths.extend(std::fs::read_dir(family).unwrap().map(|entry| entry.unwrap().path()));
-        }
+    for family in FAMILIES.split(' ') {
+        paths.extend(std::fs::read_dir(format!("mappings/{family}")).unwrap().map(|entry| entry.unwrap().path()));
     }
     paths.sort();
     for path in paths {
