@@ -9,7 +9,7 @@ use crate::syntax::{self, ast};
 use crate::{limits, text};
 
 static MAPPINGS: Dir = include_dir!("$CARGO_MANIFEST_DIR/mappings");
-const FIRST_RELEASE: &str = include_str!("../../mappings/first_release.txt");
+const FIRST_RELEASE: &str = include_str!("../../mappings/common/first_release.txt");
 const BUILT_IN_ROOT: &str = "<mapc>/";
 
 #[derive(Debug)]
