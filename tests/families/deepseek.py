@@ -100,6 +100,8 @@ def setting(**fields: Any) -> str:
 class Predicting(Family):
     """Prediction layers numbered on from the last ordinary layer. transformers neither builds nor saves them."""
 
+    widened_on_load = ["gate.weight"]
+
     def deeper(self, config: Config) -> Config:
         """The config of a model in which the prediction layers are ordinary ones."""
         config = copy.deepcopy(config)
@@ -211,6 +213,7 @@ class DeepseekV3(Predicting):
 
 class DeepseekV2(Family):
     model_type = "deepseek_v2"
+    widened_on_load = ["gate.weight"]
     tiny = with_changes(DeepseekV3.tiny, dict(num_nextn_predict_layers=ABSENT))
     options = with_changes(DeepseekV3.options, dict(num_nextn_predict_layers=ABSENT, mlp_bias=[True, False, ABSENT]))
     groups = dict(topk_method="group_limited_greedy", n_routed_experts=8, n_group=4, topk_group=2)

@@ -52,6 +52,8 @@ class Family:
     # The values to try for each field that changes a tensor. A dot reaches into a sub-config.
     options: dict[str, list[Any]] = GROUPED_OPTIONS
     flagship: Flagship | None = None
+    # Of the patterns that transformers keeps in float32, those whose tensors are published in 16 bits.
+    widened_on_load: list[str] = []
 
     # Each is the options of one run of `megatron_cases/cases.py prove`.
     proofs: list[str] = []

@@ -59,7 +59,6 @@ def require_same_logits(o: Options, chunks: list[Module]) -> None:
         out = chunk.eval()(**family.megatron_inputs(inputs))
         out = out[0] if isinstance(out, tuple) else out
         assert predicted or not predictors, "the prediction layer did not run"
-        out = out[0] if isinstance(out, tuple) else out
         if not chunk.post_process:
             sending = dist.isend(out.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
     if not chunks[-1].post_process:

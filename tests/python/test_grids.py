@@ -56,7 +56,7 @@ def test_a_save_needs_just_the_grids_ranks_and_keeps_the_routers_dtype(plan, sha
     plan.save(shards[1], out, rank=rank(1), dtype="float16")
     plan.finish(out)
     original = weights(answer(CASE))
-    assert_same(out, {name: t if ".mlp.gate." in name else t.half() for name, t in original.items()})
+    assert_same(out, {name: t if name.endswith("correction_bias") else t.half() for name, t in original.items()})
 
 
 def test_a_rank_that_the_grid_lacks_is_refused(plan, shards, out):

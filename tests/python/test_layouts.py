@@ -41,8 +41,9 @@ def tied_names(model):
     return dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
 
 
-def float32_tensors(model):
-    patterns = [pattern.replace("*", ".*") for pattern in model._keep_in_fp32_modules_strict or ()]
+def float32_tensors(family, model):
+    kept = set(model._keep_in_fp32_modules_strict or ()) - set(family.widened_on_load)
+    patterns = [pattern.replace("*", ".*") for pattern in kept]
     tensors = model.state_dict()
     return {name: tensors[name] for name in tensors if any(re.search(pattern, name) for pattern in patterns)}
 
@@ -63,7 +64,7 @@ def test_a_layout_is_the_model_on_the_meta_device(family, tmp_path):
         shapes, float32 = layout_of(fields, tmp_path)
         saved = saved_form(model, model.state_dict())
         assert shapes == {name: list(tensor.shape) for name, tensor in (saved | ignored).items()}, fields
-        assert float32 - ignored.keys() == saved_form(model, float32_tensors(model)).keys(), fields
+        assert float32 - ignored.keys() == saved_form(model, float32_tensors(family, model)).keys(), fields
 
         # A parameter that is saved in several pieces stands where the first of them does.
         place = {name: number for number, name in enumerate(shapes)}
@@ -111,7 +112,7 @@ def flagships():
 def test_a_flagship_is_planned_at_full_size(family, tmp_path):
     fields = family.flagship.config | {"model_type": family.model_type}
     model, ignored = on_meta(family, fields)
-    live = model.state_dict() | {name: tensor.float() for name, tensor in float32_tensors(model).items()}
+    live = model.state_dict() | {name: tensor.float() for name, tensor in float32_tensors(family, model).items()}
     tensors = family.as_released(saved_form(model, live) | ignored)
     assert sum(tensor.numel() for tensor in tensors.values()) == pytest.approx(family.flagship.billions * 1e9, rel=0.02)
     write_sparse(tmp_path / "model.safetensors", tensors)
