@@ -6,12 +6,52 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
+from torch.nn import Module
 
-from .family import ABSENT, GROUPED, GROUPED_OPTIONS, PLAIN, Config, Family, Fields, Flagship, listed, read_tensors
+from .family import (
+    ABSENT,
+    GROUPED,
+    GROUPED_OPTIONS,
+    LENGTH,
+    PLAIN,
+    Config,
+    Family,
+    Fields,
+    Flagship,
+    listed,
+    read_tensors,
+)
+from .qwen_vision import IMAGE_TOKENS, QwenVision
 
 WINDOWS = dict(num_hidden_layers=4, sliding_window=7, sliding_window_pattern=3)
 RELEASED_PERIOD = ["sliding_attention"] * 3 + ["full_attention"]
+RELEASED_32B = dict(
+    head_dim=128,
+    hidden_act="silu",
+    hidden_size=5120,
+    intermediate_size=27392,
+    layer_types=RELEASED_PERIOD * 16,
+    max_position_embeddings=131072,
+    num_attention_heads=40,
+    num_hidden_layers=64,
+    num_key_value_heads=8,
+    rms_norm_eps=1e-5,
+    rope_scaling=dict(
+        factor=16.0,
+        high_freq_factor=4.0,
+        low_freq_factor=1.0,
+        original_max_position_embeddings=8192,
+        rope_type="llama3",
+    ),
+    rope_theta=1000000,
+    sliding_window=4096,
+    sliding_window_pattern="LLLG",
+    tie_word_embeddings=False,
+    torch_dtype="bfloat16",
+    vocab_size=102400,
+)
 
 
 def has_windows(config: Config) -> list[bool]:
@@ -28,31 +68,7 @@ class Exaone4(Family):
     ]
     flagship = Flagship(
         "EXAONE-4.0-32B",
-        dict(
-            head_dim=128,
-            hidden_act="silu",
-            hidden_size=5120,
-            intermediate_size=27392,
-            layer_types=RELEASED_PERIOD * 16,
-            max_position_embeddings=131072,
-            num_attention_heads=40,
-            num_hidden_layers=64,
-            num_key_value_heads=8,
-            rms_norm_eps=1e-5,
-            rope_scaling=dict(
-                factor=16.0,
-                high_freq_factor=4.0,
-                low_freq_factor=1.0,
-                original_max_position_embeddings=8192,
-                rope_type="llama3",
-            ),
-            rope_theta=1000000,
-            sliding_window=4096,
-            sliding_window_pattern="LLLG",
-            tie_word_embeddings=False,
-            torch_dtype="bfloat16",
-            vocab_size=102400,
-        ),
+        RELEASED_32B,
         billions=32.0,
         options="--tp 4 --pp 2",
     )
@@ -73,7 +89,41 @@ class Exaone4(Family):
             provider.no_rope_freq = [int(not mark) for mark in has_windows(config)]
 
 
-class ExaoneMoe(Family):
+class PredictingExaone(Family):
+    """A dense prediction layer under `mtp`, which transformers neither builds nor saves."""
+
+    def predictor(self, config: Config) -> Module:
+        """A model whose only layer is like the prediction layer, to which Megatron gives the first layer's window."""
+        config = copy.deepcopy(config.get_text_config())
+        config.num_hidden_layers, config.layer_types, config.mlp_layer_types = 1, config.layer_types[:1], ["dense"]
+        return transformers.AutoModel.from_config(config, **PLAIN).eval()
+
+    def ignored_tensors(self, config: Config) -> dict[str, Tensor]:
+        config = config.get_text_config()
+        if not getattr(config, "num_nextn_predict_layers", 0):
+            return {}
+        width, tensors = config.hidden_size, self.predictor(config).state_dict()
+        shapes = {name: tensor.shape for name, tensor in tensors.items() if "embed_tokens" not in name}
+        shapes |= {f"pre_fc_norm_{name}.weight": torch.Size([width]) for name in ("embedding", "hidden")}
+        shapes["fc.weight"] = torch.Size([width, 2 * width])
+        return {f"mtp.{name}": self.random_tensor(name, shape) for name, shape in shapes.items()}
+
+    def prediction_states(self, folder: Path, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """From transformers' decoder layer and DeepSeek's published formula."""
+        config = self.read_config(folder).get_text_config()
+        tensors = {name.removeprefix("mtp."): tensor.float() for name, tensor in read_tensors(folder).items()}
+        model = self.predictor(config)
+        tensors["embed_tokens.weight"] = next(tensors[name] for name in tensors if "embed_tokens" in name)
+        model.load_state_dict({name: tensors[name] for name in model.state_dict()})
+
+        def norm(x: Tensor, name: str) -> Tensor:
+            return F.rms_norm(x, x.shape[-1:], tensors[f"pre_fc_norm_{name}.weight"], config.rms_norm_eps)
+
+        joined = torch.cat([norm(model.embed_tokens(tokens[:, 1:]), "embedding"), norm(hidden[:, :-1], "hidden")], -1)
+        return model(inputs_embeds=F.linear(joined, tensors["fc.weight"]), use_cache=False).last_hidden_state
+
+
+class ExaoneMoe(PredictingExaone):
     model_type = "exaone_moe"
     tiny = (
         GROUPED | WINDOWS | dict(num_experts=4, moe_intermediate_size=10, num_experts_per_tok=2, num_shared_experts=2)
@@ -129,36 +179,6 @@ class ExaoneMoe(Family):
         options="--tp 4 --pp 2 --ep 8 --etp 1",
     )
 
-    def predictor(self, config: Config) -> Config:
-        """A model whose only layer is like the prediction layer, to which Megatron gives the first layer's window."""
-        config = copy.deepcopy(config)
-        config.num_hidden_layers, config.layer_types, config.mlp_layer_types = 1, config.layer_types[:1], ["dense"]
-        return config
-
-    def ignored_tensors(self, config: Config) -> dict[str, Tensor]:
-        if not getattr(config, "num_nextn_predict_layers", 0):
-            return {}
-        width, model = config.hidden_size, self.random_model(self.predictor(config)).model
-        found = {f"mtp.{name}": tensor for name, tensor in model.state_dict().items() if "embed_tokens" not in name}
-        shapes = dict(fc=[width, 2 * width], pre_fc_norm_embedding=[width], pre_fc_norm_hidden=[width])
-        for name, shape in shapes.items():
-            found[f"mtp.{name}.weight"] = self.random_tensor(f"{name}.weight", torch.Size(shape))
-        return found
-
-    def prediction_states(self, folder: Path, tokens: Tensor, hidden: Tensor) -> Tensor:
-        """From transformers' decoder layer and DeepSeek's published formula."""
-        config = self.read_config(folder)
-        tensors = {name.removeprefix("mtp."): tensor.float() for name, tensor in read_tensors(folder).items()}
-        model = self.auto_class().from_config(self.predictor(config), **PLAIN).model.eval()
-        tensors["embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
-        model.load_state_dict({name: tensors[name] for name in model.state_dict()})
-
-        def norm(x: Tensor, name: str) -> Tensor:
-            return F.rms_norm(x, x.shape[-1:], tensors[f"pre_fc_norm_{name}.weight"], config.rms_norm_eps)
-
-        joined = torch.cat([norm(model.embed_tokens(tokens[:, 1:]), "embedding"), norm(hidden[:, :-1], "hidden")], -1)
-        return model(inputs_embeds=F.linear(joined, tensors["fc.weight"]), use_cache=False).last_hidden_state
-
     def trainer_flags(self, config: Config) -> Fields:
         return super().trainer_flags(config) | dict(
             qk_layernorm=True,
@@ -175,3 +195,89 @@ class ExaoneMoe(Family):
             moe_router_topk_scaling_factor=config.routed_scaling_factor,
             moe_shared_expert_intermediate_size=config.num_shared_experts * config.moe_intermediate_size,
         )
+
+
+class Exaone45(QwenVision, PredictingExaone):
+    model_type = "exaone4_5"
+    tiny = IMAGE_TOKENS | dict(
+        text_config=GROUPED | WINDOWS | dict(model_type="exaone4"),
+        vision_config=dict(
+            depth=2,
+            hidden_size=32,
+            intermediate_size=22,
+            num_heads=4,
+            num_key_value_heads=2,
+            patch_size=3,
+            out_hidden_size=40,
+            fullatt_block_indexes=[1],
+        ),
+    )
+    options = {
+        "tie_word_embeddings": [True, False, ABSENT],
+        "text_config.num_nextn_predict_layers": [0, 1, ABSENT],
+        "vision_config.num_key_value_heads": [1, 2, 4],
+        "vision_config.patch_size": [3, ABSENT],
+    }
+    proofs = [
+        "--writer bridge --format torch_dist --tp 2",
+        "--writer bridge --tp 2 --pp 2 --set tie_word_embeddings=true",
+        "--writer bridge --format torch_dist --set text_config.num_nextn_predict_layers=1",
+    ]
+    flagship = Flagship(
+        "EXAONE-4.5-33B",
+        dict(
+            image_token_id=67,
+            video_token_id=68,
+            vision_end_token_id=74,
+            vision_start_token_id=73,
+            vision_token_id=67,
+            vocab_size=153600,
+            text_config=RELEASED_32B
+            | dict(
+                model_type="exaone4_5_text",
+                max_window_layers=64,
+                num_nextn_predict_layers=1,
+                reorder_qk_norm=True,
+                vocab_size=153600,
+            ),
+            vision_config=dict(
+                model_type="exaone4_5_vision",
+                depth=28,
+                fullatt_block_indexes=[6, 13, 20, 27],
+                hidden_act="silu",
+                hidden_size=2048,
+                in_channels=3,
+                in_chans=3,
+                intermediate_size=5120,
+                num_heads=32,
+                num_key_value_heads=8,
+                out_hidden_size=5120,
+                patch_size=14,
+                spatial_merge_size=2,
+                spatial_patch_size=14,
+                temporal_patch_size=2,
+                tokens_per_second=2,
+                window_size=112,
+            ),
+        ),
+        billions=34.4,
+        options="--tp 4 --pp 2",
+    )
+
+    def imitate_bridge(self, tower: Module) -> None:
+        for module in tower.modules():
+            if hasattr(module, "variance_epsilon"):
+                module.variance_epsilon = 1e-5  # transformers has 1e-6
+
+    def prepare_megatron(self) -> None:
+        """Megatron-Bridge keeps the tokens from its text model, whose prediction layer needs them."""
+        from megatron.bridge.models.exaone.exaone45.modelling_exaone45.model import Exaone45Model
+
+        forward = Exaone45Model.forward
+
+        def with_tokens(model: Module, **inputs: Tensor) -> Tensor:
+            tokens = dict(input_ids=inputs["input_ids"], position_ids=torch.arange(LENGTH)[None])
+            with model.language_model.register_forward_pre_hook(lambda _, a, k: (a, k | tokens), with_kwargs=True):
+                return forward(model, **inputs)
+
+        Exaone45Model.forward = with_tokens
