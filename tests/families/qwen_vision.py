@@ -61,7 +61,8 @@ class QwenVision(Family):
     def inputs(self, config: Config) -> dict[str, Tensor]:
         """One sequence that holds an image of 4 by 6 patches."""
         tokens, vision = torch.randint(config.image_token_id, (1, LENGTH)), config.vision_config
-        image = [config.vision_start_token_id, *[config.image_token_id] * 6, config.vision_end_token_id]
+        start, end = IMAGE_TOKENS["vision_start_token_id"], IMAGE_TOKENS["vision_end_token_id"]
+        image = [start, *[config.image_token_id] * 6, end]
         tokens[0, 3:11] = torch.tensor(image)
         pixels = torch.randn(24, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
         return dict(input_ids=tokens, pixel_values=pixels, image_grid_thw=torch.tensor([[1, 4, 6]]))
