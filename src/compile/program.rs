@@ -176,7 +176,7 @@ impl<'a> Program<'a> {
     /// Whether the checkpoint looks enough like this map's for it to be tried without `--from`.
     /// A map that asks for no evidence gives `default`.
     pub fn has_evidence(&self, facts: Facts, default: bool) -> Result<bool> {
-        let mut lines = self.resolved.maps.iter().flatten().rev();
+        let mut lines = self.resolved.maps.iter().flat_map(|body| with_parts(body)).rev();
         let test = lines.find_map(|line| if let Kind::Evidence(test) = &line.kind { Some(test) } else { None });
         self.holds(test, facts, default)
     }
@@ -214,7 +214,19 @@ impl<'a> Program<'a> {
     }
 }
 
+/// The lines of `body`, with those of the parts that it uses in their places.
+pub(super) fn with_parts(body: &[Statement]) -> Vec<&Statement> {
+    let mut lines = Vec::new();
+    for statement in body {
+        match &statement.kind {
+            Kind::Inlined(inner) => lines.extend(with_parts(inner)),
+            _ => lines.push(statement),
+        }
+    }
+    lines
+}
+
 fn last_recognition(bodies: &[Vec<Statement>]) -> Option<&Expr> {
-    let mut lines = bodies.iter().flatten().rev();
+    let mut lines = bodies.iter().flat_map(|body| with_parts(body)).rev();
     lines.find_map(|line| if let Kind::Recognise(test) = &line.kind { Some(test) } else { None })
 }

@@ -110,6 +110,7 @@ impl<'a> Reading<'a> {
     ) -> Result<Self> {
         let mut config = checkpoint.config.clone();
         let settings = apply_settings(program, &options.from_set, &mut config)?;
+        let stated = config.clone();
         let mut disagreement = None;
         if checkpoint.args.is_object() {
             let given = facts(&checkpoint, listing, &config, &settings);
@@ -124,13 +125,8 @@ impl<'a> Reading<'a> {
         let is_stated = |field: &str| options.from_set.contains_key(field);
         let (config, corrections) =
             compile::correct_config(program, facts(&checkpoint, listing, &config, &settings), is_stated)?;
-        let mut compiled = compile::read(
-            program,
-            facts(&checkpoint, listing, &config, &settings),
-            listing,
-            &options.leftovers()?,
-            explain,
-        )?;
+        let facts = Facts { given_config: &stated, ..facts(&checkpoint, listing, &config, &settings) };
+        let mut compiled = compile::read(program, facts, listing, &options.leftovers()?, explain)?;
         compiled.warnings.extend(corrections);
         if let Some(disagreement) = disagreement {
             (compiled.faults, compiled.misfits) = (vec![disagreement], 0);

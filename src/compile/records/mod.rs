@@ -8,7 +8,7 @@ use serde_json::Value;
 pub use coverage::uncovered;
 
 use super::flatten::Flat;
-use super::program::Program;
+use super::program::{Program, with_parts};
 use super::scope::Scope;
 use super::{Facts, value};
 use crate::error::{Diagnostic, Error, Result};
@@ -81,9 +81,8 @@ pub fn correct_config<'a>(
 pub fn check_agreement<'a>(program: &'a Program, facts: Facts<'a>, derived: &'a Value) -> Result<()> {
     let (given, recorded) = (program.scope(facts)?, program.scope(Facts { config: derived, ..facts })?);
     let mut compared = std::collections::HashSet::new();
-    let mut statements = Vec::new();
-    program.resolved.layouts.iter().rev().for_each(|body| add_with_parts(body, &mut statements));
-    Error::all(statements.into_iter().filter_map(|statement| {
+    let statements = program.resolved.layouts.iter().rev().flat_map(|body| with_parts(body));
+    Error::all(statements.filter_map(|statement| {
         let Kind::Let { name, value, .. } = &statement.kind else { return None };
         if !compared.insert(&name.text) {
             return None;
@@ -96,16 +95,6 @@ pub fn check_agreement<'a>(program: &'a Program, facts: Facts<'a>, derived: &'a 
                 .help("use this model's own config; with none, mapc derives one from the checkpoint")
         })
     }))
-}
-
-/// Adds the lines of `body`, and those of the parts that it uses.
-fn add_with_parts<'a>(body: &'a [Statement], found: &mut Vec<&'a Statement>) {
-    for statement in body {
-        match &statement.kind {
-            Kind::Inlined(lines) => add_with_parts(lines, found),
-            _ => found.push(statement),
-        }
-    }
 }
 
 /// The config and `args` to write.
