@@ -184,6 +184,19 @@ def test_forms_of_dcp_that_are_not_read_are_refused_by_name(tmp_path, out):
         refused("convert", tmp_path / name, "--to", "hf", "-o", out, mentions=mentions)
 
 
+@pytest.mark.parametrize("options", [[], ["--from", "megatron"], ["--config", answer("megatron-llama-dist")]])
+def test_megatrons_fsdp_format_is_refused_by_name(tmp_path, out, options):
+    halves = {f"module.decoder.layers.0.mlp.linear_fc1.weight_{half}": torch.ones(2, 2) for half in "wv"}
+    dcp.save({"model": halves, "checkpoint_version": 3.0, "iteration": 10}, checkpoint_id=tmp_path / "in", no_dist=True)
+    refused("convert", tmp_path / "in", "--to", "hf", *options, "-o", out, mentions="fsdp_dtensor")
+
+
+def test_a_map_without_a_record_sees_olmo_cores_config(tmp_path, out):
+    (tmp_path / "own.map").write_text('a -> b:\n  *: rename\n  require config.model.d_model == 32, "no width"\n')
+    cli("apply", tmp_path / "own.map", source("olmo-olmo2-fsdp2") / "model_and_optim", "-o", out)
+    assert weights(out)["embeddings.weight"].shape == (128, 32)
+
+
 def test_a_tied_models_dcp_has_every_name_that_torch_asks_for(out):
     import transformers
 

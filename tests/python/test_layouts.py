@@ -4,6 +4,7 @@ import json
 import random
 import re
 
+import mapc
 import pytest
 import torch
 from families import FAMILIES
@@ -87,6 +88,49 @@ def test_a_live_state_dict_converts_to_what_transformers_saves(family, tmp_path,
     report = cli_json("convert", tmp_path / "live", "--to", "hf", *settings, "-o", out)
     assert report["from"] == f"hf.{family.model_type}"
     assert_same(out, weights(tmp_path / "saved"))
+
+
+@each_family
+def test_a_plan_recognises_the_live_model(family, tmp_path, out):
+    torch.manual_seed(0)
+    config = family.config(family.tiny)
+    model, fresh = family.random_model(config), family.random_model(config)
+    model.save_pretrained(tmp_path / "saved")
+    plan = mapc.compile(f"hf.{family.model_type}", tmp_path / "saved")
+    plan.load(fresh, tmp_path / "saved")
+    assert_same(fresh.state_dict(), model.state_dict())
+    plan.save(fresh, out, sync=False)
+    plan.finish(out, sync=False)
+    assert_same(out, tmp_path / "saved")
+
+
+def test_a_live_model_lacks_the_prediction_layer_of_its_release(tmp_path, out):
+    family = FAMILIES["deepseek_v3"]
+    family.save(tmp_path / "release", family.tiny | dict(num_nextn_predict_layers=1))
+    original = family.auto_class().from_pretrained(tmp_path / "release")
+    original.save_pretrained(tmp_path / "plain")
+    plan = mapc.compile("hf.deepseek_v3", tmp_path / "release")
+
+    model = family.random_model(original.config)
+    with pytest.warns(mapc.MapcWarning, match="no place for model.layers.3"):
+        plan.load(model, tmp_path / "release")
+    assert all(torch.equal(model.state_dict()[name].float(), t.float()) for name, t in original.state_dict().items())
+    plan.save(original, out)
+    with pytest.warns(mapc.MapcWarning, match="num_nextn_predict_layers becomes 0"):
+        plan.finish(out)
+    assert_same(out, tmp_path / "plain")
+    with pytest.warns(mapc.MapcWarning, match="num_nextn_predict_layers becomes 0"):
+        plan.load(model, tmp_path / "plain")
+
+
+def test_a_fault_in_a_live_model_is_named_in_its_own_form(out):
+    family = FAMILIES["qwen3_moe"]
+    config = family.config(family.tiny)
+    tensors = family.random_model(config).state_dict()
+    del tensors["model.layers.1.mlp.experts.down_proj"]
+    with pytest.raises(mapc.MapcError, match=r"does not have: model.layers.1.mlp.experts.down_proj\s"):
+        mapc.compile("hf.qwen3_moe", config).save(tensors, out)
+    assert not out.exists()
 
 
 def write_sparse(path, tensors):

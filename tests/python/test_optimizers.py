@@ -87,7 +87,19 @@ def test_a_third_moment_and_unequal_steps_are_refused(tmp_path, out, save):
     refused("convert", save(model, optimizer, tmp_path / "late.pt"), *CARRY, "-o", out, mentions="has taken 1 steps")
 
 
-@pytest.mark.parametrize(("rate", "is_flat"), [(2e-5, True), (numpy.float64(2e-5), False), (torch.tensor(2e-5), False)])
+def test_a_flattened_state_gives_its_groups(tmp_path, out):
+    model = three_layers()
+    groups = [dict(params=[model.q.weight, model.v.weight]), dict(params=[model.k.weight], weight_decay=0.5)]
+    optimizer = trained(model, torch.optim.AdamW(groups, lr=2e-5, weight_decay=0.0))
+    path = save_distributed(model, optimizer, tmp_path / "in", flatten_optimizer_state_dict=True)
+    cli("convert", path, *CARRY, "-o", out)
+    assert_moments(out, model, optimizer)
+    found = {group["settings"]["weight_decay"]: sorted(group["members"]) for group in groups_in(out)}
+    assert found == {0.0: ["q.weight", "v.weight"], 0.5: ["k.weight"]}
+    assert [group["settings"]["lr"] for group in groups_in(out)] == [2e-5, 2e-5]
+
+
+@pytest.mark.parametrize(("rate", "is_flat"), [(numpy.float64(2e-5), True), (torch.tensor(2e-5), False)])
 def test_settings_that_are_not_read_are_named_and_never_invented(tmp_path, out, rate, is_flat):
     model = three_layers()
     optimizer = trained(model, torch.optim.AdamW(model.parameters(), lr=rate))
