@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
+from torch.nn import Module
 from transformers import conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -101,6 +102,7 @@ class Predicting(Family):
     """Prediction layers numbered on from the last ordinary layer. transformers neither builds nor saves them."""
 
     widened_on_load = ["gate.weight"]
+    prediction_norm = "shared_head.norm"
 
     def deeper(self, config: Config) -> Config:
         """The config of a model in which the prediction layers are ordinary ones."""
@@ -114,32 +116,41 @@ class Predicting(Family):
     def ignored_tensors(self, config: Config) -> dict[str, Tensor]:
         if not getattr(config, "num_nextn_predict_layers", 0):
             return {}
-        model, width, found = self.random_model(self.deeper(config)), config.hidden_size, {}
-        shapes = {"enorm": [width], "hnorm": [width], "shared_head.norm": [width], "eh_proj": [width, 2 * width]}
+        model, found = self.random_model(self.deeper(config)), {}
         for layer in range(config.num_hidden_layers, model.config.num_hidden_layers):
             prefix = f"model.layers.{layer}."
             live = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(prefix)}
             found |= {name: tensor.clone() for name, tensor in revert_weight_conversion(model, live).items()}
-            for name, shape in shapes.items():
-                found[f"{prefix}{name}.weight"] = self.random_tensor(f"{name}.weight", torch.Size(shape))
+            found |= self.random_mixer(config, prefix)
         return found
+
+    def random_mixer(self, config: Config, prefix: str) -> dict[str, Tensor]:
+        """What a prediction layer has besides its decoder layer."""
+        width = config.hidden_size
+        shapes = {"enorm": [width], "hnorm": [width], self.prediction_norm: [width], "eh_proj": [width, 2 * width]}
+        named = {f"{prefix}{name}.weight": torch.Size(shape) for name, shape in shapes.items()}
+        return {name: self.random_tensor(name, shape) for name, shape in named.items()}
+
+    def predictor(self, folder: Path) -> tuple[Module, str]:
+        """A base model whose one layer is the first prediction layer's, and the prefix of that layer's names."""
+        config = self.read_config(folder)
+        last, kind = config.num_hidden_layers, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        with mock.patch.object(kind, "_keys_to_ignore_on_load_unexpected", None):
+            model = kind.from_pretrained(folder, config=self.deeper(config), **PLAIN).model
+        model.layers = model.layers[last : last + 1]
+        return model, f"model.layers.{last}."
 
     def prediction_states(self, folder: Path, tokens: Tensor, hidden: Tensor) -> Tensor:
         """From transformers' decoder layer and DeepSeek's published formula."""
-        config, tensors = self.read_config(folder), read_tensors(folder)
-        last = config.num_hidden_layers
-        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        with mock.patch.object(kind, "_keys_to_ignore_on_load_unexpected", None):
-            model = kind.from_pretrained(folder, config=self.deeper(config), **PLAIN).model
+        (model, prefix), tensors = self.predictor(folder), read_tensors(folder)
+        model.norm = torch.nn.Identity()
 
         def norm(x: Tensor, name: str) -> Tensor:
-            weight = tensors[f"model.layers.{last}.{name}.weight"].float()
-            return F.rms_norm(x, x.shape[-1:], weight, config.rms_norm_eps)
+            return F.rms_norm(x, x.shape[-1:], tensors[f"{prefix}{name}.weight"].float(), model.config.rms_norm_eps)
 
         joined = torch.cat([norm(model.embed_tokens(tokens[:, 1:]), "enorm"), norm(hidden[:, :-1], "hnorm")], -1)
-        model.layers, model.norm = model.layers[last : last + 1], torch.nn.Identity()
-        mixed = F.linear(joined, tensors[f"model.layers.{last}.eh_proj.weight"].float())
-        return norm(model(inputs_embeds=mixed, use_cache=False).last_hidden_state, "shared_head.norm")
+        mixed = F.linear(joined, tensors[f"{prefix}eh_proj.weight"].float())
+        return norm(model(inputs_embeds=mixed, use_cache=False).last_hidden_state, self.prediction_norm)
 
 
 def expert_flags(config: Config) -> Fields:
@@ -166,6 +177,7 @@ def layer_flags(config: Config) -> Fields:
         sparse = listed(kind == "sparse" for kind in kinds)
     else:
         sparse = listed(n >= config.first_k_dense_replace for n in range(config.num_hidden_layers))
+    sparse = sparse if "0" in sparse else "1"
     return dict(moe_layer_freq=sparse, mtp_num_layers=getattr(config, "num_nextn_predict_layers", 0) or None)
 
 
@@ -203,6 +215,7 @@ class DeepseekV3(Predicting):
         "--tp 2 --ep 2 --etp 1 --set num_nextn_predict_layers=1",
         "--writer bridge --format torch_dist --ep 2",
         f"--pp 2 --format torch_dist {setting(**PIPED, rope_scaling=YARN, num_nextn_predict_layers=1)}",
+        "--format torch_dist --tp 2 --ep 2 --etp 1 --set first_k_dense_replace=0 --mapc-set stacked_layers=true",
     ]
     flagship = Flagship("DeepSeek-V3", V3, billions=683, options="--tp 2 --ep 8 --etp 1")
 
