@@ -26,6 +26,7 @@ def rope(theta: float) -> Fields:
 class MiMoV2Flash(Predicting):
     model_type = "mimo_v2_flash"
     prediction_norm = "final_layernorm"
+    widened_on_load = ["mlp.gate.weight"]
     for_transformers = dict(v_head_dim=8, sliding_window=7, rope_parameters={FULL: rope(900.0), WINDOWED: rope(50.0)})
     tiny = GROUPED | ROUTED | for_transformers
     options = GROUPED_OPTIONS | dict(
