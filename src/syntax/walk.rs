@@ -125,7 +125,7 @@ impl Part {
             Self::Range { capture, .. } | Self::Words { capture, .. } => Some(capture),
             Self::AnyWord(capture) | Self::Placed { capture, .. } => Some(capture),
             Self::Braces(expr) => match &*expr.kind {
-                ExprKind::Binary(name, ..) => name.as_variable(),
+                ExprKind::Binary(name, ..) | ExprKind::Index(_, name) => name.as_variable(),
                 _ => expr.as_variable(),
             },
             _ => None,
