@@ -13,6 +13,7 @@ from .qwen_vision import QwenVision
 
 class Glm4vMoe(QwenVision):
     model_type = "glm4v_moe"
+    widened_on_load = ["gate.weight"]
     tiny = dict(
         image_token_id=86,
         video_token_id=87,
