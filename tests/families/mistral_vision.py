@@ -50,7 +50,8 @@ class Mistral3(Family):
     }
     proofs = [
         "--writer bridge --format torch_dist --tp 2",
-        "--writer bridge --tp 2 --pp 2 --set tie_word_embeddings=true --set text_config.tie_word_embeddings=true",
+        "--writer bridge --tp 2 --pp 2 --set tie_word_embeddings=true --set text_config.tie_word_embeddings=true"
+        " --set text_config.rope_parameters.mscale_all_dim=0.0",
         """--writer bridge --set 'text_config.model_type="mistral"' --set text_config.rope_parameters=null"""
         " --set text_config.sliding_window=7 --set multimodal_projector_bias=true",
     ]
