@@ -26,6 +26,8 @@ class Qwen2Audio(Family):
     )
     options = {
         "text_config.hidden_size": [40, ABSENT],
+        "text_config.intermediate_size": [56, ABSENT],
+        "text_config.vocab_size": [90, ABSENT],
         "text_config.num_key_value_heads": [2, None],
         "audio_config.d_model": [16, ABSENT],
         "audio_config.encoder_ffn_dim": [22, ABSENT],
