@@ -42,7 +42,7 @@ pub enum Command {
     Convert {
         /// A run's folder, a step's folder or one file, local or s3://
         checkpoint: PathBuf,
-        /// The output's framework: hf, collie, colossalai, megatron or meta
+        /// The output's framework: hf, megatron, torchtitan, litgpt, torchtune, olmo, meta, collie or colossalai
         #[arg(long, value_name = "FRAMEWORK")]
         to: String,
         #[command(flatten)]

@@ -27,7 +27,12 @@ pub fn identify<'a>(
         Some(plan) if plan.outward.is_some() => {
             read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options)).map(Some)
         }
-        _ => choose(programs, checkpoint, options, layout),
+        _ => match (choose(programs, checkpoint, options, layout), &checkpoint.without_map) {
+            (Ok(None) | Err(_), Some(cause)) if options.from.as_deref() != Some(compile::IDENTITY) => {
+                Err(cause.clone())
+            }
+            (outcome, _) => outcome,
+        },
     }
 }
 
@@ -110,11 +115,6 @@ fn choose<'a>(
     options: &Options,
     layout: Option<&str>,
 ) -> Result<Option<Reading<'a>>> {
-    if let Some(error) = &checkpoint.without_map
-        && options.from.as_deref() != Some(compile::IDENTITY)
-    {
-        return Err(error.clone());
-    }
     let listing = checkpoint.listing();
     let all = candidates(programs, checkpoint, &listing, options, layout);
     let facts = facts(checkpoint, &listing, &checkpoint.config, &options.from_set);

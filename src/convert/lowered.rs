@@ -177,10 +177,12 @@ impl Lowered {
             declared.collect()
         };
         let circuit = route.moments_circuit.as_ref().unwrap_or(&route.circuit);
-        let shapes = match &route.moments_circuit {
-            Some(own) => own.inputs.tensors.iter().map(|(slot, wire)| (slot, &own.shapes[*wire][..])).collect(),
-            None => weights.tensors.iter().map(|(slot, tensor)| (slot, tensor.shape())).collect(),
-        };
+        let mut shapes: HashMap<_, _> = weights.tensors.iter().map(|(slot, tensor)| (slot, tensor.shape())).collect();
+        if let Some(own) = &route.moments_circuit {
+            let dropped: HashSet<&String> = route.left_out.iter().collect();
+            shapes.retain(|slot, _| dropped.contains(&slot.name));
+            shapes.extend(own.inputs.tensors.iter().map(|(slot, wire)| (slot, &own.shapes[*wire][..])));
+        }
         let source = optimizer.resolve(weights, &order, &shapes)?;
         let mut carried = Optimizer { moments: Tensors::default(), ..source.clone() };
         let mut by_weight = HashMap::<Slot, Vec<(Slot, Stored)>>::new();

@@ -153,13 +153,23 @@ impl Map {
             Ok(result) => return Ok((result, None)),
             Err(misfit) => misfit,
         };
-        let Some(Ok(result)) = self.earlier.as_deref().map(attempt) else { return Err(misfit) };
-        let layout = self.layout_name()?.unwrap_or_default();
+        match self.earlier().map(attempt) {
+            Some(Ok(result)) => Ok((result, Some(self.misfit_warning(&misfit)))),
+            _ => Err(misfit),
+        }
+    }
+
+    pub(crate) fn earlier(&self) -> Option<&Self> {
+        self.earlier.as_deref()
+    }
+
+    pub(crate) fn misfit_warning(&self, misfit: &Error) -> Diagnostic {
+        let layout = self.layout_name().ok().flatten().unwrap_or_default();
         let family = layout.rsplit('.').next().unwrap_or_default();
-        let warning = err!(Map, "the map does not fit the built-in layout {layout}, so it runs without one")
+        err!(Map, "the map does not fit the built-in layout {layout}, so it runs without one")
             .note(misfit.message())
-            .help(format!("to have such a misfit refused, add `import \"{family}/hf.map\"`"));
-        Ok((result, Some(warning.into_warning())))
+            .help(format!("to have such a misfit refused, add `import \"{family}/hf.map\"`"))
+            .into_warning()
     }
 
     /// As it was when a plan was compiled from it without a layout.

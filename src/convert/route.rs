@@ -51,12 +51,12 @@ impl<'a> Route<'a> {
         to: &str,
         options: &Options,
     ) -> Result<Self> {
-        if to == compile::IDENTITY
-            && let Some(format) = &options.format
-            && let Some(framework) = store::named(format).and_then(|store| store.traits().framework)
+        if let Some(format) = &options.format
+            && let Some(owner) = store::named(format).and_then(|store| store.traits().framework)
+            && owner != framework(to)
         {
-            return Err(err!(Usage, "the format `{format}` needs its framework's names, which are not Hugging Face's")
-                .help(format!("use --to {framework}")));
+            return Err(err!(Usage, "the format `{format}` needs its framework's names, which are not those of {to}")
+                .help(format!("use --to {owner}")));
         }
         let adapter = encoded::check_lora(checkpoint, options)?;
         let route = Self::by_built_in_maps(checkpoint, saved_with, to, options);
@@ -286,12 +286,11 @@ impl<'a> Route<'a> {
                 .processes()
                 .filter(|rank| rank.pp + 1 == mesh.pp)
                 .map(|rank| Slot::new(name, crate::Rank { vp: mesh.vp - 1, ..rank }));
-            self.circuit.pass_through(
-                copies.keys().map(|&rank| Slot::new(name, rank)).collect(),
-                last_stage.collect(),
-                &shape,
-                "--keep",
-            );
+            let from: Vec<Slot> = copies.keys().map(|&rank| Slot::new(name, rank)).collect();
+            let to: Vec<Slot> = last_stage.collect();
+            for circuit in [&mut self.circuit].into_iter().chain(&mut self.moments_circuit) {
+                circuit.pass_through(from.clone(), to.clone(), &shape, "--keep");
+            }
         }
         self.circuit.validate()?;
 

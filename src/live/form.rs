@@ -51,15 +51,30 @@ impl Plan {
         Ok(Some(form))
     }
 
+    /// The plan without a layout, if `tensors` do not fit one that its map does not ask for.
+    pub(super) fn without_unasked_layout(
+        &self,
+        tensors: &[&Description],
+        rank: Rank,
+        options: &Options,
+    ) -> Option<(Plan, Diagnostic)> {
+        let earlier = self.map.earlier()?;
+        let misfit = matching::pair(self.outward.as_deref(), rank, tensors, options).err()?;
+        let plan = Plan::compile_on(earlier, &self.config, self.mesh(), &self.axes(), &self.settings).ok()?;
+        Some((plan, self.map.misfit_warning(&misfit)))
+    }
+
     fn nearest_form(&self, tensors: &[&Description], options: &Options) -> Result<Form> {
         let program = self.map.program()?;
-        let needed = tensors.iter().filter(|tensor| !tensor.is_optional);
-        let listing = Listing::new(Grid::WHOLE, needed.map(|tensor| (&tensor.slot, &tensor.whole_shape[..])));
+        let listing = Listing::new(Grid::WHOLE, tensors.iter().map(|tensor| (&tensor.slot, &tensor.whole_shape[..])));
+        let optional = tensors.iter().filter(|tensor| tensor.is_optional);
+        let drop = optional.map(|tensor| globset::escape(&tensor.slot.name)).chain(options.drop.clone()).collect();
+        let leftovers = Options { drop, ..options.clone() }.leftovers()?;
         let (config, settings) = (&self.config, &self.settings);
         let facts = Facts { config, settings, reading: true, listing: Some(&listing), ..Facts::default() };
         let (corrected, _) = compile::correct_config(&program, facts, |_| false)?;
         let facts = Facts { config: &corrected, ..facts };
-        let choices = compile::read(&program, facts, &listing, &options.leftovers()?, true)?.choices;
+        let choices = compile::read(&program, facts, &listing, &leftovers, true)?.choices;
 
         let plan = self.with_choices(&choices)?;
         let held = match &plan.outward {

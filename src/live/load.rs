@@ -27,12 +27,16 @@ impl Plan {
         if !options.fill.is_empty() {
             return Err(err!(Usage, "`load` fills nothing from a base model").help("convert the checkpoint first"));
         }
+        let descriptions: Vec<_> = tensors.iter().map(|live| &live.description).collect();
+        if let Some((plan, warning)) = self.without_unasked_layout(&descriptions, rank, options) {
+            let warnings = plan.load(path.as_ref(), tensors, rank, options)?;
+            return Ok([warnings, vec![warning]].concat());
+        }
         let mut input = Input::open(path.as_ref(), options, Inputs::partial())?;
         let program = self.map.program()?;
         if input.checkpoint.config.is_null() {
             input.checkpoint.config = self.config.clone();
         }
-        let descriptions: Vec<_> = tensors.iter().map(|live| &live.description).collect();
         let form = self.form_of(&descriptions, rank, options)?;
         let outward = form.as_ref().map_or(&self.outward, |form| &form.plan.outward);
         let (checkpoint, circuit, warnings) = match (outward, program.layout_name()) {

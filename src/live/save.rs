@@ -121,7 +121,7 @@ impl Plan {
         id: &SaveId,
         options: &Options,
     ) -> Result<Snapshot> {
-        let (path, Process { rank, replica, shard, shards }) = (Location::parse(path)?, process);
+        let (location, Process { rank, replica, shard, shards }) = (Location::parse(path)?, process);
         let (rank, started) = (Rank { vp: 0, ..rank }, *STARTED);
         options.check()?;
         if shard >= shards || !self.mesh.contains(rank) {
@@ -129,6 +129,11 @@ impl Plan {
                 .help("compile it with the trainer's degrees"));
         }
         let descriptions: Vec<&Description> = tensors.iter().map(|live| &live.description).collect();
+        if let Some((plan, warning)) = self.without_unasked_layout(&descriptions, rank, options) {
+            let mut snapshot = plan.prepare(path, tensors, process, id, options)?;
+            snapshot.warnings.push(warning);
+            return Ok(snapshot);
+        }
         let form = self.form_of(&descriptions, rank, options)?;
         let (saved_with, held) = match &form {
             Some(form) => (&form.plan, Some(&*form.held)),
@@ -155,7 +160,7 @@ impl Plan {
         let mut own: Vec<_> = own.collect();
 
         let digest = || digest_of(&own, options);
-        let Begun { name, outcome, is_written, warnings } = history::begin(&path, self.mesh, process, id, &digest)?;
+        let Begun { name, outcome, is_written, warnings } = history::begin(&location, self.mesh, process, id, &digest)?;
         if is_written {
             own.clear();
         }
@@ -176,7 +181,7 @@ impl Plan {
             tensors: vec![],
         });
         Ok(Snapshot {
-            folder: path.join(save::FOLDER).join(&name),
+            folder: location.join(save::FOLDER).join(&name),
             plan,
             receipt,
             tensors: own,

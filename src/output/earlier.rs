@@ -41,7 +41,11 @@ fn is_description(path: &str) -> bool {
 
 /// Whether it is a file that only the store of `checkpoint` has beside its weights.
 fn goes_with(path: &str, checkpoint: &str) -> bool {
-    POINTERS.contains(&path) && names::is_step(checkpoint)
+    let parts: Vec<&str> = checkpoint.split('/').collect();
+    let mut writers =
+        store::ALL.iter().filter(|store| store.checkpoint_of(&parts).is_some()).map(|store| store.traits());
+    writers.any(|traits| traits.args_file == Some(path) || traits.config_file == path)
+        || POINTERS.contains(&path) && names::is_step(checkpoint)
         || path == "params.json" && checkpoint.starts_with("consolidated")
 }
 
@@ -136,7 +140,9 @@ impl Earlier {
 
     /// Adds the files that may be a checkpoint's to `files`. Other folders are foreign as a whole.
     fn list(&mut self, folder: &Location, prefix: &str, known: &BTreeSet<&str>, files: &mut Vec<String>) -> Result<()> {
-        for entry in folder.list_if_present()? {
+        let entries = folder.list_if_present()?;
+        let is_olmos = entries.iter().any(|entry| entry.name == store::OLMO_WEIGHTS);
+        for entry in entries {
             let (path, place) = (format!("{prefix}{}", entry.name), folder.join(&entry.name));
             if path == PARTIAL || path == "lost+found" {
                 continue;
@@ -147,6 +153,7 @@ impl Earlier {
             }
             let is_stores = match path.split('/').collect::<Vec<_>>()[..] {
                 [save::FOLDER] | [save::FOLDER, _] => true,
+                [store::OLMO_WEIGHTS | "huggingface"] => is_olmos,
                 [step] => names::is_step(step),
                 [_, name] => store::is_stores_folder(name),
                 _ => false,

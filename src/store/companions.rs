@@ -114,9 +114,10 @@ impl Surroundings {
         Ok(())
     }
 
-    /// Takes the next config in place of the nearest, which has turned out to be a trainer's.
+    /// Takes the config of a side folder in place of the nearest, which has turned out to be a trainer's.
     pub fn pass_over_config(&mut self) {
-        self.config = self.places.iter().filter_map(|place| place.config(false)).nth(1);
+        let mut sides = self.places.iter().filter(|place| SIDE_FOLDERS.contains(&&*place.folder.name()));
+        self.config = sides.find_map(|place| place.config(false));
     }
 
     /// The nearest file of this name.

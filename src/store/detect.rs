@@ -2,7 +2,7 @@
 
 use super::names::{self, ARGS_FILE, Library, POINTERS};
 use super::ranks::Series;
-use super::{ALL, Checkpoint, Request, folder, is_stores_file, is_stores_folder, rivals, save};
+use super::{ALL, Checkpoint, OLMO_WEIGHTS, Request, folder, is_stores_file, is_stores_folder, rivals, save};
 use crate::error::Result;
 use crate::format::config;
 use crate::io::{Inputs, Listed, Location};
@@ -40,7 +40,8 @@ fn open_file(location: &Location, request: Request, depth: usize) -> Result<(Che
         return open_step(&folder, &folder.list()?, request)?
             .ok_or_else(|| err!(Checkpoint, "{location} is only one file of a checkpoint"));
     }
-    if is_stores_folder(&folder.name()) && depth < DEPTH {
+    // OLMo-core's own files were taken above, so any other in a folder of that name stands for itself.
+    if is_stores_folder(&folder.name()) && folder.name() != OLMO_WEIGHTS && depth < DEPTH {
         return open_folder(&folder.parent(), request, depth + 1);
     }
     let entries = folder.list().map_err(|error| error.note("other files there may belong to the same checkpoint"))?;

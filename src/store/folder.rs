@@ -96,9 +96,9 @@ pub fn open_files(files: &[Location], request: Request) -> Result<Checkpoint> {
     let store = &Folder(Container::Safetensors);
     let mut checkpoint = state::combine(store, description, Grid::WHOLE, states, |_| Rank::default())?;
     checkpoint.library = Library::of_file(&files[0].name()).unwrap_or_default();
-    checkpoint.args = match LITGPT.args_beside(&files[0], request)? {
-        Some(args) => args,
-        None => meta::params_beside(&files[0], request)?,
+    (checkpoint.args, checkpoint.args_are_borrowed) = match LITGPT.args_beside(&files[0])? {
+        Some(args) => (args, true),
+        None => (meta::params_beside(&files[0], request)?, false),
     };
     Ok(checkpoint)
 }

@@ -25,6 +25,7 @@ use serde_json::Value;
 
 pub use assembly::Tensors;
 pub use companions::{Companions, Surroundings};
+pub use dcp::OLMO_WEIGHTS;
 pub use detect::{WEIGHTS_FIELD, weight_files};
 pub use interface::{ALL, Store, Traits, choose, is_stores_file, is_stores_folder, named};
 pub use optimizer::{Group, MOMENTS, Optimizer};

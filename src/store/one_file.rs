@@ -3,10 +3,10 @@
 use serde_json::Value;
 
 use super::write::Container;
-use super::{Content, OutputFile, Request, Store, Traits};
+use super::{Content, OutputFile, Store, Traits};
 use crate::error::Result;
 use crate::format::config;
-use crate::io::Location;
+use crate::io::{Inputs, Location};
 use crate::mesh::Rank;
 
 /// It is read like any other file of weights.
@@ -43,11 +43,12 @@ impl Store for OneFile {
 
 impl OneFile {
     /// The `args` beside `file`, if that has this store's name.
-    pub fn args_beside(&self, file: &Location, request: Request) -> Result<Option<Value>> {
+    pub fn args_beside(&self, file: &Location) -> Result<Option<Value>> {
         let Some(args) = self.args_file.map(|name| file.parent().join(name)) else { return Ok(None) };
         if file.name() != self.file || !args.is_file()? {
             return Ok(None);
         }
-        config::read(&args, request.inputs).map(Some)
+        // It does not count as read, so it is still carried along with the weights.
+        config::read(&args, &Inputs::default()).map(Some)
     }
 }

@@ -187,8 +187,35 @@ def test_forms_of_dcp_that_are_not_read_are_refused_by_name(tmp_path, out):
 @pytest.mark.parametrize("options", [[], ["--from", "megatron"], ["--config", answer("megatron-llama-dist")]])
 def test_megatrons_fsdp_format_is_refused_by_name(tmp_path, out, options):
     halves = {f"module.decoder.layers.0.mlp.linear_fc1.weight_{half}": torch.ones(2, 2) for half in "wv"}
+    halves["module.embedding.word_embeddings.weight"] = torch.ones(2, 2)
     dcp.save({"model": halves, "checkpoint_version": 3.0, "iteration": 10}, checkpoint_id=tmp_path / "in", no_dist=True)
     refused("convert", tmp_path / "in", "--to", "hf", *options, "-o", out, mentions="fsdp_dtensor")
+
+
+def test_a_version_or_a_folders_name_alone_claims_no_checkpoint(tmp_path):
+    model = answer("colossalai-opt-tp2")
+    dcp.save({"model": weights(model), "checkpoint_version": 1}, checkpoint_id=tmp_path / "in", no_dist=True)
+    named = copy(model, tmp_path / "run/model_and_optim")
+    for number, path in enumerate([tmp_path / "in", named, named / "model.safetensors"]):
+        cli("convert", path, "--to", "hf", "--config", model, "-o", tmp_path / str(number))
+        assert_same(tmp_path / str(number), model)
+
+
+@pytest.mark.parametrize(("case", "framework"), [("litgpt-llama", "litgpt"), ("olmo-olmo2-fsdp2", "olmo")])
+def test_force_replaces_a_trainers_files_and_their_record(out, case, framework):
+    cli("convert", answer(case), "--to", framework, "-o", out)
+    cli("convert", answer(case), "--to", "hf", "--force", "-o", out)
+    assert sorted(path.name for path in out.iterdir()) == ["config.json", "model.safetensors"]
+
+
+def test_a_frameworks_store_takes_no_other_frameworks_names(out):
+    refused("convert", answer("litgpt-llama"), "--to", "meta", "--format", "olmo", "-o", out, mentions="--to olmo")
+
+
+def test_a_users_map_carries_litgpts_record(tmp_path, out):
+    (tmp_path / "own.map").write_text("a -> b: rename\n")
+    cli("apply", tmp_path / "own.map", source("litgpt-llama"), "-o", out)
+    assert (out / "model_config.yaml").read_bytes() == (source("litgpt-llama") / "model_config.yaml").read_bytes()
 
 
 def test_a_map_without_a_record_sees_olmo_cores_config(tmp_path, out):

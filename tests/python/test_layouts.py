@@ -133,6 +133,20 @@ def test_a_fault_in_a_live_model_is_named_in_its_own_form(out):
     assert not out.exists()
 
 
+def test_a_map_from_before_a_familys_layout_still_saves_and_loads(tmp_path, out):
+    family = FAMILIES["qwen2_moe"]
+    config = family.config(family.tiny)
+    model, fresh = family.random_model(config), family.random_model(config)
+    (tmp_path / "own.map").write_text("mine -> hf.qwen2_moe:\n  *: rename\n")
+    plan = mapc.compile(tmp_path / "own.map", config)
+    with pytest.warns(mapc.MapcWarning, match="does not fit the built-in layout|were not checked"):
+        plan.save(model, out)
+        plan.finish(out)
+        plan.load(fresh, out)
+    assert_same(out, model.state_dict())
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
 def write_sparse(path, tensors):
     header, end = {}, 0
     for name, tensor in tensors.items():
@@ -148,7 +162,7 @@ def write_sparse(path, tensors):
 def flagships():
     for family in FAMILIES.values():
         if family.flagship:
-            marks = pytest.mark.full if family.flagship.billions > 130 else ()
+            marks = pytest.mark.full if family.flagship.billions > 40 else ()
             yield pytest.param(family, id=family.model_type, marks=marks)
 
 

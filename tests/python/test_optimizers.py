@@ -131,3 +131,15 @@ def test_a_universal_checkpoint_has_the_groups_and_weights_of_its_run(tmp_path, 
     assert [group["members"] for group in groups_in(out)] == [
         group["members"] for group in groups_in(tmp_path / "direct")
     ]
+
+
+@pytest.mark.parametrize("flag", ["--keep", "--drop"])
+def test_a_value_heads_moments_go_with_it_to_torchtitan(tmp_path, out, flag):
+    model = copy(answer("torchtitan-llama3-training-fsdp2"), tmp_path / "in")
+    save_file(weights(model) | {"v_head.weight": torch.ones(1, 4)}, model / "model.safetensors")
+    moments = {f"v_head.weight.{moment}": torch.ones(1, 4) for moment in ("exp_avg", "exp_avg_sq")}
+    save_file(load_file(model / "optimizer.safetensors") | moments, model / "optimizer.safetensors")
+    cli("convert", model, "--to", "torchtitan", "--optimizer", flag, "v_head.*", "-o", out)
+    keys = dcp.FileSystemReader(out).read_metadata().state_dict_metadata
+    assert "optimizer.state.layers.0.attention.qkv_linear.wqkv.weight.exp_avg" in keys
+    assert ("optimizer.state.v_head.weight.exp_avg" in keys) == (flag == "--keep")

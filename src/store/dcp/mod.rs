@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-pub use trainers::{Olmo, Torchtitan};
+pub use trainers::{OLMO_WEIGHTS, Olmo, Torchtitan};
 pub use write::write;
 
 use super::optimizer::moment_name;
@@ -253,7 +253,8 @@ fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
         checkpoint.unused.insert(key.clone());
     }
     checkpoint.step = dcp.counter("step")?.or(dcp.counter("global_step")?);
-    if dcp.ranges.contains_key(&("checkpoint_version".into(), None)) && dcp.keys().any(|key| key.contains("decoder.")) {
+    let has_megatrons_names = dcp.keys().any(|key| key.contains("embedding.word_embeddings."));
+    if has_megatrons_names && dcp.ranges.contains_key(&("checkpoint_version".into(), None)) {
         let error = err!(Checkpoint: NoMap, "{folder} is in Megatron's fsdp_dtensor or torch_dcp format, which no built-in map reads");
         let help = "use a save in torch_dist, export this one with Megatron-Bridge, or write a map for `mapc apply`";
         checkpoint.without_map = Some(error.help(help));

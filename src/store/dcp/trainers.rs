@@ -26,7 +26,7 @@ impl Store for Torchtitan {
 }
 
 /// A step's folder has the weights in a folder of this name, and the experiment's config as `config.json`.
-const OLMO_WEIGHTS: &str = "model_and_optim";
+pub const OLMO_WEIGHTS: &str = "model_and_optim";
 
 pub struct Olmo;
 
@@ -43,11 +43,12 @@ impl Store for Olmo {
     fn open(&self, folder: &Location, entries: &[Listed], request: Request) -> Result<Option<Checkpoint>> {
         let weights = if entries.iter().any(|entry| entry.is_folder && entry.name == OLMO_WEIGHTS) {
             folder.join(OLMO_WEIGHTS)
-        } else if folder.name() == OLMO_WEIGHTS && entries.iter().any(|entry| is_member(&entry.name)) {
-            folder.clone()
         } else {
-            return Ok(None);
+            folder.clone()
         };
+        if weights.name() != OLMO_WEIGHTS || !weights.list()?.iter().any(|entry| is_member(&entry.name)) {
+            return Ok(None);
+        }
         super::open(&weights, request).map(|checkpoint| Some(Checkpoint { store: &Olmo, ..checkpoint }))
     }
 
@@ -72,7 +73,7 @@ impl Store for Olmo {
 
     fn checkpoint_of(&self, path: &[&str]) -> Option<String> {
         match path {
-            [OLMO_WEIGHTS, name] if has_written_name(name) => Some(OLMO_WEIGHTS.into()),
+            [OLMO_WEIGHTS, name] if has_written_name(name) => Some(format!("{OLMO_WEIGHTS}/.metadata")),
             _ => None,
         }
     }
