@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import pytest
 from support import MAPC, ROOT, cli, run
@@ -28,6 +29,10 @@ def test_commands_and_maps_work(tmp_path, page):
                 "sh", "-c", command, status=status, cwd=tmp_path, env={"PATH": f"{MAPC.parent}:{os.environ['PATH']}"}
             )
             assert [line for line in expected if line not in done.stdout + done.stderr] == [], done.stdout + done.stderr
+
+
+def test_the_table_of_maps_is_current():
+    run(sys.executable, ROOT / "scripts/map-table", MAPC, "--check")
 
 
 def test_links_lead_somewhere():
