@@ -54,6 +54,8 @@ class Family:
     flagship: Flagship | None = None
     # Of the patterns that transformers keeps in float32, those whose tensors are published in 16 bits.
     widened_on_load: list[str] = []
+    # Patterns that releases keep in float32, and transformers does not.
+    published_in_float32: list[str] = []
 
     # Each is the options of one run of `megatron_cases/cases.py prove`.
     proofs: list[str] = []

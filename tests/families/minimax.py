@@ -12,13 +12,14 @@ class MiniMaxM2(Family):
     model_type = "minimax_m2"
     tiny = GROUPED | dict(intermediate_size=14, num_local_experts=4, num_experts_per_tok=2, rotary_dim=6)
     options = GROUPED_OPTIONS | dict(num_local_experts=[3, 11, ABSENT])
+    published_in_float32 = ["e_score_correction_bias"]
     proofs = [
         "--writer bridge --format torch_dist --ep 2",
         "--writer bridge --tp 2 --ep 2 --etp 1",
         "--writer bridge --tp 2 --pp 2 --set num_key_value_heads=1 --set num_hidden_layers=2",
     ]
     flagship = Flagship(
-        "MiniMax-M2.7",
+        "MiniMax-M2",
         dict(
             architectures=["MiniMaxM2ForCausalLM"],
             hidden_size=3072,
@@ -28,7 +29,7 @@ class MiniMaxM2(Family):
             num_key_value_heads=8,
             head_dim=128,
             vocab_size=200064,
-            max_position_embeddings=204800,
+            max_position_embeddings=196608,
             attn_type_list=[1] * 62,
             use_qk_norm=True,
             qk_norm_type="per_layer",
@@ -40,6 +41,8 @@ class MiniMaxM2(Family):
             scoring_func="sigmoid",
             use_routing_bias=True,
             shared_intermediate_size=0,
+            shared_moe_mode="sigmoid",
+            mlp_intermediate_size=8192,
             use_mtp=True,
             num_mtp_modules=3,
             mtp_transformer_layers=1,

@@ -44,6 +44,7 @@ def tied_names(model):
 
 def float32_tensors(family, model):
     kept = set(model._keep_in_fp32_modules_strict or ()) - set(family.widened_on_load)
+    kept |= set(family.published_in_float32)
     patterns = [pattern.replace("*", ".*") for pattern in kept]
     tensors = model.state_dict()
     return {name: tensors[name] for name in tensors if any(re.search(pattern, name) for pattern in patterns)}
