@@ -58,6 +58,7 @@ YARN = dict(
     mscale=1.0,
     mscale_all_dim=1.0,
 )
+# As published, but for `quantization_config` and `auto_map`.
 V3 = dict(
     architectures=["DeepseekV3ForCausalLM"],
     hidden_size=7168,
@@ -90,6 +91,17 @@ V3 = dict(
     aux_loss_alpha=0.001,
     seq_aux=True,
     num_nextn_predict_layers=1,
+    attention_bias=False,
+    attention_dropout=0.0,
+    hidden_act="silu",
+    rms_norm_eps=1e-6,
+    tie_word_embeddings=False,
+    initializer_range=0.02,
+    pretraining_tp=1,
+    bos_token_id=0,
+    eos_token_id=1,
+    torch_dtype="bfloat16",
+    use_cache=True,
 )
 
 
