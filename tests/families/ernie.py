@@ -36,7 +36,7 @@ class Ernie45Moe(Family):
     proofs = [
         f"--tp 2 --ep 2 --etp 1 {ALLOWED}",
         f"--writer bridge --format torch_dist --ep 2 {ALLOWED} --set tie_word_embeddings=true",
-        f"--tp 2 --pp 2 {ALLOWED} --set num_hidden_layers=4 --set moe_num_shared_experts=0",
+        f"--tp 2 --pp 2 {ALLOWED} --set num_hidden_layers=4 --set moe_num_shared_experts=0 --set moe_layer_interval=2",
     ]
     flagship = Flagship(
         "ERNIE-4.5-21B-A3B-PT",
@@ -92,12 +92,13 @@ class Ernie45Moe(Family):
             return super().reference(folder, inputs)
 
     def trainer_flags(self, config: Config) -> Fields:
+        first, interval = config.moe_layer_start_index, config.moe_layer_interval
         return super().trainer_flags(config) | dict(
             rotary_interleaved=True,
             num_experts=config.moe_num_experts,
             moe_ffn_hidden_size=config.moe_intermediate_size,
             moe_shared_expert_intermediate_size=config.moe_num_shared_experts * config.moe_intermediate_size or None,
-            moe_layer_freq=listed(n >= config.moe_layer_start_index for n in range(config.num_hidden_layers)),
+            moe_layer_freq=listed(n >= first and (n + 1) % interval == 0 for n in range(config.num_hidden_layers)),
             moe_router_topk=config.moe_k,
             moe_router_score_function="sigmoid",
             moe_router_enable_expert_bias=True,
