@@ -101,3 +101,12 @@ def test_a_stage_cannot_begin_with_a_shared_indexer(tmp_path, out):
     for uneven in ("decoder_first_pipeline_num_layers=2", "decoder_last_pipeline_num_layers=2"):
         cli(*command, "--set", uneven, "--dry-run")
     cli(*command, "--set", "pipeline_model_parallel_layout=Et*4|t*2L", "--dry-run")
+
+
+@pytest.mark.parametrize("model_type", ["minimax_m2", "mimo_v2_flash"])
+def test_a_model_that_only_bridge_builds_is_not_padded(model_type, tmp_path, out):
+    model = saved(tmp_path / "model", model_type)
+    cli("convert", model, "--to", "megatron", "--format", "torch", "-o", out)
+    [rank] = out.rglob("model_optim_rng.pt")
+    embedding = torch.load(rank, weights_only=False)["model"]["embedding.word_embeddings.weight"]
+    assert len(embedding) == config_in(model)["vocab_size"]
