@@ -174,5 +174,7 @@ def test_a_fault_in_json_has_a_code_facts_and_a_place(tmp_path):
     [fault] = cli_json("convert", folder, "--to", "hf", "--dry-run", status=2)["diagnostics"]
     assert (fault["code"], fault["facts"]) == ("requirement", {"field": "rotary_percent", "found": 0.5})
     [span] = fault["spans"]
-    line = (ROOT / "mappings/common/megatron.map").read_text().splitlines()[span["line"] - 1]
-    assert span["file"].endswith("common/megatron.map") and line[span["column"] - 1 :].startswith("rotary_percent")
+    line = (ROOT / "mappings/common/megatron_features.map").read_text().splitlines()[span["line"] - 1]
+    assert span["file"].endswith("common/megatron_features.map") and line[span["column"] - 1 :].startswith(
+        "rotary_percent"
+    )
