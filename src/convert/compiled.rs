@@ -13,7 +13,6 @@ use crate::compile::{self, Facts, Hand, Settings};
 use crate::error::{Diagnostic, Result, SourceFile};
 use crate::io::Location;
 use crate::limits;
-use crate::live::Form;
 use crate::mesh::{Grid, Mesh, Rank, Slot};
 use crate::plan::Circuit;
 use crate::plan::file::{self, PlanFile};
@@ -34,6 +33,14 @@ pub struct Plan {
     bytes: OnceLock<Vec<u8>>,
     /// The first other form in which a live model had its tensors, since a trainer saves the same model many times.
     pub(crate) live_form: OnceLock<Arc<Form>>,
+}
+
+/// A plan for a layout itself, under the choices that a live model shows.
+#[derive(Debug)]
+pub struct Form {
+    pub plan: Plan,
+    /// To the tensors that the model has. It may lack some of the plan's, such as a prediction layer.
+    pub held: Arc<Circuit>,
 }
 
 impl Plan {

@@ -1,23 +1,23 @@
 //! Chooses the map that reads a checkpoint, without ever guessing.
 
-use indexmap::IndexMap;
 use serde_json::Value;
 
+use super::known::Known;
 use super::namesake::{divergence, namesake};
 use super::reading::{Reading, facts, framework};
 use super::{Options, Plan};
-use crate::compile::{self, Facts, Library, Program};
+use crate::compile::{self, Facts, Program};
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::Listing;
 use crate::plan::Op;
 use crate::store::Checkpoint;
 use crate::text;
 
-/// The reading by the plan that the checkpoint was saved with, or else by the one of `programs` that fits.
+/// The reading by the plan that the checkpoint was saved with, or else by the one of `known` that fits.
 ///
 /// With `layout`, only maps to that one are tried. There is no reading if no layout is for the model.
 pub fn identify<'a>(
-    programs: &[Program<'a>],
+    known: &[Known<'a>],
     checkpoint: &'a Checkpoint,
     saved_with: Option<&'a Plan>,
     layout: Option<&str>,
@@ -27,7 +27,7 @@ pub fn identify<'a>(
         Some(plan) if plan.outward.is_some() => {
             read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options)).map(Some)
         }
-        _ => match (choose(programs, checkpoint, options, layout), &checkpoint.without_map) {
+        _ => match (choose(known, checkpoint, options, layout), &checkpoint.without_map) {
             (Ok(None) | Err(_), Some(cause)) if options.from.as_deref() != Some(compile::IDENTITY) => {
                 Err(cause.clone())
             }
@@ -51,72 +51,49 @@ pub fn read_with<'a>(program: &Program<'a>, checkpoint: &'a Checkpoint, options:
 
 /// The maps whose layout is for this model, or is the one named. Each layout's own framework comes first.
 pub fn candidates<'a>(
-    programs: &[Program<'a>],
+    known: &[Known<'a>],
     checkpoint: &Checkpoint,
     listing: &Listing,
     options: &Options,
     layout: Option<&str>,
-) -> Vec<Program<'a>> {
+) -> Result<Vec<Program<'a>>> {
     let mut config = checkpoint.config.clone();
     config.as_object_mut().into_iter().for_each(|fields| fields.extend(options.from_set.clone()));
     let facts = facts(checkpoint, listing, &config, &options.from_set);
     let mut found: Vec<Program> = Vec::new();
-    for program in programs {
+    for one in known {
+        let may_be_for_it = match layout {
+            Some(layout) => one.layout == layout,
+            None if config.is_null() => checkpoint.args.is_object(),
+            // A built-in map is for the models of its layout, which has been asked already.
+            None if one.is_built_in() && one.name != one.layout => found.iter().any(|own| own.name() == one.layout),
+            None => true,
+        };
+        if !may_be_for_it || found.iter().any(|earlier| earlier.name() == one.name) {
+            continue;
+        }
+        let program = one.program()?;
         let is_for_it = match layout {
-            Some(layout) => program.layout_name() == Some(layout),
-            None if config.is_null() => checkpoint.args.is_object() && program.map_recognises(facts).unwrap_or(false),
+            Some(_) => true,
+            None if config.is_null() => program.map_recognises(facts).unwrap_or(false),
             None => program.layout_recognises(facts).unwrap_or(false),
         };
-        if is_for_it && found.iter().all(|known| known.name() != program.name()) {
-            found.push(program.clone());
+        if is_for_it {
+            found.push(program);
         }
     }
-    found
-}
-
-/// Every layout's own map, and then every other map that has a layout.
-///
-/// A stored plan's library has its release's copies of some built-in files, which today's other files need not suit.
-/// So only the user's own layouts and maps are resolved in `library`, and all else among today's built-in maps.
-pub fn programs(library: &Library) -> Result<Vec<Program<'_>>> {
-    let built_in = Library::built_in()?;
-    let (mut native, mut others) = (IndexMap::new(), Vec::new());
-    for layout in library.layouts().filter(|layout| !compile::is_built_in(&layout.module.source.name)) {
-        native.insert(layout.ast.name.text.as_str(), Program::native(library, &layout.ast.name.text)?);
-    }
-    for map in library.maps().filter(|map| !compile::is_built_in(&map.module.source.name)) {
-        let [left, right] = [&map.ast.left.text, &map.ast.right.text];
-        if left == right {
-            native.insert(left, Program::native(library, left)?);
-        } else {
-            others.push(Program::new(library, map)?);
-        }
-    }
-    for map in built_in.maps().filter(|map| map.ast.left.text != map.ast.right.text) {
-        if native.contains_key(map.ast.right.text.as_str()) {
-            // The user has replaced its layout, with one that it may not suit.
-            others.extend(Program::new(library, map).ok());
-        } else {
-            others.push(Program::new(built_in, map)?);
-        }
-    }
-    for name in built_in.layouts().map(|layout| layout.ast.name.text.as_str()) {
-        if !native.contains_key(name) {
-            native.insert(name, Program::native(built_in, name)?);
-        }
-    }
-    Ok(native.into_values().chain(others).filter(|program| program.layout_name().is_some()).collect())
+    Ok(found)
 }
 
 /// The reading of the framework in `--from`, or the one that all fitting maps agree on.
 fn choose<'a>(
-    programs: &[Program<'a>],
+    known: &[Known<'a>],
     checkpoint: &'a Checkpoint,
     options: &Options,
     layout: Option<&str>,
 ) -> Result<Option<Reading<'a>>> {
     let listing = checkpoint.listing();
-    let all = candidates(programs, checkpoint, &listing, options, layout);
+    let all = candidates(known, checkpoint, &listing, options, layout)?;
     let facts = facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
     let is_tried = |program: &&Program| match &options.from {
         Some(from) => framework(program.name()) == from || program.name() == from,
@@ -124,7 +101,7 @@ fn choose<'a>(
     };
     let (tried, untried): (Vec<&Program>, Vec<&Program>) = all.iter().partition(is_tried);
     if tried.is_empty() {
-        return unmapped(programs, checkpoint, facts, options, &all).map(|()| None);
+        return unmapped(known, checkpoint, facts, options, &all).map(|()| None);
     }
     let attempt = |program: &Program<'a>, explain| Reading::attempt(program, checkpoint, &listing, options, explain);
     let mut fits = Vec::new();
@@ -183,17 +160,18 @@ fn ambiguous(fits: &[Reading], options: &Options) -> Error {
 
 /// Succeeds if the tensors may keep their own names, as those of a Hugging Face model with no layout.
 fn unmapped(
-    programs: &[Program],
+    known: &[Known],
     checkpoint: &Checkpoint,
     facts: Facts,
     options: &Options,
     for_model: &[Program],
 ) -> Result<()> {
-    let frameworks: indexmap::IndexSet<&str> = programs.iter().map(|program| framework(program.name())).collect();
+    let frameworks: indexmap::IndexSet<&str> = known.iter().map(|one| framework(one.name)).collect();
     let needs_config = |what: String| {
         err!(Usage, "{what} needs the model's config, and none was found")
             .help("put config.json in or beside the checkpoint, or pass --config FILE")
     };
+    let has_evidence = |one: &Known| one.program().and_then(|map| map.has_evidence(facts, false)).unwrap_or(false);
     match options.from.as_deref() {
         Some(from) if !frameworks.contains(framework(from)) => {
             Err(err!(Usage, "there is no framework `{from}`").help(text::suggest(from, frameworks)))
@@ -209,12 +187,10 @@ fn unmapped(
                 _ => Err(no_map(checkpoint.store.traits().name, &checkpoint.config, for_model)),
             }
         }
-        None => match programs
-            .iter()
-            .find(|program| checkpoint.config.is_null() && program.has_evidence(facts, false).unwrap_or(false))
-        {
+        None if !checkpoint.config.is_null() => Ok(()),
+        None => match known.iter().find(|one| has_evidence(one)) {
             Some(suspect) => {
-                Err(err!(Usage, "there is no config, and the tensors may be those of {}", framework(suspect.name()))
+                Err(err!(Usage, "there is no config, and the tensors may be those of {}", framework(suspect.name))
                     .help("pass the model's config with --config FILE, or its original with --base; only if transformers' own model class saved them, add --from hf"))
             }
             None => Ok(()),

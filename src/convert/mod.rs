@@ -9,6 +9,7 @@ pub mod delivery;
 pub mod encoded;
 pub mod identify;
 mod input;
+pub mod known;
 mod lowered;
 mod map;
 mod moments;
@@ -26,6 +27,7 @@ mod writing;
 
 use std::path::Path;
 
+pub(crate) use compiled::Form;
 pub use compiled::Plan;
 pub(crate) use input::Input;
 pub use lowered::{Equality, Lowered};

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use serde_json::Value;
 
 use super::identify::{self, identify, read_with};
+use super::known::{self, Known};
 use super::options::{Options, idle_globs};
 use super::reading::{self, Reading, framework};
 use super::settings::{apply_settings, check_settings};
@@ -72,8 +73,8 @@ impl<'a> Route<'a> {
         options: &Options,
     ) -> Result<Self> {
         let library = saved_with.map_or(Library::built_in(), |plan| Ok(&*plan.map.library))?;
-        let programs = identify::programs(library)?;
-        let frameworks: indexmap::IndexSet<&str> = programs.iter().map(|program| framework(program.name())).collect();
+        let known = known::all(library)?;
+        let frameworks: indexmap::IndexSet<&str> = known.iter().map(|one| framework(one.name)).collect();
         if !frameworks.contains(framework(to)) {
             return Err(err!(Usage, "there is no framework `{to}`").help(text::suggest(to, frameworks)));
         }
@@ -82,7 +83,7 @@ impl<'a> Route<'a> {
         {
             return Self::by_map(checkpoint, &plan.map, &plan.reading_options(options));
         }
-        let Some(reading) = identify(&programs, checkpoint, saved_with, None, options)? else {
+        let Some(reading) = identify(&known, checkpoint, saved_with, None, options)? else {
             if to != compile::IDENTITY {
                 return Err(match checkpoint.config {
                     Value::Null => err!(Usage, "--to {to} needs the model's config, and none was found")
@@ -98,8 +99,8 @@ impl<'a> Route<'a> {
                 options,
             );
         };
-        let for_model: Vec<Program> =
-            programs.into_iter().filter(|program| program.layout_name() == reading.program.layout_name()).collect();
+        let for_model = known.iter().filter(|one| Some(one.layout) == reading.program.layout_name());
+        let for_model: Vec<Program> = for_model.map(Known::program).collect::<Result<_>>()?;
         let is_target = |program: &&Program| framework(program.name()) == to || program.name() == to;
         // A layout is the way to Hugging Face, whatever its own name is.
         let writer = for_model.iter().find(is_target).or(for_model.first().filter(|_| to == compile::IDENTITY));

@@ -6,19 +6,11 @@ use std::sync::Arc;
 use super::matching;
 use super::tensor::Description;
 use crate::compile::{self, Facts};
-use crate::convert::{Options, Plan};
+use crate::convert::{Form, Options, Plan};
 use crate::error::{Diagnostic, Result};
 use crate::mesh::{Grid, Listing, Rank};
 use crate::plan::Circuit;
 use crate::text;
-
-/// A plan for a layout itself, under the choices that a live model shows.
-#[derive(Debug)]
-pub struct Form {
-    pub plan: Plan,
-    /// To the tensors that the model has. It may lack some of the plan's, such as a prediction layer.
-    pub held: Arc<Circuit>,
-}
 
 impl Form {
     /// Names what `circuit` gives and the model has no place for.

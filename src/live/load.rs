@@ -5,8 +5,8 @@ use std::path::Path;
 
 use super::{Live, matching};
 use crate::compile::{Facts, Hand, check_agreement};
-use crate::convert::identify::{identify, programs};
-use crate::convert::{Input, Lowered, Options, Plan, Route, encoded};
+use crate::convert::identify::identify;
+use crate::convert::{Input, Lowered, Options, Plan, Route, encoded, known};
 use crate::error::{Diagnostic, Result};
 use crate::io::Inputs;
 use crate::mesh::Rank;
@@ -41,8 +41,8 @@ impl Plan {
         let outward = form.as_ref().map_or(&self.outward, |form| &form.plan.outward);
         let (checkpoint, circuit, warnings) = match (outward, program.layout_name()) {
             (Some(outward), Some(layout)) => {
-                let (programs, saved_with) = (programs(&self.map.library)?, input.saved_with.as_ref());
-                let reading = identify(&programs, &input.checkpoint, saved_with, Some(layout), options)
+                let (known, saved_with) = (known::all(&self.map.library)?, input.saved_with.as_ref());
+                let reading = identify(&known, &input.checkpoint, saved_with, Some(layout), options)
                     .map_err(|error| encoded::explain(error, &input.checkpoint))?;
                 let reading = reading.ok_or_else(|| err!(Usage, "no map leads from that framework to {layout}"))?;
                 let mut warnings = [&reading.checkpoint.warnings[..], &reading.compiled.warnings].concat();

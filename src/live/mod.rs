@@ -12,7 +12,6 @@ mod save;
 mod tensor;
 mod transform;
 
-pub(crate) use form::Form;
 pub use reshard::{Holding, Message, Reshard};
 pub use save::{Process, SaveId, Snapshot};
 #[cfg(feature = "python")]

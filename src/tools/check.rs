@@ -8,7 +8,8 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use crate::compile::{IDENTITY, Library};
-use crate::convert::identify::{identify, programs};
+use crate::convert::identify::identify;
+use crate::convert::known;
 use crate::convert::{Equality, Input, Options, Way, pipeline, row_order};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, ErrorKind, Result};
@@ -86,7 +87,7 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
 
     let mut equalities: Vec<Equality> = Equality::of_replicas(&checkpoint.weights, |_| true).collect();
     let chosen = if checkpoint.weights.faults.is_empty() {
-        identify(&programs(Library::built_in()?)?, checkpoint, input.saved_with.as_ref(), None, options)
+        identify(&known::all(Library::built_in()?)?, checkpoint, input.saved_with.as_ref(), None, options)
     } else {
         Ok(None)
     };

@@ -64,8 +64,8 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
         names: names.len(),
         copies,
     });
-    let built_in = identify::programs(crate::compile::Library::built_in()?)?;
-    let programs = identify::candidates(&built_in, checkpoint, &listing, options, None);
+    let built_in = crate::convert::known::all(crate::compile::Library::built_in()?)?;
+    let programs = identify::candidates(&built_in, checkpoint, &listing, options, None)?;
     let facts = reading::facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
     let likely = programs.iter().filter(|program| program.has_evidence(facts, true).unwrap_or(false));
     let fits: Vec<Reading> = likely

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::{Findings, table};
 use crate::compile::{self, Library, Program};
-use crate::convert::{Map, identify, reading};
+use crate::convert::{Map, known, reading};
 use crate::error::{Diagnostic, Result, SourceFile};
 use crate::io::Location;
 use crate::mesh::Grid;
@@ -36,7 +36,10 @@ pub fn list() -> Result<Catalogue> {
         let options = program.options().into_iter().map(String::from).collect();
         Listed { name: name.into(), framework: reading::framework(name).into(), layout: layout.into(), options }
     };
-    let mut maps = identify::programs(Library::built_in()?)?.into_iter().map(listed).collect::<Vec<_>>();
+    let mut maps = Vec::new();
+    for one in known::all(Library::built_in()?)? {
+        maps.push(listed(one.program()?));
+    }
     maps.sort_by(|a, b| a.layout.cmp(&b.layout));
     Ok(Catalogue { maps })
 }
