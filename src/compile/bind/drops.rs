@@ -17,6 +17,7 @@ use crate::error::Result;
 use crate::limits;
 use crate::mesh::Slot;
 use crate::plan::{Gate, Object, Op};
+use crate::syntax::ast::Argument;
 
 impl Binder<'_, '_> {
     fn restoration(&mut self, rule: usize, captures: &Captures) -> Result<Option<Value>> {
@@ -28,7 +29,12 @@ impl Binder<'_, '_> {
 
     /// Remembers a tensor that is read and dropped, if its rule says what is lost with it.
     fn note_unplaced(&mut self, rule: usize, captures: &Captures, slot: &Slot) -> Result<()> {
-        if self.flat.rules[rule].ops.iter().all(|op| op.arguments.len() < 2) {
+        // Reading has no other use for `restore`, which need not have a value then.
+        let may_be_lost = |(position, argument): (usize, &Argument)| match &argument.name {
+            Some(name) => name.text == "lost",
+            None => position > 0,
+        };
+        if !self.flat.rules[rule].ops.iter().any(|op| op.arguments.iter().enumerate().any(may_be_lost)) {
             return Ok(());
         }
         for located in self.operations(rule, captures)?.iter() {
