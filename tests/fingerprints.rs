@@ -24,7 +24,7 @@ fn config(changes: &Value) -> Value {
         "vocab_size": 28, "padded_vocab_size": 28, "n_positions": 6, "max_position_embeddings": 6,
         "num_local_experts": 6, "num_experts": 6, "moe_intermediate_size": 12, "tie_word_embeddings": false,
         "n_routed_experts": 6, "first_k_dense_replace": 1, "q_lora_rank": 10, "kv_lora_rank": 6, "qk_nope_head_dim": 5,
-        "qk_rope_head_dim": 2, "v_head_dim": 3,
+        "qk_rope_head_dim": 2, "v_head_dim": 3, "norm_topk_prob": true,
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     config["text_config"] = config.clone();
