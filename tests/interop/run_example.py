@@ -1,5 +1,6 @@
 """run_example.py FRAMEWORK SOURCE OUT ...: runs that example, and puts the framework's own gather in OUT.gathered."""
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -63,3 +64,6 @@ gathered = globals()[framework]()
 if dist.get_rank() == 0:
     save_file({name: tensor.detach().clone().contiguous() for name, tensor in gathered.items()}, f"{out}.gathered")
 dist.barrier()
+# gloo's threads can abort the process while the interpreter shuts down.
+sys.stdout.flush()
+os._exit(0)

@@ -30,6 +30,7 @@ def test_megatron_proves_the_maps(proofs, tmp_path):
 def test_every_map_for_megatron_has_a_proof():
     # `test_interop.py` judges these with Megatron-Core 0.16.
     judged_elsewhere = {"llama", "mistral", "mixtral", "qwen2", "qwen3"}
-    layouts = {one["layout"] for one in cli_json("list")["maps"] if one["framework"] == "megatron"}
+    maps = [one for one in cli_json("list")["maps"] if one["framework"] == "megatron"]
+    layouts = {one["layout"].removesuffix("_flat") for one in maps}
     proven = {name for name, family in FAMILIES.items() if family.proofs}
     assert layouts == {f"hf.{name}" for name in proven | judged_elsewhere}

@@ -7,7 +7,7 @@ import torch
 from families import FAMILIES
 from families.family import ABSENT, read_tensors, with_changes
 from safetensors.torch import save_file
-from support import assert_same, cli, cli_json, refused, weights
+from support import assert_same, cli, cli_json, copy, refused, weights
 
 TEXT_MODEL = "model.language_model."
 
@@ -83,3 +83,19 @@ def test_a_qwen2_audio_keeps_a_head_that_transformers_did_not_tie(tmp_path, out)
     model = saved(tmp_path / "in", "qwen2_audio", {"text_config.tie_word_embeddings": True})
     cli("convert", model, "--to", "hf", "-o", out)
     assert_same(out, weights(model))
+
+
+def test_a_config_without_text_config_gives_the_checkpoint_that_is_proven(tmp_path):
+    nested = saved(tmp_path / "nested", "qwen2_5_vl")
+    text = json.loads((nested / "config.json").read_text())["text_config"]
+    flat = copy(nested, tmp_path / "flat")
+    config = json.loads((flat / "config.json").read_text())
+    (flat / "config.json").write_text(json.dumps(text | with_changes(config, dict(text_config=ABSENT))))
+
+    states = []
+    for model, name in [(nested, "megatron.qwen2_5_vl"), (flat, "megatron.qwen2_5_vl_flat")]:
+        out = model.with_suffix(".megatron")
+        assert cli_json("convert", model, "--to", "megatron", "--tp", 2, "-o", out)["to"] == name
+        states.append(torch.load(out / "release/mp_rank_01/model_optim_rng.pt", weights_only=False))
+    assert_same(*({name: t for name, t in state["model"].items() if t is not None} for state in states))
+    assert vars(states[0]["args"]) == vars(states[1]["args"])
