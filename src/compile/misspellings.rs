@@ -1,6 +1,7 @@
 //! Warns of names in a user's files that have no effect.
 
 use std::collections::HashSet;
+use std::sync::LazyLock;
 
 use indexmap::IndexSet;
 use serde_json::Value;
@@ -77,7 +78,7 @@ fn note_uses<'p>(statement: &'p Statement, used: &mut IndexSet<(Namespace, &'p s
 
 /// A misspelt field reads as absent, and `config.x or default` then takes the default in silence.
 fn absent_fields(program: &Program, config: &Value) -> Vec<Diagnostic> {
-    let usual = usual_fields();
+    let usual = &*USUAL_FIELDS;
     let expressions = program.statements().into_iter().flat_map(Statement::expressions);
     let mut fields: Vec<_> = expressions.flat_map(|expr| expr.fields_of("config")).collect();
     fields.retain(|(_, expr)| is_users(&expr.span));
@@ -109,6 +110,9 @@ fn is_slip(name: &str, near: &str) -> bool {
     words.clone().count() == others.clone().count()
         && words.zip(others).all(|(one, other)| one == other || other.len() > 3)
 }
+
+/// Found once, because `infer` and `diff` compile a map for each rule that they try.
+static USUAL_FIELDS: LazyLock<IndexSet<&str>> = LazyLock::new(usual_fields);
 
 /// The names of all fields that the built-in files read.
 fn usual_fields() -> IndexSet<&'static str> {
