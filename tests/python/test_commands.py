@@ -309,7 +309,9 @@ def test_moments_follow_their_weights_into_shards_and_back(tmp_path, out):
 def test_inspect_opens_every_intact_case_and_check_agrees_with_convert():
     for path in CORPUS.glob("*/case.json"):
         case, folder = json.loads(path.read_text()), path.parent / "input"
-        if "args" in case:
+        if case.get("job") == "average":
+            continue  # Its input is a folder of checkpoints.
+        if case.keys() & {"args", "job"}:
             # These depend on the options of their own command.
             assert cli("inspect", folder, status=None).returncode == 0 or case["expect"] == "refuse", folder
             continue

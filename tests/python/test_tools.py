@@ -125,7 +125,7 @@ def inferable():
         name
         for name, case in cases.items()
         if case["expect"] == "convert"
-        and "args" not in case
+        and not case.keys() & {"args", "job"}
         and all(case["parallel"].get(axis, 1) == 1 for axis in ("pp", "ep"))
     ]
 
