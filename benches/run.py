@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from encoding_jobs import measure_encodings
 from measure import Command, Measurement, once, paired, prepare
 
 HERE = Path(__file__).parent
@@ -21,8 +22,9 @@ JOB_HEADER = "| Job | Seconds | Times `cp` | Peak RSS, MiB | GB read | Calls |\n
 
 
 class Bench:
-    def __init__(self, mapc: Path, folder: Path, runs: int) -> None:
+    def __init__(self, mapc: Path, folder: Path, runs: int, times_peers: bool) -> None:
         self.mapc, self.folder, self.runs, self.out = mapc, folder, runs, folder / "out"
+        self.times_peers = times_peers
 
     def made(self, name: str, command: Callable[[Path], Command]) -> Path:
         """An input, which is kept between runs in the same folder."""
@@ -59,7 +61,7 @@ class Bench:
             ["sh", "-c", f"cp -r '{larger}' '{self.out}' && sync"] if flush else ["cp", "-r", larger, self.out]
         )
         inputs = list({source, larger})
-        slow = paired(peers or {}, self.out, [source], min(self.runs, 3))
+        slow = paired(peers, self.out, [source], min(self.runs, 3)) if peers and self.times_peers else {}
         fast = paired(
             {"cp": copy, title: command if flush else [*command, "--no-sync"]}, self.out, inputs, runs or self.runs
         )
@@ -141,6 +143,10 @@ class Bench:
         )
         self.expect(self.derived("transposed"))
 
+    def encodings(self) -> None:
+        print(JOB_HEADER)
+        measure_encodings(self)
+
     def row(self, title: str, result: Measurement) -> None:
         print(f"| {title} | {result.seconds:.2f} | {result.rss_mib:.0f} |", flush=True)
 
@@ -208,17 +214,18 @@ class Bench:
 
 def main() -> None:
     # The largest comes first, while the disk is empty.
-    groups = ["large", "merge", "others", "planning", "limits", "tools", "trainer"]
+    groups = ["large", "merge", "others", "encodings", "planning", "limits", "tools", "trainer"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")
     parser.add_argument("--mapc", type=Path, default=HERE.parent / "target/release/mapc")
     parser.add_argument("--folder", type=Path, help="where to keep the inputs; by default they are removed")
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--no-peers", action="store_true", help="time only mapc and `cp`, not the usual tools")
     args = parser.parse_args()
     if unknown := set(args.groups) - set(groups):
         parser.error(f"there is no group {unknown.pop()}")
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(args.mapc, args.folder or Path(scratch), args.runs)
+        bench = Bench(args.mapc, args.folder or Path(scratch), args.runs, not args.no_peers)
         bench.folder.mkdir(exist_ok=True)
         for group in args.groups or groups:
             getattr(bench, group)()
