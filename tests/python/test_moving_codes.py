@@ -237,7 +237,7 @@ def test_what_codes_cannot_follow_is_refused(tmp_path, out, scheme, rule):
 
 
 def test_a_map_with_rules_for_scales_works_on_the_stored_tensors(tmp_path, out):
-    rules = "{name in q,k,v}.weight -> {name}.codes: rename\n  {name in q,k,v}.weight_scale_inv -> {name}.factors: transpose"
+    rules = "{m in q,k,v}.weight -> {m}.codes: rename\n  {m in q,k,v}.weight_scale_inv -> {m}.factors: transpose"
     command, stored = own_checkpoint(tmp_path, "fp8", rules)
     cli(*command, "-o", out)
     codes = {f"{name}.codes": stored[f"{name}.weight"] for name in "qkv"}
