@@ -42,7 +42,7 @@ mod tools;
 mod view;
 
 pub use cli::run_command;
-pub use convert::{Map, Options, Plan, Report, convert, read_config};
+pub use convert::{LargestError, Lora, Map, Options, Plan, Report, average, convert, read_config};
 pub use dtype::DType;
 pub use error::{Code, Diagnostic, Error, ErrorKind, Label, Result};
 pub use live::{Element, Holding, Live, Message, Process, Reshard, SaveId, Snapshot, Transform};

@@ -73,6 +73,12 @@ struct Given {
     first_replica: bool,
     dtype: Option<String>,
     keep_dtype: Vec<String>,
+    dequantize: bool,
+    quantize: Option<String>,
+    quantize_like: Option<PathBuf>,
+    lora: Option<String>,
+    adapter_config: Option<Value>,
+    adapter_name: Option<String>,
     optimizer: bool,
     max_shard_size: Option<Value>,
     force: bool,
@@ -109,6 +115,12 @@ fn options(text: &str) -> Result<Options> {
         first_replica: given.first_replica,
         dtype: given.dtype.map(|name| name.parse()).transpose()?,
         keep_dtype: given.keep_dtype,
+        dequantize: given.dequantize,
+        quantize: given.quantize,
+        quantize_like: given.quantize_like,
+        lora: given.lora.map(|name| name.parse()).transpose()?,
+        adapter_config: given.adapter_config,
+        adapter_name: given.adapter_name,
         optimizer: given.optimizer,
         force: given.force,
         ..Options::default()
@@ -323,6 +335,13 @@ fn convert(py: Python, path: PathBuf, to: &str, given: &str) -> PyResult<String>
 }
 
 #[pyfunction]
+fn average(py: Python, paths: Vec<PathBuf>, weights: Vec<f64>, to: &str, given: &str) -> PyResult<String> {
+    let options = &options(given)?;
+    interruptibly(py, &options.resources.progress, || crate::average(&paths, &weights, to, options))
+        .map(|report| json!(report).to_string())
+}
+
+#[pyfunction]
 fn read_config(py: Python, path: PathBuf) -> PyResult<(String, String)> {
     let inputs = crate::io::Inputs::default();
     let config = py.detach(|| crate::convert::read_config_with(&path, &inputs))?;
@@ -350,7 +369,7 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::{Plan, Reshard, Snapshot, Tensors, convert, read_config, release_gpu_buffers, run_command};
+    use super::{Plan, Reshard, Snapshot, Tensors, average, convert, read_config, release_gpu_buffers, run_command};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

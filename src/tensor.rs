@@ -144,6 +144,26 @@ impl<D: Data> Tensor<D> {
         Ok(Self { dtype: self.dtype, view: self.view.reshape(shape)? })
     }
 
+    /// With its last two axes swapped.
+    pub fn transposed(self) -> Self {
+        let mut order: Vec<usize> = (0..self.shape().len()).collect();
+        order[self.shape().len() - 2..].reverse();
+        Self { dtype: self.dtype, view: self.view.permute(&order) }
+    }
+
+    /// The matrix of that index, counting through all axes but the last two.
+    pub fn matrix(&self, index: u64) -> Result<Self> {
+        let (leading, size) = self.shape().split_at(self.shape().len() - 2);
+        let start = [crate::view::unravel(index, leading), vec![0, 0]].concat();
+        self.with_view(self.view.window(&start, &[&vec![1; leading.len()], size].concat())).reshape(size)
+    }
+
+    /// At least one tensor, all of one dtype, laid end to end as `shape`. They differ at most in their first axis.
+    pub fn stack(parts: Vec<Self>, shape: &[u64]) -> Result<Self> {
+        let dtype = parts[0].dtype;
+        Self { dtype, view: View::concat(parts.into_iter().map(|part| part.view).collect(), 0) }.reshape(shape)
+    }
+
     pub fn then(self, step: Step) -> Self {
         self.then_for(step, None)
     }

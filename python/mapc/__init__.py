@@ -19,7 +19,7 @@ from .errors import (
     StorageError,
     UsageError,
 )
-from .plan import Plan, compile, convert
+from .plan import Plan, average, compile, convert
 from .reshard import Reshard
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "StorageError",
     "UsageError",
     "__version__",
+    "average",
     "compile",
     "convert",
     "release_gpu_buffers",

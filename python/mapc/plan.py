@@ -8,6 +8,7 @@ from typing import Any
 
 from . import _launch, _memory, _native, adapters
 from ._holding import AXES, Bound, Held, Holding, stream_of
+from .adapters import peft
 from .errors import UsageError, warn
 
 Path = str | os.PathLike[str]
@@ -89,6 +90,12 @@ def convert(
     format: str | None = None,
     dtype: Any = None,
     keep_dtype: Sequence[str] = (),
+    dequantize: bool = False,
+    quantize: str | None = None,
+    quantize_like: Path | None = None,
+    lora: str | None = None,
+    adapter_config: Any = None,
+    adapter_name: str | None = None,
     optimizer: bool = False,
     keep: Sequence[str] = (),
     drop: Sequence[str] = (),
@@ -98,31 +105,53 @@ def convert(
     sync: bool = True,
 ) -> dict[str, Any]:
     """Convert files as `mapc convert` does, and return what its `--json` prints. `source` is its `--from`."""
+    chosen = dict(locals())
+    return _report(_native.convert(chosen.pop("path"), chosen.pop("to"), _job_options(**chosen)))
+
+
+def average(paths: Sequence[Path], to: str = "hf", *, weights: Sequence[float] = (), **chosen: Any) -> dict[str, Any]:
+    """Write the mean of checkpoints as `mapc average` does. It takes the options of `convert` too."""
+    if isinstance(paths, str | os.PathLike):
+        raise UsageError("an average takes a list of checkpoints, and not one path")
+    return _report(_native.average(list(paths), list(weights), to, _job_options(**chosen)))
+
+
+def _job_options(
+    *,
+    config: Any = None,
+    adapter_config: Any = None,
+    from_set: Mapping[str, Any] | None = None,
+    set: Mapping[str, Any] | None = None,
+    tp: int = 1,
+    pp: int = 1,
+    ep: int = 1,
+    vp: int = 1,
+    etp: int | None = None,
+    axes: Mapping[str, int] | None = None,
+    **plain: Any,
+) -> str:
     is_path = isinstance(config, str | os.PathLike)
-    given = options(
-        output=output,
-        source=source,
+    return options(
         config=None if is_path else json.loads(_config_text(config)),
         config_path=config if is_path else None,
-        base=base,
-        fill=fill,
-        select=select,
+        adapter_config=_adapter_settings(adapter_config),
         from_set=from_set and dict(from_set),
+        set=set and dict(set),
         mesh={"tp": tp, "pp": pp, "ep": ep, "vp": vp},
         axes=_further_axes(etp, axes),
-        set=set and dict(set),
-        format=format,
-        dtype=dtype,
-        keep_dtype=keep_dtype,
-        optimizer=optimizer,
-        keep=keep,
-        drop=drop,
-        max_shard_size=max_shard_size,
-        memory=memory,
-        force=force,
-        sync=sync,
+        **plain,
     )
-    report: dict[str, Any] = json.loads(_native.convert(path, to, given))
+
+
+def _adapter_settings(config: Any) -> Any:
+    """From a path, a dict or PEFT's config, which has sets and enums."""
+    if hasattr(config, "to_dict"):
+        config = json.loads(json.dumps(config.to_dict(), default=sorted))
+    return json.loads(_config_text(config))
+
+
+def _report(text: str) -> dict[str, Any]:
+    report: dict[str, Any] = json.loads(text)
     warn(report["warnings"])
     return report
 
@@ -194,16 +223,18 @@ class Plan:
         rank: Rank | None = None,
         source: str | None = None,
         drop: Sequence[str] = (),
+        dequantize: bool = False,
         memory: Size | None = None,
         threads: int | None = None,
     ) -> None:
         """Fill the live tensors in place from any checkpoint that mapc reads. Only this rank's share is read.
 
         `source` is the command's `--from`. `drop` names tensors, on either side, that the map has no rule for.
+        With `dequantize`, the checkpoint may be a quantised one.
         """
         holding = self._holding(model, rank, is_target=True)
         bound = Bound(holding.tensors)
-        given = options(source=source, drop=drop, memory=memory, threads=threads, stream=stream_of(bound))
+        given = options(source=source, drop=drop, dequantize=dequantize, memory=memory, threads=threads, stream=stream_of(bound))
         warn(json.loads(self._native.load(path, bound.native, json.dumps(holding.process()["rank"]), given)))
         adapters.after_load(model)
 
@@ -213,6 +244,10 @@ class Plan:
         holding = self._holding(model, rank, is_target=False)
         bound = Bound(holding.tensors)
         given["dtype"] = given["dtype"] or holding.save_dtype
+        if given["lora"]:
+            name, settings, config = peft.active_adapter(model)
+            given |= {"adapter_name": name, "adapter_config": _adapter_settings(settings)}
+            given["config"] = json.loads(_config_text(config)) if hasattr(config, "to_json_string") else None
         return bound, json.dumps(holding.process()), _save_id(save_id), options(stream=stream_of(bound), **given)
 
     def save(
@@ -225,13 +260,15 @@ class Plan:
         dtype: Any = None,
         keep_dtype: Sequence[str] = (),
         drop: Sequence[str] = (),
+        lora: str | None = None,
         sync: bool = True,
         memory: Size | None = None,
         threads: int | None = None,
     ) -> None:
         """Write this rank's part, and return once it is safe. Nothing is gathered, and no rank waits for another.
 
-        Give a `save_id`, such as the step, if several saves go to one path.
+        Give a `save_id`, such as the step, if several saves go to one path. For a PEFT model, `lora` says whether
+        `finish` is to leave the `"adapter"` or its `"merge"`.
         """
         bound, *rest = self._save_arguments(
             model,
@@ -240,6 +277,7 @@ class Plan:
             dtype=dtype,
             keep_dtype=keep_dtype,
             drop=drop,
+            lora=lora,
             sync=sync,
             memory=memory,
             threads=threads,
@@ -256,6 +294,7 @@ class Plan:
         dtype: Any = None,
         keep_dtype: Sequence[str] = (),
         drop: Sequence[str] = (),
+        lora: str | None = None,
         sync: bool = True,
         memory: Size | None = None,
         threads: int | None = None,
@@ -270,6 +309,7 @@ class Plan:
             dtype=dtype,
             keep_dtype=keep_dtype,
             drop=drop,
+            lora=lora,
             sync=sync,
             memory=memory,
             threads=threads,

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::error::Result;
 use crate::mesh::Axes;
-use crate::{DType, Device, Mesh, Options, Worker};
+use crate::{DType, Device, Lora, Mesh, Options, Worker};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -62,6 +62,23 @@ pub enum Command {
         /// Go from the map's right side to its left
         #[arg(long)]
         reverse: bool,
+        #[command(flatten)]
+        job: Job,
+    },
+    /// Write the mean of several checkpoints of one model, each in any store
+    #[command(after_help = "Example:\n  mapc average run/step-900 run/step-1000 --weights 1,3 -o mean/")]
+    Average {
+        /// Runs' folders, steps' folders or files, local or s3://
+        #[arg(required = true)]
+        checkpoints: Vec<PathBuf>,
+        /// How much each counts, in their order; by default all alike
+        #[arg(long, value_name = "W,W,...", value_delimiter = ',', allow_hyphen_values = true)]
+        weights: Vec<f64>,
+        /// The output's framework
+        #[arg(long, value_name = "FRAMEWORK", default_value = "hf")]
+        to: String,
+        #[command(flatten)]
+        from: From,
         #[command(flatten)]
         job: Job,
     },
@@ -300,6 +317,29 @@ pub struct Limits {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Quantised weights and LoRA")]
+pub struct Encoding {
+    /// Write dense weights, in --dtype or else the config's
+    #[arg(long)]
+    dequantize: bool,
+    /// Quantise the linear layers: fp8, fp8-ue8m0, fp8-channel or int4
+    #[arg(long, value_name = "SCHEME")]
+    quantize: Option<String>,
+    /// Quantise as this config or model is, and write its quantization_config
+    #[arg(long, value_name = "PATH")]
+    quantize_like: Option<PathBuf>,
+    /// For an input with an adapter: `merge` it into the model, or write the `adapter` for PEFT
+    #[arg(long, value_name = "WHAT", value_parser = parsed::<Lora>)]
+    lora: Option<Lora>,
+    /// The adapter_config.json, if none lies beside the checkpoint
+    #[arg(long, value_name = "FILE", requires = "lora")]
+    adapter_config: Option<PathBuf>,
+    /// Which of the checkpoint's several adapters to take
+    #[arg(long, value_name = "NAME", requires = "lora")]
+    adapter_name: Option<String>,
+}
+
+#[derive(Args)]
 pub struct Job {
     /// By default a new folder beside the input
     #[arg(long, short, value_name = "FOLDER", help_heading = "Output")]
@@ -343,6 +383,8 @@ pub struct Job {
     /// How long another worker may be silent
     #[arg(long, value_name = "SECONDS", default_value_t = 120.0, value_parser = amount)]
     timeout: f64,
+    #[command(flatten)]
+    encoding: Encoding,
 }
 
 fn setting(text: &str) -> Result<(String, Value), String> {
@@ -407,10 +449,21 @@ impl Limits {
     }
 }
 
+impl Encoding {
+    pub fn fill(self, options: &mut Options) -> Result<()> {
+        (options.dequantize, options.quantize, options.quantize_like) =
+            (self.dequantize, self.quantize, self.quantize_like);
+        (options.lora, options.adapter_name) = (self.lora, self.adapter_name);
+        options.adapter_config = self.adapter_config.map(crate::read_config).transpose()?;
+        Ok(())
+    }
+}
+
 impl Job {
     pub fn fill(self, options: &mut Options) -> Result<()> {
         self.shape.fill(options)?;
         self.limits.fill(options);
+        self.encoding.fill(options)?;
         (options.output, options.format, options.dtype, options.optimizer) =
             (self.output, self.format, self.dtype, self.optimizer);
         (options.max_shard_size, options.dry_run, options.force, options.sync) =

@@ -55,6 +55,12 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             };
             summarise(&terminal.watch(progress, apply)?, &options, terminal);
         }
+        Command::Average { checkpoints, weights, to, from, job } => {
+            job.fill(&mut options)?;
+            options.from = from.from;
+            let average = || crate::average(&checkpoints, &weights, &to, &options);
+            summarise(&terminal.watch(progress, average)?, &options, terminal);
+        }
         Command::Compile { map, config, output, reverse, force, shape } => {
             shape.fill(&mut options)?;
             refuse_to_replace(&output, force || Plan::is_at(&output))?;

@@ -200,7 +200,32 @@ pub fn arrange(program: &Program, facts: Facts) -> Result<Grid> {
 
 /// The circuit from the layout to the framework's tensors, with default choices.
 pub fn write(program: &Program, facts: Facts, is_whole: IsWhole) -> Result<Compiled> {
-    let flat = flatten(program, facts, &[])?;
+    write_flat(program, flatten(program, facts, &[])?, is_whole)
+}
+
+/// The first that `take` accepts of the circuits to the framework's whole tensors, under each combination of choices.
+pub fn find_form<T>(program: &Program, facts: Facts, take: impl Fn(&Circuit) -> Option<T>) -> Result<Option<T>> {
+    let (mut next, mut faults) = (Some(vec![]), Vec::new());
+    let mut has_circuit = false;
+    for _ in 0..limits::VARIANTS {
+        let Some(picks) = next else { break };
+        let flat = flatten(program, facts, &picks)?;
+        next = next_picks(&picks, &flat.branching);
+        match write_flat(program, flat, &|_| true).and_then(Compiled::checked) {
+            Ok(compiled) => {
+                has_circuit = true;
+                if let Some(taken) = take(&compiled.circuit) {
+                    return Ok(Some(taken));
+                }
+            }
+            Err(fault) => faults.push(fault),
+        }
+    }
+    faults.into_iter().next().filter(|_| !has_circuit).map_or(Ok(None), Err)
+}
+
+fn write_flat<'a>(program: &'a Program, flat: Flat<'a>, is_whole: IsWhole) -> Result<Compiled> {
+    let facts = flat.scope.facts;
     let layout = layout::expand(program, &flat.scope)?;
     let mut mesh = Arrangement::new(&flat, facts.degrees)?;
     if is_whole(flat.store.map(|store| store.text.as_str())) {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use super::Facts;
 use super::library::{Item, Library, Module};
 use super::resolve::{Resolved, resolve};
@@ -183,6 +185,24 @@ impl<'a> Program<'a> {
 
     fn holds(&self, test: Option<&Expr>, facts: Facts, default: bool) -> Result<bool> {
         test.map_or(Ok(default), |test| self.scope(facts)?.holds(test, &[]))
+    }
+
+    /// The value of a `let`, if it has one of that name.
+    pub fn value_of(&self, name: &str, facts: Facts) -> Result<Option<Value>> {
+        let scope = self.scope(facts)?;
+        scope.is_defined(name).then(|| scope.variable(name, &[])).transpose()
+    }
+
+    /// The values of its layouts' own `let`s, which say what a config means whichever way it is spelled.
+    pub fn layout_values(&self, facts: Facts) -> Result<Value> {
+        let (scope, mut values) = (self.scope(facts)?, serde_json::Map::new());
+        for statement in self.resolved.layouts.iter().flatten() {
+            if let Kind::Let { name, .. } = &statement.kind {
+                // Functions have no value, nor have those that this config has no use for.
+                values.extend(scope.variable(&name.text, &[]).ok().map(|value| (name.text.clone(), value)));
+            }
+        }
+        Ok(values.into())
     }
 
     /// Its options and choices, which `--set` can give a value.

@@ -1,6 +1,6 @@
 //! Finds the files that go with the weights, such as the tokenizer's.
 
-use super::{Input, Options};
+use super::{Input, Options, quantised};
 use crate::error::{Error, Result};
 use crate::io::Location;
 use crate::store::{Companions, Surroundings, names};
@@ -9,6 +9,14 @@ use crate::store::{Companions, Surroundings, names};
 pub fn companions(input: &Input, options: &Options) -> Result<Companions> {
     let checkpoint = &input.checkpoint;
     let mut companions = Companions::of(checkpoint, &input.files)?;
+    let derivation = &input.derivation;
+    let is_requantised = derivation.dequantised > 0 || options.quantises() || derivation.encoded.is_some();
+    // These would make a loader apply the adapter a second time, or look for scales that are gone.
+    companions.carried.retain(|name, _| {
+        let is_adapters =
+            derivation.lora.is_some() && (name.contains("adapter_") || name.starts_with("lora_train_meta"));
+        !(is_adapters || (is_requantised || derivation.lora.is_some()) && quantised::is_description(name))
+    });
     let lent = |surroundings: &Surroundings, own: &Companions| {
         let mut files = Companions::around(surroundings, &checkpoint.config, 0, &input.files)?.carried;
         files.retain(|name, _| !describes_other_weights(name) && !own.carried.contains_key(name));

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use globset::GlobSet;
 use serde_json::{Map, Value};
 
 use super::encoded;
@@ -13,6 +14,28 @@ use crate::mesh::Slot;
 use crate::plan::{Casting, OwnDtypes, usual_dtype};
 
 const FIELDS: [&str; 2] = ["dtype", "torch_dtype"];
+
+/// The dtype in which to compute a weight, so that it is rounded only once.
+#[derive(Default)]
+pub struct Wanted {
+    dtype: Option<DType>,
+    spared: GlobSet,
+}
+
+impl Wanted {
+    pub fn new(options: &Options) -> Result<Self> {
+        Ok(Self { dtype: options.dtype, spared: glob_set(&options.keep_dtype)? })
+    }
+
+    pub fn all(dtype: Option<DType>) -> Self {
+        Self { dtype, spared: GlobSet::empty() }
+    }
+
+    /// Nothing, if it is to keep its own.
+    pub fn of(&self, name: &str) -> Option<DType> {
+        self.dtype.filter(|_| !self.spared.is_match(name))
+    }
+}
 
 /// Spares the scales among `inputs`, and what `keep_dtype` names on either side. It warns of globs that name nothing.
 pub fn plan<'a>(

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
-use super::{Input, Lowered, Options, Report, Route, casting, reading};
+use super::{Input, LargestError, Lowered, Options, Report, Route, casting, encoding, lora, reading};
 use crate::error::Result;
 use crate::format::Part;
 use crate::io::Location;
@@ -35,9 +35,12 @@ impl Delivery {
             Some(path) => Location::parse(path)?,
             None => default_output(input, route, options),
         };
-        let mut report = Report::new(route, &lowered, &destination, options);
+        let mut report = Report::new(input, route, &lowered, &destination, options);
         report.files_left = companions.left;
-        let own = stores_files(route, &mut lowered, options)?;
+        let mut own = stores_files(input, route, &mut lowered, options)?;
+        if let Some(config) = &input.derivation.adapter_config {
+            own.insert(0, OutputFile::json(lora::CONFIG_FILE, config));
+        }
         let mut files = Vec::new();
         for (name, location) in companions.carried {
             let clashes = |file: &OutputFile| {
@@ -77,16 +80,22 @@ impl Delivery {
             report.files_reused = output::deliver(job, lowered.checks(options.first_replica), &destination)?;
         }
         report.warnings.extend(lowered.drift());
+        report.largest_error =
+            lowered.encoded.as_ref().or(input.derivation.encoded.as_ref()).and_then(LargestError::of);
         report.seconds = input.opened.elapsed().as_secs_f64();
         Ok(report)
     }
 }
 
 /// The files of the route's store. They take the tensors out of `lowered`.
-fn stores_files(route: &Route, lowered: &mut Lowered, options: &Options) -> Result<Vec<OutputFile>> {
+fn stores_files(input: &Input, route: &Route, lowered: &mut Lowered, options: &Options) -> Result<Vec<OutputFile>> {
     let mut config = route.config.clone();
     if let Some(fields) = config.as_object_mut() {
         fields.shift_remove(WEIGHTS_FIELD);
+    }
+    // A plan brings its own config, which may be that of the quantised model.
+    if lowered.quantization_config.is_some() || input.derivation.dequantised > 0 {
+        encoding::state(&mut config, lowered.quantization_config.as_ref());
     }
     let is_derived = route.checkpoint.config.is_null() && !route.parameters.is_empty();
     casting::describe(&mut config, &lowered.outputs, options.dtype.is_some() || is_derived);
@@ -133,7 +142,8 @@ fn job_id(input: &Input, route: &Route, files: &[OutputFile], options: &Options)
     }
     let files: Vec<_> = files.iter().map(|file| (&file.name, file.size())).collect();
     let inputs = (input.location.to_string(), input.files.stamps(), &options.select, route.checkpoint.mesh.to_string());
-    let choices = (options.dtype, &options.keep_dtype, options.optimizer, options.first_replica);
+    let choices =
+        (options.dtype, &options.keep_dtype, options.optimizer, options.first_replica, &input.derivation.recipe);
     let outputs = (files, headers.finalize().to_vec(), &route.config, &route.args, route.circuit.digest());
     let described = serde_json::to_vec(&(env!("CARGO_PKG_VERSION"), inputs, choices, outputs));
     digest(&described.unwrap_or_default())[..16].into()

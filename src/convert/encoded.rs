@@ -25,7 +25,7 @@ const SCALES: [&str; 9] = [
 ];
 
 /// Parts of names that adapters add, in PEFT, torchtune, Megatron-Bridge and diffusers.
-const LORA: [&str; 11] = [
+const LORA: [&str; 12] = [
     "lora_A",
     "lora_B",
     "lora_a",
@@ -35,6 +35,7 @@ const LORA: [&str; 11] = [
     "lora_embedding_A",
     "lora_embedding_B",
     "lora_magnitude_vector",
+    "trainable_tokens_delta",
     "base_layer",
     "to_wrap",
 ];
@@ -44,7 +45,7 @@ fn module_and_leaf(name: &str) -> (&str, &str) {
 }
 
 /// Whether it holds a weight's codes, which mean nothing without scales.
-fn is_codes(name: &str, dtype: DType) -> bool {
+pub fn is_codes(name: &str, dtype: DType) -> bool {
     use DType::{F4x2, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, I8, I16, I32, U8, U32};
     let leaf = module_and_leaf(name).1;
     match dtype {
@@ -52,6 +53,10 @@ fn is_codes(name: &str, dtype: DType) -> bool {
         I8 | U8 | I16 | I32 | U32 => leaf.contains("weight") || leaf.ends_with("_blocks") || leaf == "W_q",
         _ => false,
     }
+}
+
+pub fn has_scales_name(name: &str) -> bool {
+    SCALES.iter().any(|end| name.ends_with(end))
 }
 
 pub fn has_codes(checkpoint: &Checkpoint) -> bool {
@@ -68,7 +73,7 @@ pub fn scales<'a>(tensors: impl Iterator<Item = (&'a str, DType)> + Clone, confi
     let is_scale = |(name, dtype): &(&str, DType)| {
         let (module, leaf) = module_and_leaf(name);
         let is_beside_codes = modules.contains(module) && !is_codes(name, *dtype);
-        SCALES.iter().any(|end| name.ends_with(end))
+        has_scales_name(name)
             || is_quantised && (leaf.ends_with("scale") || leaf.ends_with("scales"))
             || is_beside_codes && leaf != "weight" && !leaf.ends_with("bias")
     };
@@ -77,8 +82,7 @@ pub fn scales<'a>(tensors: impl Iterator<Item = (&'a str, DType)> + Clone, confi
 
 /// What a checkpoint is quantised by, in words. Float8 weights without scales are just narrow.
 pub fn quantisation(checkpoint: &Checkpoint) -> Option<String> {
-    let stated = &checkpoint.config["quantization_config"];
-    if stated.is_object() {
+    if let Some(stated) = super::quantised::stated_in(&checkpoint.config) {
         return Some(stated["quant_method"].as_str().unwrap_or("its config has a quantization_config").into());
     }
     let (name, dtype) = checkpoint.weights.dtypes().find(|(name, dtype)| is_codes(name, *dtype))?;
@@ -88,31 +92,27 @@ pub fn quantisation(checkpoint: &Checkpoint) -> Option<String> {
 
 fn quantised_refusal(how: &str) -> Error {
     err!(Usage, "the checkpoint is quantised ({how}), and no map is for its codes and scales")
-        .help("convert the model from before it was quantised; --to hf keeps this one as it is")
+        .help("add --dequantize; --to hf keeps it as it is")
 }
 
 /// Takes `quantization_config` out of another model's config, if these weights are dense.
 pub fn forget_quantisation(config: &mut Value, checkpoint: &Checkpoint) {
-    if let Some(fields) = config.as_object_mut()
-        && !has_codes(checkpoint)
-    {
-        fields.shift_remove("quantization_config");
+    if !has_codes(checkpoint) {
+        super::quantised::remove_from(config);
     }
 }
 
 pub fn is_lora(name: &str) -> bool {
-    name.split('.').any(|part| LORA.contains(&part))
+    name.split('.').any(|part| LORA.contains(&part)) || super::lora::is_megatrons(name)
 }
 
 /// The cause, if any of `names` are LoRA's.
 fn lora<'a>(names: impl Iterator<Item = &'a str>) -> Option<Error> {
     let found = text::list_folded(names.filter(|name| is_lora(name)), 2);
-    let error = err!(
-        Usage,
-        "the checkpoint has a LoRA adapter that is not merged, which no model loads as its weights"
-    )
-    .note(format!("it has {found}"))
-    .help("mapc does not merge adapters: load it in PEFT, and save the adapter or the result of merge_and_unload()");
+    let error =
+        err!(Usage, "the checkpoint has a LoRA adapter that is not merged, which no model loads as its weights")
+            .note(format!("it has {found}"))
+            .help("add --lora merge for the merged model, or --lora adapter for a folder that PEFT loads");
     (!found.is_empty()).then_some(error)
 }
 
@@ -126,7 +126,9 @@ pub fn check_lora(checkpoint: &Checkpoint, options: &Options) -> Result<Option<D
     let is_architectures = checkpoint.config["auto_map"].is_object() && fields.any(|(key, _)| key.ends_with("_lora"));
     let is_lone_file =
         checkpoint.store.traits().is_plain && checkpoint.config.is_null() && !has_frozen_layers(checkpoint);
-    if checkpoint.base.is_none() && (checkpoint.library == Library::Peft || is_lone_file) || is_architectures {
+    let has_base =
+        checkpoint.base.as_ref().is_some_and(|base| base.config.is_object() || !base.weights.tensors.is_empty());
+    if !has_base && (checkpoint.library == Library::Peft || is_lone_file) || is_architectures {
         return Ok(None);
     }
     let is_kept = names().filter(|name| is_lora(name)).all(|name| leftovers.keep.is_match(name));

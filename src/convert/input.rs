@@ -3,9 +3,15 @@
 use std::path::Path;
 use std::time::Instant;
 
-use super::{Options, Plan, base};
+use indexmap::IndexMap;
+
+use super::casting::Wanted;
+use super::derivation::Derivation;
+use super::{Options, Plan, base, encoded, encoding, lora, quantised};
 use crate::error::{Error, Result};
+use crate::format::Stored;
 use crate::io::{Inputs, Location};
+use crate::mesh::{Grid, Slot};
 use crate::store::Checkpoint;
 
 pub struct Input {
@@ -16,6 +22,7 @@ pub struct Input {
     pub protected: Vec<Location>,
     /// The plan that a trainer saved it with.
     pub saved_with: Option<Plan>,
+    pub derivation: Derivation,
     pub opened: Instant,
 }
 
@@ -30,22 +37,53 @@ impl Input {
         let mut checkpoint = Checkpoint::open(&location, options.request(&files), is_stated)?;
         checkpoint.config = config.unwrap_or(checkpoint.config);
         if let Some(path) = &options.base {
-            let base = base::open(path, &files)?;
+            let mut base = base::open(path, &files)?;
             if !is_stated && checkpoint.plan.is_none() {
                 base::lend_config(&base, &mut checkpoint);
+            }
+            // A base in a scheme that mapc does not know still supplies its files.
+            let is_dense = options.dequantize || options.lora.is_some() || !encoded::has_codes(&checkpoint);
+            if is_dense && quantised::decode(&mut base, &Wanted::new(options)?).is_ok_and(|found| found.is_some()) {
+                base.weights.tensors.retain(|slot, _| !quantised::is_activation_scale(&slot.name));
             }
             checkpoint.base = Some(base.into());
         }
         checkpoint.warnings.extend(files.warnings());
-        Ok(Self { location, files, checkpoint, protected: vec![], saved_with: None, opened })
+        Ok(Self {
+            location,
+            files,
+            checkpoint,
+            protected: vec![],
+            saved_with: None,
+            derivation: Derivation::default(),
+            opened,
+        })
     }
 
     pub fn open(path: &Path, options: &Options, files: Inputs) -> Result<Self> {
         let (mut input, leftovers) = (Self::open_as_it_is(path, options, files)?, options.leftovers()?);
+        input.read_plan()?;
+        if let Some(wanted) = lora::asked_for(&input.checkpoint, options)? {
+            lora::apply(&mut input, wanted, options)?;
+            return Ok(input);
+        }
         // These explain more than the misfit of shapes that they would cause.
         Error::all(input.checkpoint.faults(|name| !leftovers.drop.is_match(name) && !leftovers.keep.is_match(name)))?;
-        input.read_plan()?;
+        if options.dequantize {
+            encoding::dequantise(&mut input, options)?;
+        }
         Ok(input)
+    }
+
+    /// Goes on with these whole tensors, under Hugging Face's names, in place of those that its store has.
+    pub fn restart(&mut self, tensors: IndexMap<Slot, Stored>) {
+        let Checkpoint { description, step, config, surroundings, library, unused, base, warnings, .. } =
+            std::mem::take(&mut self.checkpoint);
+        let whole = Checkpoint::in_memory(Grid::WHOLE, tensors);
+        self.checkpoint =
+            Checkpoint { description, step, config, surroundings, library, unused, base, warnings, ..whole };
+        self.saved_with = None;
+        self.derivation.is_restarted = true;
     }
 
     /// Reads the plan that a trainer saved it with, whose config it takes unless it has one.

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use indexmap::IndexMap;
 
+use super::quantised::Encoded;
 use super::{Options, Route, casting};
 use crate::error::{Code, Diagnostic, Error, Result};
 use crate::format::Stored;
@@ -16,6 +17,7 @@ use crate::text;
 use crate::threads::lock;
 
 /// Two stored tensors that have to be equal.
+#[derive(Clone)]
 pub struct Equality {
     pub name: String,
     tensors: [Stored; 2],
@@ -26,11 +28,40 @@ pub struct Equality {
     has_untied_head: bool,
     /// No layout says that they are copies, so they may be shares of one tensor.
     is_assumed: bool,
+    /// What to do if they differ, where they are no ranks' copies.
+    help: Option<&'static str>,
+    /// `--replicas first` may take the first.
+    is_excusable: bool,
 }
 
 impl Equality {
+    /// Of tensors that an output can have only one of. They have one shape and dtype.
+    pub fn required(name: &str, tensors: [Stored; 2], complaint: String, help: &'static str) -> Self {
+        Self { help: Some(help), is_excusable: false, ..Self::of_copies(name, tensors, complaint) }
+    }
+
+    pub fn excusable(self) -> Self {
+        Self { is_excusable: true, ..self }
+    }
+
+    fn of_copies(name: &str, tensors: [Stored; 2], complaint: String) -> Self {
+        Self {
+            name: name.into(),
+            tensors,
+            complaint,
+            is_tie: false,
+            has_untied_head: false,
+            is_assumed: false,
+            help: None,
+            is_excusable: true,
+        }
+    }
+
     pub fn error(&self) -> Error {
         let error = err!(Checkpoint: CopiesDiffer, "{}", self.complaint);
+        if let Some(help) = self.help {
+            return error.help(help);
+        }
         if self.is_tie && self.has_untied_head {
             return error.help("if the copy is merely stale, a choice of the map may pass over it: see `mapc list --json`, and use --from-set");
         }
@@ -57,16 +88,10 @@ impl Equality {
 
     /// Those that the store found, for the tensors that `matters`.
     pub fn of_replicas(tensors: &Tensors, matters: impl Fn(&str) -> bool) -> impl Iterator<Item = Self> {
-        tensors.replicas.iter().filter(move |replica| matters(&replica.name)).map(|replica| Self {
-            name: replica.name.clone(),
-            tensors: replica.tensors.clone(),
-            complaint: format!(
-                "the copies of {} differ: the one in {} is not like the first",
-                replica.name, replica.place
-            ),
-            is_tie: false,
-            has_untied_head: false,
-            is_assumed: false,
+        tensors.replicas.iter().filter(move |replica| matters(&replica.name)).map(|replica| {
+            let complaint =
+                format!("the copies of {} differ: the one in {} is not like the first", replica.name, replica.place);
+            Self::of_copies(&replica.name, replica.tensors.clone(), complaint)
         })
     }
 }
@@ -79,6 +104,9 @@ pub struct Lowered {
     /// Each with the name of the first input in it.
     pub trimmed: Vec<(String, Trimmed<Source>)>,
     pub cast: usize,
+    /// The output's, if its weights have been quantised or their codes moved.
+    pub quantization_config: Option<serde_json::Value>,
+    pub encoded: Option<Encoded>,
     pub warnings: Vec<Diagnostic>,
     /// The largest difference between the replicas of each tensor, where they may differ.
     drift: Mutex<IndexMap<String, f64>>,
@@ -146,14 +174,8 @@ impl Lowered {
                 (first.name != second.name, if role == Role::Moments { "the moments of " } else { "" });
             let relation = if is_tie { "are tied, but differ" } else { "should be copies, but differ" };
             let complaint = format!("{what}{} and {} {relation}", inputs.mesh.label(first), inputs.mesh.label(second));
-            self.equalities.push(Equality {
-                name: second.name.clone(),
-                tensors: comparison.tensors,
-                complaint,
-                is_tie,
-                has_untied_head: false,
-                is_assumed: false,
-            });
+            self.equalities
+                .push(Equality { is_tie, ..Equality::of_copies(&second.name, comparison.tensors, complaint) });
         }
         for trimmed in lowering.trimmed.into_iter().filter(|_| role == Role::Weights) {
             let name = inputs.tensors.get(trimmed.input).map_or("a tensor", |(slot, _)| &slot.name);
@@ -211,7 +233,7 @@ impl Lowered {
     pub fn checks(&self, first_replica: bool) -> Vec<Task<'_>> {
         let check = |equality| {
             Equality::task(equality, move |a, b| {
-                if !first_replica {
+                if !first_replica || !equality.is_excusable {
                     return Err(equality.error());
                 }
                 let dtype = equality.tensors[0].dtype;

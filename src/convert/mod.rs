@@ -1,21 +1,27 @@
 //! Conversions of files. `pipeline::run` shows their steps.
 
 mod as_is;
+mod average;
 mod base;
 mod carried;
 pub mod casting;
 mod compiled;
 pub mod delivery;
+mod derivation;
 pub mod encoded;
+pub mod encoding;
 pub mod identify;
 mod input;
 pub mod known;
+pub mod lora;
 mod lowered;
 mod map;
 mod moments;
 mod namesake;
 mod options;
+mod patches;
 pub mod pipeline;
+pub mod quantised;
 pub mod reading;
 mod report;
 mod route;
@@ -27,14 +33,16 @@ mod writing;
 
 use std::path::Path;
 
+pub use average::average;
 pub(crate) use compiled::Form;
 pub use compiled::Plan;
 pub(crate) use input::Input;
+pub use lora::Lora;
 pub use lowered::{Equality, Lowered};
 pub use map::Map;
 pub use options::Options;
 pub(crate) use pipeline::Way;
-pub use report::Report;
+pub use report::{LargestError, Report};
 pub use route::Route;
 
 use crate::error::Result;

@@ -7,7 +7,8 @@ use std::time::Duration;
 use globset::{Glob, GlobSet};
 use serde_json::Value;
 
-use crate::compile::{Leftovers, Settings};
+use super::{Lora, quantised};
+use crate::compile::{IDENTITY, Leftovers, Settings};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::io::Inputs;
@@ -64,6 +65,18 @@ pub struct Options {
     pub dtype: Option<DType>,
     /// Globs of tensors that `dtype` spares, by their names in the input or the output.
     pub keep_dtype: Vec<String>,
+    /// Writes dense weights in place of quantised ones.
+    pub dequantize: bool,
+    /// The scheme to quantise by: `fp8`, `fp8-ue8m0`, `fp8-channel` or `int4`.
+    pub quantize: Option<String>,
+    /// A config or a model whose scheme, sizes and exempt modules to quantise by.
+    pub quantize_like: Option<PathBuf>,
+    /// What to make of an input that has a LoRA adapter.
+    pub lora: Option<Lora>,
+    /// In place of the `adapter_config.json` beside the checkpoint.
+    pub adapter_config: Option<Value>,
+    /// Which of a checkpoint's several adapters to take.
+    pub adapter_name: Option<String>,
     /// Carries Adam's state too.
     pub optimizer: bool,
     /// Bytes; 5 GB by default.
@@ -107,6 +120,12 @@ impl Default for Options {
             first_replica: false,
             dtype: None,
             keep_dtype: vec![],
+            dequantize: false,
+            quantize: None,
+            quantize_like: None,
+            lora: None,
+            adapter_config: None,
+            adapter_name: None,
             optimizer: false,
             max_shard_size: 5_000_000_000,
             dry_run: false,
@@ -128,10 +147,28 @@ impl Options {
         if !self.fill.is_empty() && self.base.is_none() {
             return Err(err!(Usage, "--fill takes tensors from a base model").help("name its folder with --base"));
         }
+        self.quantize.as_deref().map(quantised::check_name).transpose()?;
+        let clashes = [
+            (self.quantize.is_some() && self.quantize_like.is_some(), "--quantize-like"),
+            (self.optimizer, "--optimizer"),
+            (self.lora == Some(Lora::Adapter), "--lora adapter"),
+        ];
+        if let Some((_, other)) = clashes.into_iter().find(|(is_given, _)| *is_given && self.quantises()) {
+            return Err(err!(Usage, "quantising does not go with {other}").help("leave out one of them"));
+        }
         self.degrees()?;
         Grid::stated(Mesh::WHOLE, &self.from_axes)?;
         self.worker.checked()?;
         self.resources.check()
+    }
+
+    pub(crate) fn quantises(&self) -> bool {
+        self.quantize.is_some() || self.quantize_like.is_some()
+    }
+
+    /// Those that still hold for an input that has been read, and has Hugging Face's names.
+    pub(crate) fn after_reading(&self) -> Self {
+        Self { from: Some(IDENTITY.into()), from_set: Settings::new(), drop: vec![], fill: vec![], ..self.clone() }
     }
 
     /// The output's, before a map has arranged them.

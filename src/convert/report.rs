@@ -5,7 +5,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Lowered, Options, Route};
+use super::quantised::Encoded;
+use super::{Input, Lowered, Options, Route};
 use crate::compile::{Settings, value};
 use crate::error::{Diagnostic, printable};
 use crate::io::Location;
@@ -43,6 +44,14 @@ pub struct Report {
     pub tensors: usize,
     /// How many of them `dtype` changed.
     pub cast: usize,
+    /// Weights that were quantised.
+    pub quantised: usize,
+    /// The one that lost most by that, among those that this process computed.
+    pub largest_error: Option<LargestError>,
+    /// Weights that were dequantised.
+    pub dequantised: usize,
+    /// Weights that an adapter was merged into.
+    pub merged: usize,
     /// Optimizer moments written.
     pub moments: usize,
     /// The input's tensors that were left out.
@@ -69,13 +78,33 @@ pub struct Report {
     pub warnings: Vec<Diagnostic>,
 }
 
+/// What quantising did to one weight.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct LargestError {
+    /// Its name in the layout.
+    pub tensor: String,
+    /// The Frobenius norm of its error, over that of the weight.
+    pub relative: f64,
+}
+
+impl LargestError {
+    pub(super) fn of(encoded: &Encoded) -> Option<Self> {
+        let errors = encoded.nodes.iter().filter_map(|node| Some((node, node.relative_error()?)));
+        let (node, relative) = errors.max_by(|a, b| a.1.total_cmp(&b.1))?;
+        Some(Self { tensor: node.name.to_string(), relative })
+    }
+}
+
 impl Report {
-    pub(super) fn new(route: &Route, lowered: &Lowered, output: &Location, options: &Options) -> Self {
+    pub(super) fn new(input: &Input, route: &Route, lowered: &Lowered, output: &Location, options: &Options) -> Self {
+        let derivation = &input.derivation;
+        let encoded = lowered.encoded.as_ref().or(derivation.encoded.as_ref());
         let dropped: indexmap::IndexSet<&String> =
-            route.circuit.dropped().map(|slot| &slot.name).chain(&route.left_out).collect();
+            route.circuit.dropped().map(|slot| &slot.name).chain(&route.left_out).chain(&derivation.dropped).collect();
         Self {
             input: route.checkpoint.description.clone(),
-            from: route.source.clone(),
+            from: derivation.read_as.as_ref().unwrap_or(&route.source).clone(),
             from_mesh: route.checkpoint.degrees.mesh(),
             from_axes: route.checkpoint.degrees.further_axes(),
             axes: options.axes.clone(),
@@ -87,6 +116,9 @@ impl Report {
             shapes_checked: route.is_checked,
             tensors: lowered.outputs.len(),
             cast: lowered.cast,
+            quantised: encoded.map_or(0, |encoded| encoded.weights),
+            dequantised: derivation.dequantised,
+            merged: derivation.merged,
             moments: lowered.optimizer.as_ref().map_or(0, |optimizer| optimizer.moments.tensors.len()),
             dropped: dropped.into_iter().cloned().collect(),
             filled: route.filled.clone(),
@@ -96,6 +128,7 @@ impl Report {
                 .warnings
                 .iter()
                 .chain(&lowered.warnings)
+                .chain(encoded.iter().flat_map(|encoded| &encoded.warnings))
                 .cloned()
                 .chain(lowered.optimizer.as_ref().and_then(Optimizer::warning))
                 .collect(),
@@ -125,6 +158,19 @@ impl fmt::Display for Report {
         ];
         if self.moments > 0 {
             lines[2] += &format!(", and {} of Adam's moments", self.moments);
+        }
+        let counts = [
+            (self.dequantised, "dequantised"),
+            (self.merged, "merged with their adapter"),
+            (self.quantised, "quantised"),
+        ];
+        let computed: Vec<String> =
+            counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")).collect();
+        if !computed.is_empty() {
+            lines.push(format!("weights  {}", computed.join(", ")));
+        }
+        if let Some(LargestError { tensor, relative }) = &self.largest_error {
+            lines.push(format!("error    the largest relative error is {:.2}%, in {tensor}", 100.0 * relative));
         }
         let lists = [
             ("dropped ", &self.dropped, "", 4),

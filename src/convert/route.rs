@@ -29,6 +29,8 @@ pub struct Route<'a> {
     pub store: &'static dyn Store,
     pub config: Value,
     pub args: Value,
+    /// A map that has the layout, if there is one.
+    pub layout: Option<Program<'a>>,
     /// Empty if there is no layout.
     pub parameters: Vec<Parameter>,
     /// Whether a layout or a base model vouches for the names and shapes.
@@ -167,7 +169,8 @@ impl<'a> Route<'a> {
         let (circuit, warnings) = (read.circuit.then(written.circuit)?, [read.warnings, written.warnings].concat());
         let both = Compiled { circuit, warnings, config: written.config, args: written.args, ..read };
         let route = Self::new(checkpoint, [program.name(), writer.name()], store, both);
-        Self { vocabulary: vocabulary::size(&input_config), moments_circuit, ..route }.completed(options)
+        Self { vocabulary: vocabulary::size(&input_config), moments_circuit, layout: Some(program), ..route }
+            .completed(options)
     }
 
     fn new(checkpoint: Cow<'a, Checkpoint>, sides: [&str; 2], store: &'static dyn Store, compiled: Compiled) -> Self {
@@ -176,6 +179,7 @@ impl<'a> Route<'a> {
             checkpoint,
             circuit: compiled.circuit,
             moments_circuit: None,
+            layout: None,
             source,
             target,
             store,
@@ -236,7 +240,9 @@ impl<'a> Route<'a> {
         let why = match encoded::quantisation(&self.checkpoint) {
             _ if self.source != compile::IDENTITY || self.target != compile::IDENTITY => "the map has no layout".into(),
             _ if self.checkpoint.library == names::Library::Peft => {
-                return Diagnostic::warning("shapes were not checked: this is a PEFT adapter, and it stays one");
+                return Diagnostic::warning(
+                    "shapes were not checked: the output is a PEFT adapter, and no whole model",
+                );
             }
             Some(how) => format!("the model is quantised ({how}), so its codes and scales stay as they are"),
             None => "no layout is known for this model, so names stay as they are".into(),
@@ -304,6 +310,8 @@ impl<'a> Route<'a> {
             let used: std::collections::HashSet<&str> = used.map(|(slot, _)| slot.name.as_str()).collect();
             Error::all(self.checkpoint.faults(|name| used.contains(name)))?;
         }
+        // An input that was brought to its layout first has the warnings of that route.
+        self.warnings.retain(|warning| !self.checkpoint.warnings.contains(warning));
         self.warnings.splice(0..0, self.checkpoint.warnings.clone());
         Ok(self)
     }

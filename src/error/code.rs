@@ -70,6 +70,8 @@ pub enum Code {
     CopiesDiffer,
     /// The output has no place for some trained values. Fact: `tensors`.
     LostValues,
+    /// A map would part or mix the blocks of a quantised weight. Fact: `tensor`.
+    SplitBlock,
 }
 
 impl From<ErrorKind> for Code {

@@ -107,7 +107,11 @@ impl Plan {
         let mut set = if plan.digest() == self.digest() { self.choices_unlike(plan) } else { Default::default() };
         set.extend(options.set.clone());
         let options = &Options { set, ..options.clone() };
-        let route = Route::convert(&input.checkpoint, Some(plan), IDENTITY, options)?;
+        let route = if input.derivation.is_restarted {
+            Route::convert(&input.checkpoint, None, IDENTITY, &options.after_reading())?
+        } else {
+            Route::convert(&input.checkpoint, Some(plan), IDENTITY, options)?
+        };
         let (lowered, companions) = pipeline::lower(&input, &route, options)?;
         let delivery = Delivery::lay_out(&input, &route, lowered, companions, options)?;
         delivery.deliver(&input, &route, Replace::Weights, options)

@@ -81,7 +81,7 @@ pub fn pair(
     );
     errors.extend((!extra.is_empty()).then(|| {
         let advice = if extra.iter().any(|&index| encoded::is_lora(&slots[index].name)) {
-            "these are a LoRA adapter's, which mapc does not merge; save it with PEFT"
+            "these are a LoRA adapter's: save with lora='adapter' or lora='merge'"
         } else {
             "add rules for them; `drop` is only for what the model can do without"
         };

@@ -9,15 +9,16 @@ use super::history::{self, Begun, STARTED, now};
 use super::repeat::{self, Outcome, SharedOutcome};
 use super::tensor::Description;
 use super::{Live, matching};
-use crate::convert::{Options, Plan, casting};
+use crate::compile::IDENTITY;
+use crate::convert::{Lora, Options, Plan, casting, encoded, lora};
 use crate::error::{Diagnostic, Result};
 use crate::format::{Part, Stored, safetensors};
 use crate::io::{Checksum, Location, local};
-use crate::mesh::{Rank, Slot};
+use crate::mesh::{Grid, Rank, Slot};
 use crate::output;
 use crate::runtime::{self, Source, Target, Task, overflow};
 use crate::store::receipt::{self, Receipt, Saved};
-use crate::store::save::{self, Extent};
+use crate::store::save::{self, Extent, SavedAdapter};
 use crate::tensor::{Data, Tensor};
 use crate::threads::lock;
 
@@ -75,8 +76,9 @@ impl SaveId {
 /// A part that is ready to be written.
 pub struct Snapshot {
     folder: Location,
-    /// Only the first rank writes it.
+    /// Only the first rank writes these.
     plan: Option<Vec<u8>>,
+    adapter: Option<SavedAdapter>,
     /// Nothing for a replica, or if an earlier call has written the part.
     receipt: Option<Receipt>,
     tensors: Vec<(Slot, Description, Stored)>,
@@ -129,17 +131,22 @@ impl Plan {
                 .help("compile it with the trainer's degrees"));
         }
         let descriptions: Vec<&Description> = tensors.iter().map(|live| &live.description).collect();
-        if let Some((plan, warning)) = self.without_unasked_layout(&descriptions, rank, options) {
+        let adapter = options.lora.map(|wanted| self.adapter_to_save(wanted, &descriptions, options)).transpose()?;
+        if adapter.is_none()
+            && let Some((plan, warning)) = self.without_unasked_layout(&descriptions, rank, options)
+        {
             let mut snapshot = plan.prepare(path, tensors, process, id, options)?;
             snapshot.warnings.push(warning);
             return Ok(snapshot);
         }
-        let form = self.form_of(&descriptions, rank, options)?;
+        let form = if adapter.is_none() { self.form_of(&descriptions, rank, options)? } else { None };
         let (saved_with, held) = match &form {
             Some(form) => (&form.plan, Some(&*form.held)),
-            None => (self, self.outward.as_deref()),
+            // PEFT's names are in no layout. What they come to is held against it when the save is finished.
+            None => (self, self.outward.as_deref().filter(|_| adapter.is_none())),
         };
-        let pairs = matching::pair(held, rank, &descriptions, options)?;
+        let mut pairs = matching::pair(held, rank, &descriptions, options)?;
+        pairs.retain(|(_, slot)| options.lora != Some(Lora::Adapter) || lora::may_be_exported(&slot.name));
         let mut seen = std::collections::HashSet::new();
         if let Some((_, slot)) = pairs.iter().find(|(_, slot)| !seen.insert(slot)) {
             bail!(Usage, "{} is given twice", slot.name);
@@ -182,6 +189,7 @@ impl Plan {
         });
         Ok(Snapshot {
             folder: location.join(save::FOLDER).join(&name),
+            adapter: adapter.filter(|_| plan.is_some()),
             plan,
             receipt,
             tensors: own,
@@ -189,6 +197,20 @@ impl Plan {
             warnings,
             outcome,
         })
+    }
+
+    fn adapter_to_save(&self, wanted: Lora, tensors: &[&Description], options: &Options) -> Result<SavedAdapter> {
+        let program = self.map.program()?;
+        if self.mesh != Grid::WHOLE || !(program.is_a_layouts_own() || self.map.name == IDENTITY) {
+            return Err(err!(Usage, "`lora` is for PEFT's models, whose plan is a layout such as hf.llama, or hf")
+                .help("for Megatron-Bridge's adapters, convert its own checkpoint with --lora"));
+        }
+        if !tensors.iter().any(|tensor| encoded::is_lora(&tensor.slot.name)) {
+            return Err(
+                err!(Usage, "`lora` is for a model with an adapter, and this one has none").help("leave it out")
+            );
+        }
+        lora::to_save(wanted, options)
     }
 }
 
@@ -251,6 +273,9 @@ impl Snapshot {
         self.folder.create_folder()?;
         output::write_file(&self.folder.join(&format!("{stem}.safetensors")), &parts, sync, &self.options.resources)?;
         self.plan.iter().try_for_each(|plan| self.folder.join(save::PLAN).write(plan, sync))?;
+        if let Some(adapter) = &self.adapter {
+            self.folder.join(save::ADAPTER).write(serde_json::json!(adapter).to_string().as_bytes(), sync)?;
+        }
         for ((slot, description, tensor), checksum) in tensors.into_iter().zip(checksums) {
             let crc32 =
                 checksum.whole(tensor.bytes()).ok_or_else(|| err!(Io, "{} was not written in full", slot.name))?;

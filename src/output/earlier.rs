@@ -60,7 +60,7 @@ fn original(file: &OutputFile) -> Option<&dyn Blob> {
     let [Part::Tensor(tensor, _)] = &file.parts[..] else { return None };
     match &tensor.view.pieces.first()?.source.data {
         Source::Stored(blob, _) => Some(&**blob),
-        Source::Memory(_) => None,
+        _ => None,
     }
 }
 

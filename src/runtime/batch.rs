@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use super::Device;
+use super::computation::Computation;
 use super::task::{Differs, Sink, Source, Target, Task};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -86,7 +87,7 @@ impl Move<'_> {
     }
 
     /// Orders the axes, and fuses those that run on without a break on both sides.
-    fn tidy(mut self) -> Self {
+    pub fn tidy(mut self) -> Self {
         self.axes.retain(|axis| axis.extent > 1);
         self.axes.sort_unstable_by_key(|axis| std::cmp::Reverse(axis.to));
         self.axes.dedup_by(|inner, outer| {
@@ -111,7 +112,7 @@ impl Move<'_> {
         })
     }
 
-    fn is_one_run(&self) -> bool {
+    pub fn is_one_run(&self) -> bool {
         let size = self.sizes().0;
         self.steps.is_empty() && self.axes.iter().all(|axis| (axis.from, axis.to) == (size, size))
     }
@@ -195,29 +196,29 @@ pub enum Delivery<'a> {
 
 pub struct Batch<'a> {
     pub stages: Vec<Stage<'a>>,
+    /// They follow the stages, from the last to the first: each is planned before those that it needs.
+    pub computations: Vec<Computation<'a>>,
     pub deliveries: Vec<Delivery<'a>>,
     pub bytes: u64,
     limits: Limits,
     /// How much of the output buffer it takes.
     pub output: usize,
-    /// Moves whose source has to be read first. They come `from` an offset in it.
-    wanted: Vec<(&'a Source, Move<'a>)>,
+    /// Moves whose source has to be read or computed first. They come `from` an offset in it.
+    pub(super) wanted: Vec<(&'a Source, Move<'a>)>,
 }
 
 impl<'a> Batch<'a> {
     pub fn new(limits: Limits) -> Self {
-        Self { stages: vec![Stage::default()], deliveries: vec![], bytes: 0, limits, output: 0, wanted: vec![] }
+        let stages = vec![Stage::default()];
+        Self { stages, computations: vec![], deliveries: vec![], bytes: 0, limits, output: 0, wanted: vec![] }
     }
 
-    /// The box of size `shape` at `start`, in each of `tasks`.
-    pub fn plan(tasks: &[&'a Task<'a>], start: &[u64], shape: &[u64], limits: Limits) -> Self {
-        let mut batch = Self::new(limits);
-        tasks.iter().for_each(|task| batch.add(task, start, shape));
-        batch.plan_reads();
-        batch
+    /// Whether a lane has room for it. Tiles are cut to fit, but for the operands of what they compute.
+    pub fn fits(&self) -> bool {
+        self.computations.is_empty() || self.output <= self.limits.output
     }
 
-    /// The time that its I/O takes, in bytes read.
+    /// The time that its I/O and arithmetic take, in bytes read.
     pub fn cost(&self) -> usize {
         let reads = self
             .stages
@@ -228,7 +229,8 @@ impl<'a> Batch<'a> {
             .deliveries
             .iter()
             .map(|delivery| if let Delivery::Write { runs, .. } = delivery { runs.count() << 14 } else { 0 });
-        reads.chain(writes).sum()
+        let arithmetic = self.computations.iter().map(|computation| computation.shape().iter().product());
+        reads.chain(writes).chain(arithmetic).sum()
     }
 
     pub fn add(&mut self, task: &'a Task<'a>, start: &[u64], shape: &[u64]) {
@@ -237,8 +239,7 @@ impl<'a> Batch<'a> {
         let length = shape.iter().product::<u64>() as usize * size;
         let dense: Vec<usize> = dense_strides(shape).iter().map(|&stride| stride as usize * size).collect();
         let assemble = |batch: &mut Self, tensor: &'a Tensor<Source>| {
-            let at = batch.output;
-            batch.output = (at + length).next_multiple_of(ALIGNMENT);
+            let at = batch.reserve(length);
             batch.gather(tensor, start, shape, Place::Output(at), &dense);
             at
         };
@@ -295,7 +296,14 @@ impl<'a> Batch<'a> {
         is_plain.then(|| Place::Address(only.from.address(region.address(), 0)))
     }
 
-    fn gather(&mut self, tensor: &'a Tensor<Source>, start: &[u64], shape: &[u64], to: Place, strides: &[usize]) {
+    pub(super) fn gather(
+        &mut self,
+        tensor: &'a Tensor<Source>,
+        start: &[u64],
+        shape: &[u64],
+        to: Place,
+        strides: &[usize],
+    ) {
         for (source, movement) in moves(tensor, start, shape, to, strides) {
             match source {
                 Source::Memory(region) if region.device == self.limits.device => {
@@ -309,6 +317,7 @@ impl<'a> Batch<'a> {
     }
 
     pub fn plan_reads(&mut self) {
+        self.plan_computations();
         let mut wanted = std::mem::take(&mut self.wanted);
         let offset = |movement: &Move| movement.from.address(0, 0);
         wanted.sort_by_key(|(source, movement)| (source.identity().0, offset(movement)));

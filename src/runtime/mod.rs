@@ -1,11 +1,15 @@
 //! Carries out copies and comparisons within a memory budget. It never sees a tensor's name.
 //!
 //! `tiling` cuts tasks into boxes, `batch` turns a box into reads, strided moves and writes, and a
-//! [`Lane`] of the CPU or of a GPU does the moves.
+//! [`Lane`] of the CPU or of a GPU does the moves. Where a box has pieces of a `node`, `computation` adds the arithmetic.
 
 mod batch;
+mod computation;
 pub mod cpu;
 mod cuda;
+#[cfg(test)]
+mod formula_properties;
+pub mod node;
 pub mod overflow;
 #[cfg(test)]
 mod properties;
@@ -27,6 +31,8 @@ use crate::error::{Error, Result};
 use crate::tensor::Tensor;
 use crate::{text, threads};
 use batch::{Batch, Delivery, Limits, Move, Place};
+use computation::Computation;
+use node::Outcome;
 use tiling::Group;
 
 const KIB: usize = 1 << 10;
@@ -153,6 +159,9 @@ trait Lane {
     /// Every address that the moves reach must be valid, and those written must not be in use elsewhere.
     unsafe fn execute(&mut self, moves: &[Move], input: usize) -> Result<()>;
 
+    /// Computes results in the output buffer from the operands that are there.
+    fn compute(&mut self, computation: &Computation) -> Result<Outcome>;
+
     /// Whether two ranges of the output buffer differ.
     fn differ(&mut self, starts: [usize; 2], length: usize) -> Result<bool>;
 
@@ -199,11 +208,38 @@ fn run_tiles<L: Lane>(
         let index = ends.partition_point(|end| *end <= tile);
         let group: &Group = &groups[index];
         let (start, shape) = group.tile(tile + group.tiles() - ends[index]);
-        let batch = Batch::plan(&group.tasks, &start, &shape, limits);
+        run_tile(group, &start, &shape, limits, progress, lane)
+    })
+}
+
+/// A tile whose operands are too large for the lane is done in parts.
+fn run_tile(
+    group: &Group,
+    start: &[u64],
+    shape: &[u64],
+    limits: Limits,
+    progress: &Progress,
+    lane: &mut impl Lane,
+) -> Result<()> {
+    let batch = group.plan(start, shape, limits);
+    if batch.fits() {
         run_batch(&batch, lane)?;
         progress.advance(batch.bytes);
-        Ok(())
-    })
+        return Ok(());
+    }
+    let Some((axis, length)) = group.halve(shape) else {
+        let (name, needed) = (&batch.computations[0].node.name, text::size(batch.output as u64));
+        return Err(err!(Usage, "the smallest part of {name} that can be computed takes {needed}")
+            .note(format!("each thread has {} for that", text::size(limits.output as u64)))
+            .help("raise --memory, or lower --threads"));
+    };
+    drop(batch);
+    let (mut start, mut part) = (start.to_vec(), shape.to_vec());
+    part[axis] = length;
+    run_tile(group, &start, &part, limits, progress, lane)?;
+    start[axis] += length;
+    part[axis] = shape[axis] - length;
+    run_tile(group, &start, &part, limits, progress, lane)
 }
 
 fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
@@ -219,6 +255,11 @@ fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
         }
         // SAFETY: moves stay inside this lane's buffers and the tasks' regions, and tiles do not overlap.
         unsafe { lane.execute(&stage.moves, stage.input)? };
+    }
+    for computation in batch.computations.iter().rev() {
+        computation.node.take_in(lane.compute(computation)?)?;
+        // SAFETY: these go from the results, in the output buffer, to places like those of the stages' moves.
+        unsafe { lane.execute(&computation.moves, 0)? };
     }
     for delivery in &batch.deliveries {
         match delivery {
@@ -256,7 +297,8 @@ fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
 pub fn read(tensor: &Tensor<Source>) -> Result<Vec<u8>> {
     let mut bytes = vec![0; tensor.bytes() as usize];
     let task = Task::Write { tensor: tensor.clone(), target: Target::slice(&mut bytes, tensor)? };
-    run(&[task], &Resources { threads: Some(1), memory: 4 * tensor.bytes().max(1024), ..Resources::default() })?;
+    // Buffers grow only to what a tile needs, which for a computed tensor can be far more than its own size.
+    run(&[task], &Resources { threads: Some(1), ..Resources::default() })?;
     Ok(bytes)
 }
 

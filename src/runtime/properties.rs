@@ -16,11 +16,11 @@ use crate::view::{View, dense_strides};
 
 const FLOATS: [DType; 4] = [DType::F64, DType::F32, DType::F16, DType::BF16];
 
-fn device() -> Device {
+pub fn device() -> Device {
     std::env::var("MAPC_TEST_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap())
 }
 
-fn round(value: f64, dtype: DType) -> f64 {
+pub fn round(value: f64, dtype: DType) -> f64 {
     match dtype {
         DType::F32 => (value as f32).into(),
         DType::F16 => f16::from_f32(value as f32).into(),
@@ -29,7 +29,7 @@ fn round(value: f64, dtype: DType) -> f64 {
     }
 }
 
-fn encode(values: impl IntoIterator<Item = f64>, dtype: DType) -> Vec<u8> {
+pub fn encode(values: impl IntoIterator<Item = f64>, dtype: DType) -> Vec<u8> {
     let one = |value: f64| match dtype {
         DType::F64 => value.to_le_bytes().to_vec(),
         DType::F32 => (value as f32).to_le_bytes().to_vec(),

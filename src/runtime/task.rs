@@ -3,7 +3,10 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::Device;
+use super::node::Node;
 use crate::error::Result;
 use crate::io::Blob;
 use crate::tensor::{Data, Tensor};
@@ -35,6 +38,8 @@ pub enum Source {
     /// The bytes of a blob from an offset on.
     Stored(Arc<dyn Blob>, u64),
     Memory(Region),
+    /// A result of a node, in row-major order.
+    Computed(Arc<Node>, usize),
 }
 
 impl Data for Source {
@@ -49,11 +54,19 @@ impl Source {
         match self {
             Self::Stored(blob, start) => (Arc::as_ptr(blob).addr(), *start),
             Self::Memory(region) => (region.address, 0),
+            Self::Computed(node, result) => (Arc::as_ptr(node).addr() + result, 0),
         }
     }
 
     pub fn is_remote(&self) -> bool {
-        matches!(self, Self::Stored(blob, _) if blob.is_remote())
+        self.origins().iter().any(|origin| matches!(origin, Self::Stored(blob, _) if blob.is_remote()))
+    }
+
+    /// The files and the memory that its bytes are in, or are computed from.
+    fn origins(&self) -> SmallVec<[&Self; 1]> {
+        let Self::Computed(node, _) = self else { return [self].into() };
+        let pieces = node.operands.iter().flat_map(|operand| &operand.tensor.view.pieces);
+        pieces.flat_map(|piece| piece.source.data.origins()).collect()
     }
 
     /// `offset` counts from the start of the shared bytes.
@@ -67,7 +80,7 @@ impl Source {
                 });
                 Ok(())
             }
-            Self::Memory(_) => Err(err!(Usage, "a tensor reaches outside its memory")),
+            _ => Err(err!(Usage, "a tensor reaches outside its memory")),
         }
     }
 }
@@ -180,6 +193,7 @@ impl Task<'_> {
         let target =
             if let Self::Write { target: Target::Memory { device, .. }, .. } = self { Some(*device) } else { None };
         self.sources()
+            .flat_map(Source::origins)
             .filter_map(|source| if let Source::Memory(region) = source { Some(region.device) } else { None })
             .chain(target)
     }

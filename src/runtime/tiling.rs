@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::batch::{ALIGNMENT, Batch, Limits};
+use super::node::Node;
 use super::task::{Source, Task};
 use crate::view::unravel;
 
@@ -11,7 +12,9 @@ const SHORTEST_WRITE: usize = 256 << 10;
 
 /// Tasks of one shape, which are tiled together so that what they share is read once.
 pub struct Group<'a> {
-    pub tasks: Vec<&'a Task<'a>>,
+    tasks: Vec<&'a Task<'a>>,
+    /// The scales of the codes that the first task computes, with how many codes there are to one on each axis.
+    scales: Option<(&'a Task<'a>, [u64; 2])>,
     tile: Vec<u64>,
 }
 
@@ -19,7 +22,8 @@ pub fn group<'a>(tasks: &[&'a Task<'a>], limits: Limits) -> Vec<Group<'a>> {
     let most_members = (limits.output / (16 * ALIGNMENT)).clamp(1, 64);
     let mut groups: Vec<Group> = Vec::new();
     let mut readers = HashMap::<(usize, &[u64]), Vec<(u64, u64, usize)>>::new();
-    for &task in tasks {
+    let (scales, others): (Vec<&Task>, _) = tasks.iter().partition(|task| matches!(whole_result(task), Some((_, 1..))));
+    for task in others {
         let tensor = &task.tensors()[0];
         let piece = &tensor.view.pieces[0];
         let ((source, base), size) = (piece.source.data.identity(), piece.source.dtype.size());
@@ -32,15 +36,90 @@ pub fn group<'a>(tasks: &[&'a Task<'a>], limits: Limits) -> Vec<Group<'a>> {
             Some(index) => groups[index].tasks.push(task),
             None => {
                 earlier.push((start, end, groups.len()));
-                groups.push(Group { tasks: vec![task], tile: vec![] });
+                groups.push(Group { tasks: vec![task], scales: None, tile: vec![] });
             }
         }
     }
+    add_scales(&mut groups, scales);
     groups.iter_mut().for_each(|group| group.tile = group.cheapest_tile(limits));
     groups
 }
 
-impl Group<'_> {
+/// The node and the index of its result, if the task writes just that.
+fn whole_result<'a>(task: &'a Task) -> Option<(&'a Node, usize)> {
+    let Task::Write { tensor, .. } = task else { return None };
+    let [piece] = &tensor.view.pieces[..] else { return None };
+    let Source::Computed(node, result) = &piece.source.data else { return None };
+    (tensor.shape() == node.result_shape(*result)).then_some((node, *result))
+}
+
+/// Scales go with their codes, so that a weight is read and quantised once for both.
+fn add_scales<'a>(groups: &mut Vec<Group<'a>>, scales: Vec<&'a Task<'a>>) {
+    let mut codes = HashMap::<*const Node, usize>::new();
+    for (index, group) in groups.iter().enumerate() {
+        codes.extend(whole_result(group.tasks[0]).map(|(node, _)| (std::ptr::from_ref(node), index)));
+    }
+    for task in scales {
+        if let Some((node, result)) = whole_result(task)
+            && let Some(index) = codes.remove(&std::ptr::from_ref(node))
+        {
+            let ratio = [0, 1].map(|axis| node.results[result].1[axis] / node.results[0].1[axis]);
+            groups[index].scales = Some((task, ratio));
+        } else {
+            groups.push(Group { tasks: vec![task], scales: None, tile: vec![] });
+        }
+    }
+}
+
+impl<'a> Group<'a> {
+    /// The box of size `shape` at `start` in each task, and the scales of the blocks that begin in it.
+    pub fn plan(&self, start: &[u64], shape: &[u64], limits: Limits) -> Batch<'a> {
+        let mut batch = Batch::new(limits);
+        for task in &self.tasks {
+            batch.add(task, start, shape);
+        }
+        if let Some((task, ratio)) = self.scales {
+            let first = [0, 1].map(|axis| start[axis].div_ceil(ratio[axis]));
+            let count = [0, 1].map(|axis| (start[axis] + shape[axis]).div_ceil(ratio[axis]) - first[axis]);
+            if !count.contains(&0) {
+                batch.add(task, &first, &count);
+            }
+        }
+        batch.plan_reads();
+        batch
+    }
+
+    /// How to make a tile smaller: an axis, and a shorter length for it. Rows stay whole for as long as they can.
+    pub fn halve(&self, tile: &[u64]) -> Option<(usize, u64)> {
+        if let Some(axis) = (0..tile.len()).find(|&axis| tile[axis] > self.grain(axis)) {
+            return Some((axis, (tile[axis] / 2).next_multiple_of(self.grain(axis))));
+        }
+        let axis = tile.iter().position(|length| *length > 1)?;
+        Some((axis, tile[axis] / 2))
+    }
+
+    /// The length along `axis` of the blocks that are computed as one.
+    fn grain(&self, axis: usize) -> u64 {
+        let piece = self.first_piece();
+        let Source::Computed(node, result) = &piece.source.data else { return 1 };
+        let along = match piece.loops.iter().find(|l| l.axis == axis && l.step == 1) {
+            Some(innermost) if innermost.stride == node.result_shape(*result)[1] => 0,
+            Some(innermost) if innermost.stride == 1 => 1,
+            _ => return 1,
+        };
+        node.grain()[along].div_ceil(node.results[*result].1[along])
+    }
+
+    /// Shrinks `tile` until a lane has room for the operands of what the first one computes.
+    fn fitted(&self, mut tile: Vec<u64>, limits: Limits) -> Vec<u64> {
+        while !self.plan(&vec![0; tile.len()], &tile, limits).fits()
+            && let Some((axis, length)) = self.halve(&tile)
+        {
+            tile[axis] = length;
+        }
+        tile
+    }
+
     fn shape(&self) -> &[u64] {
         self.tasks[0].tensors()[0].shape()
     }
@@ -74,12 +153,14 @@ impl Group<'_> {
         if plain == self.shape() {
             return plain;
         }
-        let origin = vec![0; rows.len()];
+        let is_computed = matches!(self.first_piece().source.data, Source::Computed(..));
+        let fitted = |tile: Vec<u64>| if is_computed { self.fitted(tile, limits) } else { tile };
+        let (plain, origin) = (fitted(plain), vec![0; rows.len()]);
         let cost = |tile: &[u64]| {
             let bytes = tile.iter().product::<u64>() as f64 * read_width as f64;
             // A tile that outgrows the cache is moved more slowly.
             let spill = 1.0 + 0.04 * (bytes / limits.preferred as f64).log2().max(0.0);
-            Batch::plan(&self.tasks, &origin, tile, limits).cost() as f64 / bytes * spill
+            self.plan(&origin, tile, limits).cost() as f64 / bytes * spill
         };
         if cost(&plain) < 1.3 {
             return plain;
@@ -88,7 +169,11 @@ impl Group<'_> {
         let sizes = [usual, (4 * usual).min(most), most];
         let candidates =
             sizes.into_iter().flat_map(|n| [self.slab(&rows, n), self.slab(&columns, n), self.square(&columns, n)]);
-        candidates.map(|tile| (cost(&tile), tile)).min_by(|a, b| a.0.total_cmp(&b.0)).map_or(plain, |(_, tile)| tile)
+        candidates
+            .map(fitted)
+            .map(|tile| (cost(&tile), tile))
+            .min_by(|a, b| a.0.total_cmp(&b.0))
+            .map_or(plain, |(_, tile)| tile)
     }
 
     fn first_piece(&self) -> &crate::view::Piece<std::sync::Arc<crate::tensor::Term<Source>>> {
@@ -126,15 +211,17 @@ impl Group<'_> {
 
     /// At most `length` of an axis. It does not cut through a block that is reordered within itself, such as a head.
     fn cut(&self, axis: usize, length: u64) -> u64 {
-        let size = self.shape()[axis];
+        let (size, grain) = (self.shape()[axis], self.grain(axis));
+        let length = length.max(grain);
         if length >= size {
             return size;
         }
         let loops = self.first_piece().loops.iter().filter(|l| l.axis == axis);
         let block = loops.map(|l| l.step).filter(|step| *step <= length).max().unwrap_or(1);
         let block = if block == 1 && length >= 256 { 64 } else { block };
+        let block = block.next_multiple_of(grain);
         // Equal tiles let lanes take turns at a file, where a short one would wait for a long one's write.
-        let longest = (length / block * block).max(1);
+        let longest = (length / block * block).max(grain);
         size.div_ceil(size.div_ceil(longest)).next_multiple_of(block).min(longest)
     }
 }

@@ -83,6 +83,8 @@ pub struct Checkpoint {
     pub without_map: Option<Error>,
     /// The plan that a trainer saved it with.
     pub plan: Option<Vec<u8>>,
+    /// What that trainer said of its LoRA adapter.
+    pub adapter: Option<save::SavedAdapter>,
     pub warnings: Vec<Diagnostic>,
 }
 

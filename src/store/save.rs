@@ -21,6 +21,8 @@ use crate::{limits, text, threads};
 
 pub const FOLDER: &str = "mapc-parts";
 pub const PLAN: &str = "mapc.plan";
+/// Beside the plan, if the model has an adapter.
+pub const ADAPTER: &str = "adapter.json";
 /// Holds the id of the save that the model beside it was made from.
 pub const FINISHED: &str = ".mapc-finished";
 /// How the names begin of the locks that `finish` takes in a save's folder.
@@ -56,6 +58,18 @@ pub enum Extent {
     Box(Vec<u64>),
     /// A run of the flattened tensor that starts here, as under ZeRO-3.
     Flat(u64),
+}
+
+/// The contents of [`ADAPTER`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SavedAdapter {
+    /// `merge` or `adapter`.
+    pub wanted: String,
+    pub name: Option<String>,
+    /// As in PEFT's `adapter_config.json`.
+    pub config: serde_json::Value,
+    /// The model's, for a plan that has none.
+    pub model_config: serde_json::Value,
 }
 
 pub struct Save {
@@ -195,6 +209,13 @@ impl Save {
             checkpoint.warnings.push(Diagnostic::warning(message));
         }
         checkpoint.plan = Some(self.folder.join(PLAN).read(limits::PLAN_BYTES)?);
+        let adapter = self.folder.join(ADAPTER);
+        if adapter.is_file()? {
+            let saved = serde_json::from_value(crate::format::config::read(&adapter, request.inputs)?);
+            checkpoint.adapter = Some(
+                saved.map_err(|error| err!(Checkpoint: Damaged, "{adapter} is damaged: {error}").help("save again"))?,
+            );
+        }
         Ok(checkpoint)
     }
 

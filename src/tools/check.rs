@@ -11,6 +11,7 @@ use crate::compile::{IDENTITY, Library};
 use crate::convert::identify::identify;
 use crate::convert::known;
 use crate::convert::{Equality, Input, Options, Way, pipeline, row_order};
+use crate::convert::{encoded, encoding};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, ErrorKind, Result};
 use crate::io::Inputs;
@@ -79,6 +80,13 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
         return Ok(findings);
     };
     findings.absorb(input.read_plan())?;
+    if input.checkpoint.weights.faults.is_empty() && encoded::quantisation(&input.checkpoint).is_some() {
+        match encoding::dequantise(&mut input, options) {
+            // A scheme that mapc does not know is no fault of the files.
+            Err(error) if error.kind() == ErrorKind::Usage => findings.warnings.push(error.into_warning()),
+            outcome => drop(findings.absorb(outcome)?),
+        }
+    }
     findings.absorb(input.remove_wrapper(options))?;
     let checkpoint = &input.checkpoint;
     findings.warnings.extend(checkpoint.warnings.clone());
@@ -86,6 +94,7 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
     findings.subject += &format!(" ({}", checkpoint.description);
 
     let mut equalities: Vec<Equality> = Equality::of_replicas(&checkpoint.weights, |_| true).collect();
+    equalities.extend(input.derivation.equalities.iter().cloned());
     let chosen = if checkpoint.weights.faults.is_empty() {
         identify(&known::all(Library::built_in()?)?, checkpoint, input.saved_with.as_ref(), None, options)
     } else {

@@ -9,7 +9,8 @@ use serde::Serialize;
 
 use super::arrangement::{self, Repair};
 use super::compare::{Distance, Tolerance, distance};
-use crate::convert::{Equality, Input, Lowered, Map, Options, Way, pipeline};
+use crate::convert::casting::Wanted;
+use crate::convert::{Equality, Input, Lowered, Map, Options, Way, encoded, encoding, pipeline, quantised};
 use crate::error::{Diagnostic, Result, printable};
 use crate::format::Stored;
 use crate::io::Inputs;
@@ -71,11 +72,15 @@ type Tensors = IndexMap<Slot, Stored>;
 /// With `map`, or with `options.from`, A is first converted.
 pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options: &Options) -> Result<Diff> {
     let mut a = Input::open(paths[0], options, Inputs::default())?;
-    let b = Input::open(
+    let mut b = Input::open(
         paths[1],
         &Options { resources: options.resources.clone(), ..Options::default() },
         Inputs::default(),
     )?;
+    // A user's map may be for the codes and scales themselves.
+    if !map.is_some_and(encoding::has_rules_for_codes) {
+        see_through_quantisation([&mut a, &mut b]);
+    }
     let way = map.map_or(Way::To(crate::compile::IDENTITY), Way::Map);
     let options = &pipeline::prepare(&mut a, way, &options.with_degrees(b.checkpoint.mesh))?;
     let is_converted = map.is_some() || options.from.is_some() || options.base.is_some() || a.saved_with.is_some();
@@ -116,10 +121,37 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
     Ok(Diff { equal: differences.is_empty(), differences, ..comparer.diff })
 }
 
+/// Puts dense weights in place of codes and scales, in the dtype of the other side's if that is dense.
+fn see_through_quantisation(inputs: [&mut Input; 2]) {
+    let are_quantised = inputs.each_ref().map(|input| encoded::quantisation(&input.checkpoint).is_some());
+    let dense = inputs.iter().zip(are_quantised).find(|(_, is_quantised)| !is_quantised);
+    let dtype = dense.and_then(|(input, _)| crate::plan::usual_dtype(input.checkpoint.weights.tensors.values()));
+    for (input, _) in inputs.into_iter().zip(are_quantised).filter(|(_, is_quantised)| *is_quantised) {
+        let checkpoint = &mut input.checkpoint;
+        match quantised::decode(checkpoint, &Wanted::all(dtype)) {
+            Ok(decoded) => {
+                let (equalities, scales) =
+                    decoded.map(|decoded| (decoded.equalities, decoded.activation_scales)).unwrap_or_default();
+                input.derivation.equalities.extend(equalities);
+                checkpoint.weights.tensors.extend(scales);
+                if are_quantised != [true; 2] {
+                    checkpoint.weights.tensors.retain(|slot, _| !quantised::is_activation_scale(&slot.name));
+                }
+                let notice = format!("{} is quantised, and is compared by its dequantised values", input.location);
+                checkpoint.warnings.push(Diagnostic::warning(notice));
+            }
+            Err(error) => {
+                checkpoint.warnings.push(error.note("so its codes and scales are compared as they are").into_warning())
+            }
+        }
+    }
+}
+
 /// Refuses a checkpoint whose own copies of a tensor differ, as a conversion would, and returns its warnings.
 fn compare_copies(input: &Input, options: &Options) -> Result<Vec<Diagnostic>> {
     let mut lowered = Lowered::default();
     lowered.equalities.extend(Equality::of_replicas(&input.checkpoint.weights, |_| true));
+    lowered.equalities.extend(input.derivation.equalities.iter().cloned());
     runtime::run(&lowered.checks(options.first_replica), &options.resources)?;
     Ok(input.checkpoint.warnings.iter().cloned().chain(lowered.drift()).collect())
 }

@@ -26,8 +26,12 @@ EXPRESSIONS = {
     "mad.lo": "{0} * {1} + {2}",
     "mul.hi": "(__int128){0} * {1} >> 8 * sizeof({0})",
     "add.rn": "canonical({0} + {1})",
+    "sub.rn": "canonical({0} - {1})",
     "mul.rn": "canonical({0} * {1})",
     "div.rn": "canonical({0} / {1})",
+    "fma.rn": "canonical(std::fma({0}, {1}, {2}))",
+    "rcp.rn": "canonical(1 / {0})",
+    "div": "{0} / {1}",
     "and": "{0} & {1}",
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
@@ -101,7 +105,7 @@ def statement(opcode, operands, line):
         return write(target, "pred", COMPARISONS[words[1]].format(*sources))
     if stem == "mul.wide":
         return write(target, f"{kind[0]}{2 * int(kind[1:])}", f"(__int128){sources[0]} * {sources[1]}")
-    if re.fullmatch(r"cvt\.[us]\d+\.[us]\d+", opcode):
+    if re.fullmatch(r"cvt\.([us]\d+|rn\.f32)\.[us]\d+", opcode):
         return write(target, words[-2], sources[0])
     if re.fullmatch(r"cvt(\.rn)?\.f\d+\.f\d+", opcode):
         return write(target, words[-2], f"canonical(({TYPES[words[-2]]}){sources[0]})")

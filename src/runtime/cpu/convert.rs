@@ -71,13 +71,13 @@ fn cast(from: &[u8], dtype: DType, to: &mut [u8], result: DType) {
 }
 
 #[inline(always)]
-fn to_bf16(value: f32) -> u16 {
+pub fn to_bf16(value: f32) -> u16 {
     let bits = value.to_bits();
     if value.is_nan() { 0x7fc0 } else { (bits.wrapping_add(0x7fff).wrapping_add(bits >> 16 & 1) >> 16) as u16 }
 }
 
 #[inline(always)]
-fn from_bf16(bits: u16) -> f32 {
+pub fn from_bf16(bits: u16) -> f32 {
     f32::from_bits(u32::from(bits) << 16)
 }
 

@@ -1,12 +1,16 @@
-//! Moves on the CPU.
+//! Moves and computations on the CPU.
 
 mod convert;
+pub(super) mod formulas;
+mod lines;
 mod transpose;
 
 pub use convert::numbers;
 
 use super::Lane;
 use super::batch::{Axis, Move};
+use super::computation::Computation;
+use super::node::Outcome;
 use crate::error::Result;
 use convert::convert;
 
@@ -53,6 +57,10 @@ impl Lane for CpuLane {
             unsafe { perform(movement, from as *const u8, to as *mut u8) };
         }
         Ok(())
+    }
+
+    fn compute(&mut self, computation: &Computation) -> Result<Outcome> {
+        Ok(formulas::compute(computation, &mut self.output))
     }
 
     fn differ(&mut self, [a, b]: [usize; 2], length: usize) -> Result<bool> {

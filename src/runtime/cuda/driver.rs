@@ -10,7 +10,6 @@ use cudarc::driver::sys;
 use libloading::Library;
 
 use super::entry::{Kernel, THREADS};
-use super::table::Table;
 use crate::error::Result;
 
 /// The first driver that understands the committed PTX.
@@ -260,22 +259,22 @@ impl Stream {
     }
 
     /// # Safety
-    /// `table`'s entries must be at `address` on the device, and all that they address must be valid.
+    /// The kernel's `entries` must be at `address` on the device, and all that they address must be valid.
     pub unsafe fn launch(
         &self,
         context: Context,
         kernel: Kernel,
-        table: &Table,
+        blocks: u32,
+        mut entries: u32,
         mut address: usize,
         mut flags: usize,
     ) -> Result<()> {
-        let mut entries = table.entries.len() as u32;
         let mut parameters: [*mut c_void; 3] =
             [(&raw mut address).cast(), (&raw mut entries).cast(), (&raw mut flags).cast()];
         let (kernel, parameters) = (context.kernels[kernel as usize] as sys::CUfunction, parameters.as_mut_ptr());
         // SAFETY: the parameters are those of every kernel, and the caller vouches for the table.
         allocate("launch a kernel", || unsafe {
-            driver!(cuLaunchKernel(kernel, table.blocks, 1, 1, THREADS, 1, 1, 0, self.handle(), parameters, null_mut()))
+            driver!(cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, self.handle(), parameters, null_mut()))
         })
     }
 

@@ -33,12 +33,27 @@ pub enum Kernel {
     ConvertDouble,
     Transpose,
     TransposeWide,
+    Decode,
+    Encode,
+    AddProduct,
+    Blend,
 }
 
 impl Kernel {
     /// In the order of the variants.
-    pub const NAMES: [&CStr; 7] =
-        [c"copy", c"compare", c"convert", c"convert_wide", c"convert_double", c"transpose", c"transpose_wide"];
+    pub const NAMES: [&CStr; 11] = [
+        c"copy",
+        c"compare",
+        c"convert",
+        c"convert_wide",
+        c"convert_double",
+        c"transpose",
+        c"transpose_wide",
+        c"decode",
+        c"encode",
+        c"add_product",
+        c"blend",
+    ];
 
     fn works_in_tiles(self) -> bool {
         matches!(self, Self::Transpose | Self::TransposeWide)
@@ -295,7 +310,7 @@ fn in_groups(axis: Axis, group: usize) -> Axis {
     Axis { extent: axis.extent.div_ceil(group), from: axis.from * group, to: axis.to * group }
 }
 
-fn code(dtype: DType) -> u32 {
+pub fn code(dtype: DType) -> u32 {
     match dtype {
         DType::F64 => 1,
         DType::F32 => 2,

@@ -1,5 +1,6 @@
 // Each kernel carries out a table of strided moves in one launch. `table.rs` builds the tables, and
-// `scripts/build-ptx` turns this file into `kernel.ptx`. It includes nothing, so NVRTC alone compiles it.
+// `scripts/build-ptx` turns this file and `formulas.cu` into `kernel.ptx`.
+// They include nothing, so NVRTC alone compiles them.
 //
 // Memory is the limit, so every kernel issues a round of loads before its first store, and finds its addresses by
 // division once and by addition afterwards.

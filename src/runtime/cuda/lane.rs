@@ -5,12 +5,16 @@
 
 use std::sync::Mutex;
 
+use super::call::{self, Prepared};
 use super::driver::{Context, Current, Mirror, Stream};
+use super::entry::Kernel;
 use super::table::Tables;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::runtime::Lane;
 use crate::runtime::batch::{Axis, Limits, Move, Place};
+use crate::runtime::computation::Computation;
+use crate::runtime::node::Outcome;
 use crate::threads::lock;
 
 /// The most that is kept between jobs, on the device and again on the host.
@@ -21,7 +25,7 @@ const SMALLEST_BUFFER: usize = 16 << 10;
 struct Buffers {
     input: Mirror,
     output: Mirror,
-    /// The comparisons' flags, and then the entries.
+    /// What the kernels report, and then the entries.
     table: Mirror,
 }
 
@@ -88,42 +92,61 @@ impl<'a> GpuLane<'a> {
             tables.add(movement, self.addresses(), Some(*flag))?;
         }
         // SAFETY: the caller vouches for the moves.
-        unsafe { self.launch(tables, flags) }
+        unsafe { self.launch_moves(tables, flags) }
     }
 
     fn addresses(&self) -> (usize, usize) {
         (self.buffers.input.device, self.buffers.output.device)
     }
 
-    /// Launches `tables` and waits, so that the host may reuse every buffer. It returns which flags were set.
-    unsafe fn launch(&mut self, tables: Tables, flags: usize) -> Result<Vec<bool>> {
+    /// It returns which flags were set.
+    unsafe fn launch_moves(&mut self, tables: Tables, flags: usize) -> Result<Vec<bool>> {
         let tables = tables.finish();
-        if tables.is_empty() {
-            return Ok(vec![false; flags]);
+        let launches = tables.iter().map(|(kernel, table)| Launch {
+            kernel: *kernel,
+            blocks: table.blocks,
+            entries: table.entries.len() as u32,
+            bytes: bytemuck::cast_slice(&table.entries),
+        });
+        // SAFETY: the caller vouches for what the tables address.
+        let words = unsafe { self.launch(&launches.collect::<Vec<_>>(), flags)? };
+        Ok(words.into_iter().map(|word| word != 0).collect())
+    }
+
+    /// Launches kernels and waits, so that the host may reuse every buffer. It returns the `words` that they report.
+    unsafe fn launch(&mut self, launches: &[Launch], words: usize) -> Result<Vec<u32>> {
+        if launches.is_empty() {
+            return Ok(vec![0; words]);
         }
-        let (mirror, flag_bytes) = (&mut self.buffers.table, (4 * flags).next_multiple_of(16));
-        let entry_bytes: usize = tables.iter().map(|(_, table)| size_of_val(&table.entries[..])).sum();
-        grow(mirror, flag_bytes + entry_bytes, usize::MAX)?;
-        mirror.host()[..flag_bytes].fill(0);
-        let (mut starts, mut end) = (Vec::new(), flag_bytes);
-        for (_, table) in &tables {
-            let entries: &[u8] = bytemuck::cast_slice(&table.entries);
-            mirror.host()[end..][..entries.len()].copy_from_slice(entries);
+        let (mirror, report_bytes) = (&mut self.buffers.table, (4 * words).next_multiple_of(16));
+        let entry_bytes: usize = launches.iter().map(|launch| launch.bytes.len()).sum();
+        grow(mirror, report_bytes + entry_bytes, usize::MAX)?;
+        mirror.host()[..report_bytes].fill(0);
+        let (mut starts, mut end) = (Vec::new(), report_bytes);
+        for launch in launches {
+            mirror.host()[end..][..launch.bytes.len()].copy_from_slice(launch.bytes);
             starts.push(end);
-            end += entries.len();
+            end += launch.bytes.len();
         }
         self.stream.upload(mirror, end)?;
 
-        for ((kernel, table), start) in tables.iter().zip(starts) {
-            // SAFETY: the table was just uploaded, and the caller vouches for what it addresses.
-            unsafe { self.stream.launch(self.context, *kernel, table, mirror.device + start, mirror.device)? };
+        for (&Launch { kernel, blocks, entries, .. }, start) in launches.iter().zip(starts) {
+            // SAFETY: the entries were just uploaded, and the caller vouches for what they address.
+            unsafe { self.stream.launch(self.context, kernel, blocks, entries, mirror.device + start, mirror.device)? };
         }
-        if flags > 0 {
-            self.stream.download(mirror, 0, flag_bytes)?;
+        if words > 0 {
+            self.stream.download(mirror, 0, report_bytes)?;
         }
         self.stream.wait()?;
-        Ok(mirror.host()[..4 * flags].chunks(4).map(|flag| flag != [0; 4]).collect())
+        Ok(mirror.host()[..4 * words].as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)).collect())
     }
+}
+
+struct Launch<'a> {
+    kernel: Kernel,
+    blocks: u32,
+    entries: u32,
+    bytes: &'a [u8],
 }
 
 /// Makes room for `size` bytes, and within `limit` for more, so that it is seldom needed. The contents may be lost.
@@ -167,7 +190,14 @@ impl Lane for GpuLane<'_> {
         }
         self.stream.upload(&mut self.buffers.input, input)?;
         // SAFETY: the caller vouches for the moves.
-        unsafe { self.launch(tables, 0).map(drop) }
+        unsafe { self.launch_moves(tables, 0).map(drop) }
+    }
+
+    fn compute(&mut self, computation: &Computation) -> Result<Outcome> {
+        let Some(call) = Prepared::new(computation, self.buffers.output.device) else { return Ok(Outcome::default()) };
+        let launch = Launch { kernel: call.kernel, blocks: call.blocks, entries: 1, bytes: call.arguments() };
+        // SAFETY: a computation's matrices are all in the output buffer.
+        Ok(call::outcome(&unsafe { self.launch(&[launch], call.words)? }))
     }
 
     fn differ(&mut self, [a, b]: [usize; 2], length: usize) -> Result<bool> {

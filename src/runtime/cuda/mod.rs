@@ -1,5 +1,6 @@
 //! Moves on an NVIDIA GPU. Each lane has its own stream and pinned buffers, so lanes overlap I/O, transfers and kernels.
 
+mod call;
 mod driver;
 mod entry;
 #[cfg(test)]
@@ -81,6 +82,7 @@ impl Gpu {
         let is_here = |source: &Source| match source {
             Source::Memory(region) => region.device == device,
             Source::Stored(blob, _) => blob.size() <= SMALL_BYTES,
+            Source::Computed(..) => false,
         };
         let limits = Limits { input: usize::MAX, output: 0, preferred: 1 << 19, device };
         let mut batch = Batch::new(limits);

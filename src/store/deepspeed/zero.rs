@@ -66,7 +66,7 @@ impl Flat {
             {
                 match &term.data {
                     Source::Stored(blob, start) => Ok((blob.clone(), start + offset * term.dtype.size())),
-                    Source::Memory(_) => Err(file.damaged(format!("{what} is not stored in it"))),
+                    _ => Err(file.damaged(format!("{what} is not stored in it"))),
                 }
             }
             _ => Err(file.damaged(format!("{what} is not a flat {} buffer", tensors[0].dtype))),

@@ -1,0 +1,276 @@
+// The kernels that compute a window of a node. This file follows `kernel.cu`, and `call.rs` gives it its arguments.
+// Every operation and its order are those of `cpu/formulas.rs`, so that both give the same bytes.
+//
+// A thread takes eight neighbouring elements of a row, which is a word of four-bit codes.
+
+enum Role { MAIN, SCALES, ZEROS, TABLE, GROUPS, LEFT, RIGHT, RESULT, RESULT_SCALES, MATRICES };
+enum Codes { E4M3, FLOATS, BYTES, NIBBLES };
+enum Recipe { MULTIPLIED, POWER_OF_TWO, DIVIDED, DIVIDED_INT4 };
+// The words at `flags`. The sums of squares are two for each block of threads.
+enum Outcome { NON_FINITE, STRAY_GROUP, SQUARES };
+
+struct Matrix {
+  u64 at, pitch;  // Bytes. `at` is 0 if the node has no such matrix.
+  u32 columns, type;
+};
+
+struct Call {
+  Matrix matrix[MATRICES];
+  u32 rows, columns;
+  u32 height, width;  // Of a block.
+  u32 rows_skipped, columns_skipped;
+  u32 kind;           // The codes or the recipe.
+  u32 order;          // Of the nibbles in a word, four bits each.
+  u32 divides;
+  u32 team;           // The threads that encode one block together.
+  float factor[2], divisor;
+  u32 unused;
+};
+
+#define FORMULA(name) \
+  extern "C" __global__ void __launch_bounds__(THREADS, 4) name(const Call* __restrict__ table, u32, u64 flags)
+
+// The elements of one thread. Only the first `count` exist.
+struct Eight {
+  u32 row, column;
+  int count;
+};
+
+__device__ inline Eight eight_at(const Call& call, u32 row, u32 column) {
+  return {row, column, row < call.rows ? (int)call.columns - (int)column : 0};
+}
+
+__device__ inline Eight own_eight(const Call& call) {
+  u32 unit = blockIdx.x * THREADS + threadIdx.x, in_row = (call.columns + 7) / 8;
+  return eight_at(call, unit / in_row, unit % in_row * 8);
+}
+
+__device__ inline u64 address(const Matrix& matrix, u32 row, u32 byte) { return matrix.at + row * matrix.pitch + byte; }
+__device__ inline float number(const Matrix& matrix, u32 row, u32 column) { return load<float>(address(matrix, row, 4 * column)); }
+__device__ inline u32 magnitude(float value) { return __float_as_uint(value) & 0x7fffffff; }
+__device__ inline float rounded(float value, u32 type) { return __uint_as_float(widen(narrow(__float_as_uint(value), type), type)); }
+
+// Elements that do not exist are 0.
+template <u32 SIZE, class T> __device__ inline void load_eight(u64 from, int count, u32 (&bits)[8]) {
+  enum { BYTES = SIZE == 1 ? 8 : 16, EACH = BYTES / SIZE };
+  if (count < 8 || from % BYTES != 0) return load_round<T>(from, SIZE, count, bits);
+  UNROLLED(part, 8 / EACH) {
+    Words<BYTES> words = load<Words<BYTES>>(from + part * BYTES);
+    UNROLLED(k, EACH) bits[part * EACH + k] = element<SIZE>(words, k);
+  }
+}
+
+template <u32 SIZE, class T> __device__ inline void store_eight(u64 to, int count, const u32 (&bits)[8]) {
+  enum { BYTES = SIZE == 1 ? 8 : 16, EACH = BYTES / SIZE };
+  if (count < 8 || to % BYTES != 0) return store_round<T>(to, SIZE, count, bits);
+  UNROLLED(part, 8 / EACH) store(to + part * BYTES, pack<SIZE, BYTES, 1>(bits + part * EACH));
+}
+
+__device__ inline void load_values(const Matrix& matrix, Eight at, float (&values)[8]) {
+  u32 bits[8];
+  if (matrix.type == F32) load_eight<4, u32>(address(matrix, at.row, 4 * at.column), at.count, bits);
+  else load_eight<2, u16>(address(matrix, at.row, 2 * at.column), at.count, bits);
+  if (matrix.type == BF16) UNROLLED(k, 8) bits[k] = widen(bits[k], BF16);
+  if (matrix.type == F16) UNROLLED(k, 8) bits[k] = __float_as_uint(half_value(bits[k]));
+  UNROLLED(k, 8) values[k] = __uint_as_float(bits[k]);
+}
+
+__device__ inline void store_values(const Matrix& matrix, Eight at, const float (&values)[8], u64 flags) {
+  u32 bits[8], largest = 0;
+  UNROLLED(k, 8) bits[k] = __float_as_uint(values[k]);
+  UNROLLED(k, 8) largest = k < at.count ? max(largest, magnitude(values[k])) : largest;
+  u32 least_to_overflow = matrix.type == BF16 ? 0x7f7f8000 : matrix.type == F16 ? 0x477ff000 : 0x7f800000;
+  if (largest >= least_to_overflow) store<u32>(flags + 4 * NON_FINITE, 1);
+
+  if (matrix.type == BF16) UNROLLED(k, 8) bits[k] = (bits[k] + 0x7fff + (bits[k] >> 16 & 1)) >> 16;
+  if (matrix.type == F16) UNROLLED(k, 8) bits[k] = nearest_half(values[k]);
+  if (matrix.type == F32) store_eight<4, u32>(address(matrix, at.row, 4 * at.column), at.count, bits);
+  else store_eight<2, u16>(address(matrix, at.row, 2 * at.column), at.count, bits);
+}
+
+// ---- Dequantising ----
+
+__device__ inline float e4m3_value(u32 code) {
+  // In these places of a float16, its bits mean 2^-8 of its value.
+  float value = half_value((code & 0x80) << 8 | (code & 0x7f) << 7) * 256.0f;
+  return (code & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000) : value;
+}
+
+__device__ inline void load_codes(const Call& call, Eight at, float (&values)[8]) {
+  const Matrix& main = call.matrix[MAIN];
+  if (call.kind == FLOATS) return load_values(main, at, values);
+  u32 codes[8];
+  if (call.kind == NIBBLES) {
+    u64 from = address(main, at.row, at.column / 2);
+    u32 word = 0, bytes = main.pitch - at.column / 2;
+    if (bytes >= 4 && from % 4 == 0) word = load<u32>(from);
+    else UNROLLED(k, 4) word |= k < bytes ? load<u8>(from + k) << 8 * k : 0;
+    UNROLLED(k, 8) codes[k] = word >> 4 * (call.order >> 4 * k & 7) & 15;
+  } else {
+    load_eight<1, u8>(address(main, at.row, at.column), at.count, codes);
+  }
+  if (call.kind == E4M3) UNROLLED(k, 8) values[k] = e4m3_value(codes[k]);
+  else UNROLLED(k, 8) values[k] = number(call.matrix[TABLE], 0, codes[k]);
+}
+
+__device__ inline float apply_scale(const Call& call, float value, float zero, float scale) {
+  return call.divides ? (value - zero) / scale : (value - zero) * scale;
+}
+
+FORMULA(decode) {
+  const Call& call = *table;
+  Eight at = own_eight(call);
+  if (at.count <= 0) return;
+  float values[8];
+  load_codes(call, at, values);
+
+  const Matrix &scales = call.matrix[SCALES], &zeros = call.matrix[ZEROS], &groups = call.matrix[GROUPS];
+  u32 band = (call.rows_skipped + at.row) / call.height, column = call.columns_skipped + at.column;
+  u32 group = column / call.width, within = column - group * call.width;
+  if (scales.at && !groups.at && within + 8 <= call.width) {
+    float scale = number(scales, band, group), zero = zeros.at ? number(zeros, band, group) : 0.0f;
+    UNROLLED(k, 8) values[k] = apply_scale(call, values[k], zero, scale);
+  } else if (scales.at) {
+    UNROLLED(k, 8) if (k < at.count) {
+      u32 own = groups.at ? load<u32>(address(groups, 0, 4 * (at.column + k))) : group;
+      if (own >= scales.columns) store<u32>(flags + 4 * STRAY_GROUP, 1);
+      else values[k] = apply_scale(call, values[k], zeros.at ? number(zeros, band, own) : 0.0f, number(scales, band, own));
+      if (++within == call.width) within = 0, group++;
+    }
+  }
+  store_values(call.matrix[RESULT], at, values, flags);
+}
+
+// ---- Quantising ----
+
+struct Scaling {
+  float scale, multiplier;
+};
+
+__device__ inline Scaling scaling_of(u32 recipe, float largest, u32 type) {
+  if (recipe == DIVIDED || recipe == DIVIDED_INT4) {
+    float scale = rounded(largest / (recipe == DIVIDED ? 448.0f : 7.5f), type);
+    float epsilon = type == BF16 ? 1.0f / 128 : type == F16 ? 1.0f / 1024 : 1.0f / 8388608;
+    return {scale == 0.0f ? epsilon : scale, 0.0f};
+  }
+  float multiplier = 1.0f / largest * 448.0f;
+  if (magnitude(multiplier) >= 0x7f800000) multiplier = 1.0f;
+  if (recipe == MULTIPLIED) return {1.0f / multiplier, multiplier};
+  u32 bits = max(__float_as_uint(1.0f / multiplier), 1u << 23);
+  float exponent = (float)(bits >> 23) - 127.0f, fraction = __uint_as_float(bits & 0x7fffff | 127 << 23) - 1.0f;
+  float scale = __uint_as_float((bits >> 23) + (exponent + fraction * 1.44269504f > exponent) << 23);
+  return {scale, 1.0f / scale};
+}
+
+// These leave `value` as that of its code.
+__device__ inline u32 encode_e4m3(float& value) {
+  u32 sign = __float_as_uint(value) & 0x80000000, bits = min(magnitude(value), 0x43e00000u);
+  u32 power = max(bits & 0x7f800000, 121u << 23);
+  float large = __uint_as_float(power + (20 << 23)), sum = __uint_as_float(bits) + large;
+  value = __uint_as_float(sign | __float_as_uint(sum - large));
+  return sign >> 24 | (power >> 20) - (121 << 3) + __float_as_uint(sum) - __float_as_uint(large);
+}
+
+__device__ inline u32 encode_int4(float& value) {
+  float sum = fminf(fmaxf(value, -8.0f), 7.0f) + 12582920.0f;
+  value = sum - 12582920.0f;
+  return __float_as_uint(sum) & 15;
+}
+
+__device__ inline void encode_eight(const Call& call, Eight at, Scaling scaling, float (&squares)[2]) {
+  const Matrix &weight = call.matrix[MAIN], &result = call.matrix[RESULT];
+  float values[8], scaled[8];
+  u32 codes[8], word = 0;
+  load_values(weight, at, values);
+  if (call.kind >= DIVIDED) UNROLLED(k, 8) scaled[k] = rounded(values[k] / scaling.scale, weight.type);
+  else UNROLLED(k, 8) scaled[k] = values[k] * scaling.multiplier;
+
+  if (call.kind == DIVIDED_INT4) {
+    UNROLLED(k, 8) if (k < at.count) word |= encode_int4(scaled[k]) << 4 * k;
+    store<u32>(address(result, at.row, at.column / 2), word);
+  } else {
+    UNROLLED(k, 8) codes[k] = encode_e4m3(scaled[k]);
+    store_eight<1, u8>(address(result, at.row, at.column), at.count, codes);
+  }
+  UNROLLED(k, 8) {
+    float error = values[k] - scaled[k] * scaling.scale;
+    squares[0] += error * error;
+    squares[1] += values[k] * values[k];
+  }
+}
+
+// A team reads its block twice, the second time from the cache.
+FORMULA(encode) {
+  __shared__ struct { u32 largest; float squares[2]; } of_thread[THREADS];
+  const Call& call = *table;
+  const Matrix &weight = call.matrix[MAIN], &scales = call.matrix[RESULT_SCALES];
+  u32 own = blockIdx.x * (THREADS / call.team) + threadIdx.x / call.team, member = threadIdx.x % call.team;
+  u32 band = own / scales.columns, group = own % scales.columns, in_row = (call.width + 7) / 8;
+  auto eight = [&](u32 unit) {
+    Eight at = eight_at(call, band * call.height + unit / in_row, group * call.width + unit % in_row * 8);
+    at.count = min(at.count, (int)(call.width - unit % in_row * 8));
+    return at;
+  };
+
+  u32 largest = 0;
+  for (u32 unit = member; unit < call.height * in_row; unit += call.team) {
+    float values[8];
+    load_values(weight, eight(unit), values);
+    UNROLLED(k, 8) largest = max(largest, magnitude(values[k]));
+  }
+  of_thread[threadIdx.x].largest = largest;
+  __syncthreads();
+  for (u32 other = 0; other < call.team; other++) largest = max(largest, of_thread[threadIdx.x - member + other].largest);
+
+  float squares[2] = {};
+  if (largest >= 0x7f800000) {
+    store<u32>(flags + 4 * NON_FINITE, 1);
+  } else if (band * call.height < call.rows) {
+    Scaling scaling = scaling_of(call.kind, __uint_as_float(largest), weight.type);
+    u32 bits = __float_as_uint(scaling.scale);
+    if (member == 0 && scales.type == RAW) store<u8>(address(scales, band, group), bits >> 23);
+    else if (member == 0 && scales.type == F32) store<u32>(address(scales, band, 4 * group), bits);
+    else if (member == 0) store<u16>(address(scales, band, 2 * group), narrow(bits, scales.type));
+    for (u32 unit = member; unit < call.height * in_row; unit += call.team) {
+      Eight at = eight(unit);
+      if (at.count > 0) encode_eight(call, at, scaling, squares);
+    }
+  }
+
+  UNROLLED(k, 2) of_thread[threadIdx.x].squares[k] = squares[k];
+  __syncthreads();
+  if (threadIdx.x >= 2) return;
+  float sum = 0;
+  for (u32 other = 0; other < THREADS; other++) sum += of_thread[other].squares[threadIdx.x];
+  store<float>(flags + 4ull * (SQUARES + 2 * blockIdx.x + threadIdx.x), sum);
+}
+
+// ---- Sums ----
+
+FORMULA(add_product) {
+  const Call& call = *table;
+  Eight at = own_eight(call);
+  if (at.count <= 0) return;
+  const Matrix &left = call.matrix[LEFT], &right = call.matrix[RIGHT];
+  float values[8], sums[8] = {};
+  for (u32 index = 0; index < left.columns; index++) {
+    u32 bits[8];
+    load_eight<4, u32>(address(right, index, 4 * at.column), at.count, bits);
+    float own = number(left, at.row, index);
+    UNROLLED(k, 8) sums[k] = __fmaf_rn(own, __uint_as_float(bits[k]), sums[k]);
+  }
+  load_values(call.matrix[MAIN], at, values);
+  UNROLLED(k, 8) values[k] += sums[k] * call.factor[0];
+  store_values(call.matrix[RESULT], at, values, flags);
+}
+
+FORMULA(blend) {
+  const Call& call = *table;
+  Eight at = own_eight(call);
+  if (at.count <= 0) return;
+  float values[8], others[8];
+  load_values(call.matrix[LEFT], at, values);
+  load_values(call.matrix[RIGHT], at, others);
+  UNROLLED(k, 8) values[k] = (values[k] * call.factor[0] + others[k] * call.factor[1]) / call.divisor;
+  store_values(call.matrix[RESULT], at, values, flags);
+}
