@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::format::Part;
 use crate::io::Location;
 use crate::mesh::Grid;
-use crate::output::{self, Job, Replace};
+use crate::output::{self, Job, Losses, Replace};
 use crate::plan::file::digest;
 use crate::store::names::Library;
 use crate::store::{self, Companions, Content, OutputFile, WEIGHTS_FIELD};
@@ -65,11 +65,14 @@ impl Delivery {
         let Self { destination, files, lowered, mut report } = self;
         let read = [input.files.locations(), input.protected.clone(), vec![input.location.clone()]].concat();
         let earlier = output::check(&destination, &read, &files, replace)?;
+        let encoded = lowered.encoded.as_ref().or(input.derivation.encoded.as_ref());
+        let losses = Losses::new(encoded.map_or(&[], |encoded| &encoded.nodes));
         if !options.dry_run {
             let job = Job {
                 id: &job_id(input, route, &files, options),
                 files: &files,
                 inputs: &input.files,
+                losses: &losses,
                 replace,
                 earlier: &earlier,
                 sync: options.sync,
@@ -80,8 +83,7 @@ impl Delivery {
             report.files_reused = output::deliver(job, lowered.checks(options.first_replica), &destination)?;
         }
         report.warnings.extend(lowered.drift());
-        report.largest_error =
-            lowered.encoded.as_ref().or(input.derivation.encoded.as_ref()).and_then(LargestError::of);
+        report.largest_error = losses.largest().map(|(tensor, relative)| LargestError { tensor, relative });
         report.seconds = input.opened.elapsed().as_secs_f64();
         Ok(report)
     }

@@ -5,7 +5,6 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::quantised::Encoded;
 use super::{Input, Lowered, Options, Route};
 use crate::compile::{Settings, value};
 use crate::error::{Diagnostic, printable};
@@ -46,7 +45,7 @@ pub struct Report {
     pub cast: usize,
     /// Weights that were quantised.
     pub quantised: usize,
-    /// The one that lost most by that, among those that this process computed.
+    /// The one that lost most by that.
     pub largest_error: Option<LargestError>,
     /// Weights that were dequantised.
     pub dequantised: usize,
@@ -86,14 +85,6 @@ pub struct LargestError {
     pub tensor: String,
     /// The Frobenius norm of its error, over that of the weight.
     pub relative: f64,
-}
-
-impl LargestError {
-    pub(super) fn of(encoded: &Encoded) -> Option<Self> {
-        let errors = encoded.nodes.iter().filter_map(|node| Some((node, node.relative_error()?)));
-        let (node, relative) = errors.max_by(|a, b| a.1.total_cmp(&b.1))?;
-        Some(Self { tensor: node.name.to_string(), relative })
-    }
 }
 
 impl Report {

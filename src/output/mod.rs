@@ -3,6 +3,7 @@
 mod earlier;
 mod folder;
 mod guard;
+mod losses;
 mod staging;
 mod team;
 #[cfg(feature = "s3")]
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 pub use earlier::{Earlier, manifest};
 pub use guard::{check, spare};
+pub use losses::Losses;
 pub use team::Worker;
 pub use write::write_file;
 
@@ -42,6 +44,7 @@ pub struct Job<'a> {
     /// The last makes the checkpoint loadable.
     pub files: &'a [OutputFile],
     pub inputs: &'a Inputs,
+    pub losses: &'a Losses<'a>,
     pub replace: Replace,
     /// What was at the destination when the job began.
     pub earlier: &'a Earlier,

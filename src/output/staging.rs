@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::losses::Loss;
 use super::write::{Pending, write_all};
 use super::{Destination, Earlier, Job, PARTIAL, Replace, folder, guard};
 use crate::error::{Error, Result};
@@ -26,6 +27,7 @@ struct Receipt {
     sources: String,
     /// What had been read of inputs whose own checksums were still open.
     inputs: Coverage,
+    largest_loss: Option<Loss>,
 }
 
 pub struct Staging<'a> {
@@ -197,7 +199,10 @@ impl Destination for Staging<'_> {
             .try_for_each(|folder| create_folder(folder))?;
 
         let receipts = threads::map(files, |&index| Ok(self.verified(index)))?;
-        receipts.iter().flatten().for_each(|receipt| job.inputs.absorb(&receipt.inputs));
+        for receipt in receipts.iter().flatten() {
+            job.inputs.absorb(&receipt.inputs);
+            job.losses.absorb(receipt.largest_loss.as_ref());
+        }
         let unfinished: Vec<usize> =
             files.iter().zip(&receipts).filter(|(_, receipt)| receipt.is_none()).map(|(index, _)| *index).collect();
         local::check_space(&self.root, unfinished.iter().map(|&index| job.files[index].size()).sum())?;
@@ -209,9 +214,9 @@ impl Destination for Staging<'_> {
             let (file, receipt, sources) = (&job.files[index], self.receipt(index), &self.sources);
             let finished = move |crc: Option<u32>| {
                 let Some(crc32) = crc.filter(|_| is_resumable) else { return Ok(()) };
+                let (inputs, largest_loss) = (job.inputs.coverage(), job.losses.largest_so_far());
                 let text =
-                    serde_json::json!(Receipt { crc32, sources: sources.clone(), inputs: job.inputs.coverage() })
-                        .to_string();
+                    serde_json::json!(Receipt { crc32, sources: sources.clone(), inputs, largest_loss }).to_string();
                 fs::write(&receipt, text).map_err(|error| Error::io("write", &receipt, error))
             };
             let paths = [writing.join(index.to_string()), self.folder("files").join(&file.name)];

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::Job;
+use super::losses::Loss;
 use crate::error::{Error, Result};
 use crate::io::{Coverage, Location};
 use crate::threads::{self, lock};
@@ -71,6 +72,7 @@ struct State {
     phase: Phase,
     failure: Option<String>,
     coverage: Coverage,
+    largest_loss: Option<Loss>,
 }
 
 struct Peer {
@@ -139,7 +141,8 @@ impl<'a> Team<'a> {
         if self.job.worker.count == 1 {
             Ok(())
         } else {
-            self.update(|state| (state.phase, state.coverage) = (phase, coverage))
+            let loss = self.job.losses.largest();
+            self.update(|state| (state.phase, state.coverage, state.largest_loss) = (phase, coverage, loss))
         }
     }
 
@@ -192,6 +195,9 @@ impl<'a> Team<'a> {
         loop {
             let peers = lock(&self.peers);
             if peers.iter().all(|peer| peer.has_reached(phase)) {
+                for state in peers.iter().filter_map(|peer| peer.state.as_ref()) {
+                    self.job.losses.absorb(state.largest_loss.as_ref());
+                }
                 return Ok(peers.iter().filter_map(|peer| Some(peer.state.as_ref()?.coverage.clone())).collect());
             }
             drop(peers);

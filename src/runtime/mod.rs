@@ -257,7 +257,7 @@ fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
         unsafe { lane.execute(&stage.moves, stage.input)? };
     }
     for computation in batch.computations.iter().rev() {
-        computation.node.take_in(lane.compute(computation)?)?;
+        computation.node.take_in(lane.compute(computation)?, computation.shape().iter().product())?;
         // SAFETY: these go from the results, in the output buffer, to places like those of the stages' moves.
         unsafe { lane.execute(&computation.moves, 0)? };
     }

@@ -115,14 +115,15 @@ pub struct Node {
     pub operands: Vec<Operand>,
     /// The dtype and cell of each.
     pub results: Vec<(DType, Cell)>,
-    squares: Mutex<[f64; 2]>,
+    /// The sums of all outcomes' squares, and how many elements those are of.
+    tally: Mutex<([f64; 2], u64)>,
 }
 
 impl Node {
     /// A node with one result, which has an element for each of the node's.
     pub fn new(name: &Arc<str>, shape: [u64; 2], formula: Formula, operands: Vec<Operand>, dtype: DType) -> Arc<Self> {
         let results = vec![(dtype, [1, 1])];
-        Arc::new(Self { name: name.clone(), shape, formula, operands, results, squares: Mutex::default() })
+        Arc::new(Self { name: name.clone(), shape, formula, operands, results, tally: Mutex::default() })
     }
 
     /// Quantises a matrix in blocks that have at least one element. Under int4, their width is a multiple of eight.
@@ -136,7 +137,7 @@ impl Node {
             formula: Formula::Encode { recipe, block },
             operands: vec![Operand::new(Role::Main, weight, [1, 1])],
             results: vec![codes, (scales, block)],
-            squares: Mutex::default(),
+            tally: Mutex::default(),
         })
     }
 
@@ -163,11 +164,15 @@ impl Node {
 
     /// The norm of an encoding's error over that of the weight, in what has been computed so far.
     pub fn relative_error(&self) -> Option<f64> {
-        let [error, weight] = *lock(&self.squares);
+        let ([error, weight], _) = *lock(&self.tally);
         Some((error / weight).sqrt()).filter(|ratio| ratio.is_finite())
     }
 
-    pub(super) fn take_in(&self, outcome: Outcome) -> Result<(), Error> {
+    pub fn is_wholly_computed(&self) -> bool {
+        lock(&self.tally).1 >= self.shape[0] * self.shape[1]
+    }
+
+    pub(super) fn take_in(&self, outcome: Outcome, elements: usize) -> Result<(), Error> {
         if outcome.has_stray_group {
             return Err(err!(Checkpoint: Damaged, "the g_idx of {} names a group that has no scale", self.name)
                 .help("the file is damaged, or its config is another model's; download it again"));
@@ -175,7 +180,8 @@ impl Node {
         if outcome.has_non_finite {
             return Err(self.non_finite());
         }
-        let mut squares = lock(&self.squares);
+        let (squares, computed) = &mut *lock(&self.tally);
+        *computed += elements as u64;
         squares[0] += outcome.squares[0];
         squares[1] += outcome.squares[1];
         Ok(())
