@@ -97,12 +97,12 @@ fn check(node: &Arc<Node>, expected: Vec<Vec<u8>>, seed: u64) {
     }
 }
 
-/// Some are wider than a line of the CPU's.
+/// Some are wider than a line of the CPU's, and some have just whole vectors.
 fn random_shape(random: &mut Rng) -> [u64; 2] {
-    if random.u8(..5) == 0 {
-        [random.u64(1..6), random.u64(1000..2200)]
-    } else {
-        [random.u64(1..40), random.u64(1..150)]
+    match random.u8(..5) {
+        0 => [random.u64(1..6), random.u64(1000..2200)],
+        1 | 2 => [random.u64(1..40), 16 * random.u64(1..10)],
+        _ => [random.u64(1..40), random.u64(1..150)],
     }
 }
 
@@ -140,16 +140,22 @@ fn decoding_equals_the_formula() {
     for seed in 0..2 * CASES {
         let random = &mut Rng::with_seed(seed);
         let (shape, dtype, order) = (random_shape(random), random_dtype(random), ORDERS[random.usize(..3)]);
-        let (codes, stored, packed) = match random.u8(..4) {
+        let (codes, stored, packed) = match random.u8(..5) {
+            4 => (Codes::NibbleRows, U8, 1),
             0 => (Codes::E4m3, F8E4M3, 1),
             1 => (Codes::Bytes, U8, 1),
             2 if order != ORDERS[2] => (Codes::Nibbles { order }, U8, 2),
             _ => (Codes::Nibbles { order }, I32, 8),
         };
+        let height = if codes == Codes::NibbleRows { 2 } else { 1 };
         let pitch = shape[1].div_ceil(packed) * stored.size();
         let mut code = |_| if codes == Codes::E4m3 { random.u8(..127) | random.u8(..2) << 7 } else { random.u8(..) };
         let bytes: Vec<u8> = (0..shape[0] * pitch).map(&mut code).collect();
-        let main = Tensor::dense(Source::constant(bytes.clone()), stored, &[shape[0], shape[1].div_ceil(packed)]);
+        let main = Tensor::dense(
+            Source::constant(bytes.clone()),
+            stored,
+            &[shape[0].div_ceil(height), shape[1].div_ceil(packed)],
+        );
 
         let has_groups = random.u8(..4) == 0;
         let mut block: Cell = [0; 2].map(|_| [1, 3, 8, 20, 32, WHOLE][random.usize(..6)]);
@@ -163,7 +169,7 @@ fn decoding_equals_the_formula() {
         let (has_zeros, divides) = (random.bool(), random.bool());
 
         let mut operands =
-            vec![Operand::new(Role::Main, main, [1, packed]), Operand::new(Role::Table, table, [WHOLE; 2])];
+            vec![Operand::new(Role::Main, main, [height, packed]), Operand::new(Role::Table, table, [WHOLE; 2])];
         if has_groups {
             let bytes = groups.iter().flat_map(|group| (*group as u32).to_le_bytes()).collect();
             operands.push(Operand::new(
@@ -179,6 +185,9 @@ fn decoding_equals_the_formula() {
             let nibble = column / 8 * 8 + u64::from(order[column as usize % 8]);
             let value = match codes {
                 Codes::E4m3 => e4m3_value(bytes[(row * pitch + column) as usize]),
+                Codes::NibbleRows => {
+                    table_values[usize::from(bytes[(row / 2 * pitch + column) as usize] >> (row % 2 * 4) & 15)]
+                }
                 Codes::Bytes => table_values[usize::from(bytes[(row * pitch + column) as usize])],
                 _ => table_values[usize::from(bytes[(row * pitch + nibble / 2) as usize] >> (nibble % 2 * 4) & 15)],
             };
@@ -310,25 +319,31 @@ fn sums_of_sums_equal_the_formulas() {
 
 #[test]
 fn what_is_not_finite_is_refused_wherever_it_lies() {
-    let floats = |values: Vec<f64>, dtype| Tensor::dense(Source::constant(encode(values, dtype)), dtype, &[3, 11]);
-    for (at, bad) in [(0, f64::NAN), (17, f64::INFINITY), (32, f64::NEG_INFINITY)] {
-        let (mut values, mut codes) = (vec![1.0; 33], vec![1; 33]);
+    let floats = |values: Vec<f64>, dtype| Tensor::dense(Source::constant(encode(values, dtype)), dtype, &[4, 16]);
+    for (at, bad) in [(0, f64::NAN), (17, f64::INFINITY), (63, f64::NEG_INFINITY)] {
+        let (mut values, mut codes) = (vec![1.0; 64], vec![1; 64]);
         (values[at], codes[at]) = (bad, 0xff);
         let blend = |first: Stored, weight, dtype| {
             let operands = vec![
                 Operand::new(Role::Left, first, [1, 1]),
-                Operand::new(Role::Right, floats(vec![0.0; 33], F32), [1, 1]),
+                Operand::new(Role::Right, floats(vec![0.0; 64], F32), [1, 1]),
             ];
-            Node::new(&"w".into(), [3, 11], Formula::Blend { weights: [weight, 1.0], divisor: 1.0 }, operands, dtype)
+            Node::new(&"w".into(), [4, 16], Formula::Blend { weights: [weight, 1.0], divisor: 1.0 }, operands, dtype)
         };
-        let main = Operand::new(Role::Main, Tensor::dense(Source::constant(codes), F8E4M3, &[3, 11]), [1, 1]);
+        let main = Operand::new(Role::Main, Tensor::dense(Source::constant(codes), F8E4M3, &[4, 16]), [1, 1]);
         let decode = Formula::Decode { codes: Codes::E4m3, block: [WHOLE; 2], divides: false };
+        let factors = vec![
+            Operand::new(Role::Main, floats(values.clone(), F32), [1, 1]),
+            Operand::new(Role::Left, Tensor::zeros(F32, &[4, 2]), [1, WHOLE]),
+            Operand::new(Role::Right, Tensor::zeros(F32, &[2, 16]), [WHOLE, 1]),
+        ];
         for node in [
             Node::encoding(&"w".into(), floats(values.clone(), BF16), Recipe::Multiplied, [2, 4], F32),
-            Node::new(&"w".into(), [3, 11], decode, vec![main], BF16),
+            Node::new(&"w".into(), [4, 16], Formula::AddProduct { factor: 1.0 }, factors, BF16),
+            Node::new(&"w".into(), [4, 16], decode, vec![main], BF16),
             blend(floats(values.clone(), F16), 1.0, F32),
-            blend(floats(vec![1.0; 33], F32), 65520.0, F16),
-            blend(floats(vec![1.0; 33], F32), f32::MAX, BF16),
+            blend(floats(vec![1.0; 64], F32), 65520.0, F16),
+            blend(floats(vec![1.0; 64], F32), f32::MAX, BF16),
         ] {
             for is_portable in [true, false] {
                 let error = computed(&[node.result(0)], 1 << 20, is_portable).unwrap_err();

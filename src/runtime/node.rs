@@ -45,6 +45,8 @@ pub enum Codes {
     Nibbles {
         order: [u8; 8],
     },
+    /// The same with two rows in each row of bytes, the first in the low nibbles.
+    NibbleRows,
 }
 
 /// Each library rounds in its own order, and so gives other bytes.
@@ -58,6 +60,12 @@ pub enum Recipe {
     Divided,
     /// The same with `largest / 7.5`, to integers from -8 to 7. Eight make a word, the first in its lowest bits.
     DividedInt4,
+}
+
+impl Recipe {
+    pub(super) fn divides(self) -> bool {
+        matches!(self, Self::Divided | Self::DividedInt4)
+    }
 }
 
 /// What an operand is to its formula. The order is that of `formulas.cu`.

@@ -90,15 +90,17 @@ fn bytes(mut reader: Reader, scales: Naming, block: Cell, has_zeros: bool) -> Re
     })
 }
 
+/// The dense tensor is the transpose of what is stored. Turning the codes moves a quarter of the bytes that turning
+/// their values would.
 fn mxfp4(mut reader: Reader) -> Result<Weight> {
     let (mut leading, [groups, _]) = reader.axes_of(Suffix("_blocks"))?;
-    reader.size = [leading.pop().unwrap_or(1), 32 * groups];
+    reader.size = [32 * groups, leading.pop().unwrap_or(1)];
     reader.leading = leading;
-    let codes = reader.packed(Suffix("_blocks"), Form::Grouped(16), [1, 2], U8)?;
-    let scales = reader.scales(Suffix("_scales"), Form::Matrix, [1, 32])?;
-    reader.finish(true, |reader, index| {
-        let decoding = Decoding::of(codes.matrix(index)?, 2).table(&E2M1).scaled(reader, &scales, index)?;
-        Ok(decoding.node(&reader.name, reader.size, LOW_FIRST, reader.dtype))
+    let codes = reader.packed(Suffix("_blocks"), Form::Grouped(16), [2, 1], U8)?;
+    let scales = reader.scales(Suffix("_scales"), Form::Transposed, [32, 1])?;
+    reader.finish(false, |reader, index| {
+        let decoding = Decoding::default().with(Role::Main, codes.matrix(index)?, codes.cell).table(&E2M1);
+        Ok(decoding.scaled(reader, &scales, index)?.node(&reader.name, reader.size, Codes::NibbleRows, reader.dtype))
     })
 }
 

@@ -53,7 +53,7 @@ impl Naming {
 pub enum Form {
     Matrix,
     Transposed,
-    /// With the columns in groups of this many, on an axis of their own.
+    /// Transposed, and with its rows in groups of this many on an axis of their own.
     Grouped(u64),
     /// The matrix has one row, and no axis for it.
     Row,
@@ -64,11 +64,15 @@ pub enum Form {
 }
 
 impl Form {
+    fn is_transposed(self) -> bool {
+        matches!(self, Self::Transposed | Self::Grouped(_))
+    }
+
     pub fn stored_shape(self, leading: &[u64], [rows, columns]: [u64; 2]) -> Vec<u64> {
         let own = match self {
             Self::Matrix => vec![rows, columns],
             Self::Transposed => vec![columns, rows],
-            Self::Grouped(size) => vec![rows, columns / size, size],
+            Self::Grouped(size) => vec![columns, rows / size, size],
             Self::Row => vec![columns],
             Self::Scalar(axes) => vec![1; axes],
             Self::Flat(axes) => {
@@ -81,12 +85,12 @@ impl Form {
     /// From a stack of matrices to what a file has.
     pub fn store(self, stack: Stored, leading: &[u64]) -> Result<Stored> {
         let shape = self.stored_shape(leading, [stack.shape()[1], stack.shape()[2]]);
-        if self == Self::Transposed { stack.transposed() } else { stack }.reshape(&shape)
+        if self.is_transposed() { stack.transposed() } else { stack }.reshape(&shape)
     }
 
     /// The way back, for a tensor with as many elements as `count` matrices of `size`.
     pub fn stack(self, stored: Stored, count: u64, [rows, columns]: [u64; 2]) -> Result<Stored> {
-        if self == Self::Transposed {
+        if self.is_transposed() {
             return Ok(stored.reshape(&[count, columns, rows])?.transposed());
         }
         stored.reshape(&[count, rows, columns])

@@ -2,18 +2,20 @@
 
 use std::ops::Range;
 
+#[cfg(target_arch = "x86_64")]
+use super::avx2;
 use super::lines::{self, HEIGHT, LINE, STRIP};
 use crate::dtype::DType;
 use crate::runtime::computation::{Computation, Matrix};
 use crate::runtime::node::{Cell, Codes, Formula, Outcome, Recipe, Role};
 
-/// The columns of a product that are done at a time. At rank 16, their part of the right factor takes 16 KiB.
-const PANEL: usize = 256;
+/// How much of a product's right factor is used at a time, so that it stays in the cache.
+const PANEL_ELEMENTS: usize = 1 << 14;
 
 /// `buffer` is the lane's output buffer.
 pub fn compute(computation: &Computation, buffer: &mut [u8]) -> Outcome {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+    if avx2::is_available() {
         // SAFETY: the processor has the features.
         return unsafe { compute_with_avx2(computation, buffer) };
     }
@@ -25,7 +27,7 @@ pub fn compute_portably(computation: &Computation, buffer: &mut [u8]) -> Outcome
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,fma")]
+#[target_feature(enable = "avx2,fma,f16c")]
 fn compute_with_avx2(computation: &Computation, buffer: &mut [u8]) -> Outcome {
     Work { computation, buffer, outcome: Outcome::default() }.run::<true>()
 }
@@ -55,6 +57,7 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
+    /// `AVX2` is set only where the processor has all that `avx2` needs.
     #[inline(always)]
     fn run<const AVX2: bool>(mut self) -> Outcome {
         let operand = |role| self.computation.operand(role);
@@ -62,7 +65,7 @@ impl Work<'_> {
             (Formula::Decode { codes, block, divides }, Some(main), _) => {
                 self.decode::<AVX2>(main, codes, block, divides)
             }
-            (Formula::Encode { recipe, block }, Some(weight), _) => self.encode(weight, recipe, block),
+            (Formula::Encode { recipe, block }, Some(weight), _) => self.encode::<AVX2>(weight, recipe, block),
             (Formula::AddProduct { factor }, Some(weight), Some((left, right))) => {
                 self.add_product::<AVX2>(weight, [left, right], factor)
             }
@@ -82,6 +85,21 @@ impl Work<'_> {
     #[inline(always)]
     fn row_mut(&mut self, matrix: Matrix, row: usize) -> &mut [u8] {
         &mut self.buffer[matrix.at + row * matrix.pitch()..][..matrix.pitch()]
+    }
+
+    /// What two matrices have from a row and a byte in it on, the first to read and the second to write.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn both(&mut self, places: [(Matrix, usize, usize); 2]) -> (&[u8], &mut [u8]) {
+        let [from, to] =
+            places.map(|(matrix, row, byte)| matrix.at + row * matrix.pitch() + byte..matrix.at + matrix.bytes());
+        if from.start < to.start {
+            let (first, second) = self.buffer.split_at_mut(to.start);
+            (&first[from], &mut second[..to.len()])
+        } else {
+            let (first, second) = self.buffer.split_at_mut(from.start);
+            (&second[..from.len()], &mut first[to])
+        }
     }
 
     /// A row of elements of four bytes.
@@ -105,7 +123,7 @@ impl Work<'_> {
     fn decode<const AVX2: bool>(&mut self, main: Matrix, codes: Codes, block: Cell, divides: bool) {
         let (computation, [rows, columns]) = (self.computation, self.computation.shape());
         let [(height, rows_skipped), across] = computation.blocks(block);
-        let mut table = [0f32; 256];
+        let (mut table, result) = ([0f32; 256], computation.results[0]);
         if let Some(given) = computation.operand(Role::Table) {
             self.load(given, 0, 0, &mut table[..given.columns]);
         }
@@ -118,15 +136,35 @@ impl Work<'_> {
                     self.spread_operand(Role::Scales, band, across, run.start, &mut scales[..run.len()]);
                     self.spread_operand(Role::Zeros, band, across, run.start, &mut zeros[..run.len()]);
                 }
-                let stored = self.row(main, row);
+                let (stored_row, first) = match codes {
+                    Codes::NibbleRows => (row / 2, run.start),
+                    Codes::Nibbles { .. } => (row, run.start / 2),
+                    _ => (row, run.start),
+                };
+                #[cfg(target_arch = "x86_64")]
+                if AVX2 && run.len().is_multiple_of(16) && !divides {
+                    let places = [(main, stored_row, first), (result, row, run.start * result.dtype.size() as usize)];
+                    let ((stored, bytes), scales) = (self.both(places), &scales[..run.len()]);
+                    let zeros = computation.operand(Role::Zeros).map(|_| &zeros[..]);
+                    let line = avx2::Line { stored, codes, row, table: &table, scales, zeros };
+                    // SAFETY: the processor has the features.
+                    if let Some(is_finite) = unsafe { avx2::decode(&line, bytes, result.dtype) } {
+                        self.outcome.has_non_finite |= !is_finite;
+                        continue;
+                    }
+                }
+                let stored = &self.row(main, stored_row)[first..];
                 match codes {
-                    Codes::E4m3 => lines::decode_e4m3(&stored[run.start..], values),
+                    Codes::E4m3 => lines::decode_e4m3(stored, values),
                     Codes::Floats => self.load(main, row, run.start, values),
-                    Codes::Nibbles { order } => {
-                        lines::decode_nibbles::<AVX2>(&stored[run.start / 2..], order, &table, values)
+                    Codes::Nibbles { order } => lines::decode_nibbles(stored, order, &table, values),
+                    Codes::NibbleRows => {
+                        for (value, byte) in values.iter_mut().zip(stored) {
+                            *value = table[usize::from(byte >> (row % 2 * 4) & 15)];
+                        }
                     }
                     Codes::Bytes => {
-                        for (value, code) in values.iter_mut().zip(&stored[run.start..]) {
+                        for (value, code) in values.iter_mut().zip(stored) {
                             *value = table[usize::from(*code)];
                         }
                     }
@@ -134,7 +172,7 @@ impl Work<'_> {
                 for ((value, scale), zero) in values.iter_mut().zip(&scales).zip(&zeros) {
                     *value = if divides { (*value - zero) / scale } else { (*value - zero) * scale };
                 }
-                self.store(computation.results[0], row, run.start, values);
+                self.store(result, row, run.start, values);
             }
         }
     }
@@ -161,16 +199,16 @@ impl Work<'_> {
     }
 
     #[inline(always)]
-    fn encode(&mut self, weight: Matrix, recipe: Recipe, block: Cell) {
+    fn encode<const AVX2: bool>(&mut self, weight: Matrix, recipe: Recipe, block: Cell) {
         let (computation, [rows, columns]) = (self.computation, self.computation.shape());
         let ([height, width], codes) = (block.map(|size| size as usize), computation.results[0]);
-        let divides = matches!(recipe, Recipe::Divided | Recipe::DividedInt4);
+        let divides = recipe.divides();
         let (mut values, mut scaled, mut nibbles) = ([0f32; LINE], [0f32; LINE], [0u8; LINE]);
         let (mut scales, mut multipliers) = ([0f32; LINE], [0f32; LINE]);
         let mut largest = vec![0; columns.div_ceil(width)];
         let mut of_blocks = Vec::with_capacity(largest.len());
         for (band, band_rows) in runs(rows, height).enumerate() {
-            self.find_largest(weight, band_rows.clone(), width, &mut largest, &mut values);
+            self.find_largest(weight, band_rows.clone(), width, &mut largest);
             if largest.iter().any(|bits| *bits >= f32::INFINITY.to_bits()) {
                 self.outcome.has_non_finite = true;
                 return;
@@ -187,7 +225,18 @@ impl Work<'_> {
                 if !divides {
                     spread(&mut multipliers[..run.len()], run.start, width, |index| of_blocks[index].1);
                 }
+                let first = if recipe == Recipe::DividedInt4 { run.start / 2 } else { run.start };
                 for row in band_rows.clone() {
+                    #[cfg(target_arch = "x86_64")]
+                    if AVX2 && run.len().is_multiple_of(16) {
+                        let (from, to) =
+                            self.both([(weight, row, run.start * weight.dtype.size() as usize), (codes, row, first)]);
+                        let factors = [&scales[..run.len()], &multipliers];
+                        // SAFETY: the processor has the features.
+                        let squares = unsafe { avx2::encode(from, weight.dtype, recipe, factors, to) };
+                        self.outcome.squares = [0, 1].map(|index| self.outcome.squares[index] + squares[index]);
+                        continue;
+                    }
                     self.load(weight, row, run.start, values);
                     if divides {
                         for ((scaled, value), scale) in scaled.iter_mut().zip(&*values).zip(&scales) {
@@ -200,9 +249,9 @@ impl Work<'_> {
                         }
                     }
                     if recipe == Recipe::DividedInt4 {
-                        lines::encode_int4(scaled, &mut self.row_mut(codes, row)[run.start / 2..], &mut nibbles);
+                        lines::encode_int4(scaled, &mut self.row_mut(codes, row)[first..], &mut nibbles);
                     } else {
-                        lines::encode_e4m3(scaled, &mut self.row_mut(codes, row)[run.start..]);
+                        lines::encode_e4m3(scaled, &mut self.row_mut(codes, row)[first..]);
                     }
                     for ((error, value), scale) in scaled.iter_mut().zip(&*values).zip(&scales) {
                         *error = value - *error * scale;
@@ -216,17 +265,13 @@ impl Work<'_> {
 
     /// The bits of the largest magnitude in each block of these rows.
     #[inline(always)]
-    fn find_largest(&self, weight: Matrix, rows: Range<usize>, width: usize, largest: &mut [u32], line: &mut [f32]) {
+    fn find_largest(&self, weight: Matrix, rows: Range<usize>, width: usize, largest: &mut [u32]) {
         largest.fill(0);
         for row in rows {
-            for run in runs(weight.columns, LINE) {
-                self.load(weight, row, run.start, &mut line[..run.len()]);
-                let (head, rest) = line[..run.len()].split_at((width - run.start % width).min(run.len()));
-                let largest = &mut largest[run.start / width..];
-                largest[0] = largest[0].max(lines::largest_magnitude(head));
-                for (largest, span) in largest[1..].iter_mut().zip(rest.chunks(width)) {
-                    *largest = lines::largest_magnitude(span).max(*largest);
-                }
+            for (largest, span) in
+                largest.iter_mut().zip(self.row(weight, row).chunks(width * weight.dtype.size() as usize))
+            {
+                *largest = lines::largest_magnitude(span, weight.dtype).max(*largest);
             }
         }
     }
@@ -250,15 +295,17 @@ impl Work<'_> {
 
     #[inline(always)]
     fn add_product<const AVX2: bool>(&mut self, weight: Matrix, [left, right]: [Matrix; 2], factor: f32) {
-        let ([rows, columns], rank) = (self.computation.shape(), right.rows);
+        let ([rows, columns], rank, result) = (self.computation.shape(), right.rows, self.computation.results[0]);
         // Both factors are laid out in the order in which they are multiplied. What pads them is never stored.
-        let (mut lefts, mut rights) = (vec![[0f32; HEIGHT]; rank], vec![[0f32; STRIP]; PANEL / STRIP * rank]);
-        let (mut products, mut values) = ([[0f32; PANEL]; HEIGHT], [0f32; PANEL]);
-        for run in runs(columns, PANEL) {
+        let panel = (PANEL_ELEMENTS / rank).clamp(1, LINE).next_multiple_of(STRIP);
+        let (mut lefts, mut rights) = (vec![[0f32; HEIGHT]; rank], vec![[0f32; STRIP]; panel / STRIP * rank]);
+        let (mut products, mut values) = ([[0f32; LINE]; HEIGHT], [0f32; LINE]);
+        for run in runs(columns, panel) {
+            let rights = &mut rights[..run.len().div_ceil(STRIP) * rank];
             for k in 0..rank {
                 self.load(right, k, run.start, &mut values[..run.len()]);
-                for (strip, values) in values.as_chunks().0.iter().enumerate() {
-                    rights[strip * rank + k] = *values;
+                for (rights, values) in rights.chunks_mut(rank).zip(values.as_chunks().0) {
+                    rights[k] = *values;
                 }
             }
             for group in runs(rows, HEIGHT) {
@@ -267,18 +314,29 @@ impl Work<'_> {
                         lefts[line] = f32::from_le_bytes(*bytes);
                     }
                 }
-                for (strip, rights) in rights.chunks(rank).take(run.len().div_ceil(STRIP)).enumerate() {
-                    for (products, sums) in products.iter_mut().zip(lines::multiply::<AVX2>(&lefts, rights)) {
-                        products.as_chunks_mut().0[strip] = sums;
+                #[cfg(target_arch = "x86_64")]
+                if AVX2 && run.len().is_multiple_of(STRIP) {
+                    // SAFETY: the processor has the features.
+                    unsafe { avx2::multiply(&lefts, rights, &mut products) };
+                    for (row, products) in group.zip(&products) {
+                        let (from, to) =
+                            self.both([weight, result].map(|of| (of, row, run.start * of.dtype.size() as usize)));
+                        // SAFETY: the same.
+                        let is_finite = unsafe {
+                            avx2::add(from, &products[..run.len()], factor, to, [weight.dtype, result.dtype])
+                        };
+                        self.outcome.has_non_finite |= !is_finite;
                     }
+                    continue;
                 }
+                lines::multiply(&lefts, rights, &mut products);
                 for (row, products) in group.zip(&products) {
                     let values = &mut values[..run.len()];
                     self.load(weight, row, run.start, values);
                     for (value, product) in values.iter_mut().zip(products) {
                         *value += product * factor;
                     }
-                    self.store(self.computation.results[0], row, run.start, values);
+                    self.store(result, row, run.start, values);
                 }
             }
         }
@@ -305,7 +363,7 @@ impl Work<'_> {
 /// The scale that is stored for a block, and what its weights are multiplied by where they are not divided by that.
 #[inline(always)]
 fn scale_and_multiplier(recipe: Recipe, largest: f32, dtype: DType) -> (f32, f32) {
-    if let Recipe::Divided | Recipe::DividedInt4 = recipe {
+    if recipe.divides() {
         let scale = lines::rounded(largest / if recipe == Recipe::Divided { 448.0 } else { 7.5 }, dtype);
         let epsilon = match dtype {
             DType::BF16 => 1.0 / 128.0,

@@ -1,7 +1,7 @@
 //! Arithmetic on short runs of float32 that stay in the cache.
 //!
-//! The loops have no branches, so that the compiler turns them into the vector instructions of whichever function they
-//! are inlined in. With `AVX2`, two that it cannot vectorise well are done by hand.
+//! This is the portable path. Its loops have no branches, so that the compiler can turn them into the vector
+//! instructions of whichever function they are inlined in.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -39,26 +39,31 @@ pub fn widen(bytes: &[u8], dtype: DType, values: &mut [f32]) {
 /// It returns whether all results are finite.
 #[inline(always)]
 pub fn narrow(values: &[f32], dtype: DType, bytes: &mut [u8]) -> bool {
-    let least_to_overflow = match dtype {
+    match dtype {
         DType::BF16 => {
             // NaN needs no care, since it is refused.
             for (bytes, value) in bytes.as_chunks_mut().0.iter_mut().zip(values) {
                 *bytes = ((nearest_bf16(value.to_bits()) >> 16) as u16).to_le_bytes();
             }
-            0x7f7f_8000
         }
         DType::F16 => {
             let halves = &mut [f16::ZERO; LINE][..values.len()];
             halves.convert_from_f32_slice(values);
             bytes[..2 * values.len()].copy_from_slice(bytemuck::cast_slice(halves));
-            65520f32.to_bits()
         }
-        _ => {
-            bytes[..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values));
-            f32::INFINITY.to_bits()
-        }
-    };
-    largest_magnitude(values) < least_to_overflow
+        _ => bytes[..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values)),
+    }
+    largest_magnitude(bytemuck::cast_slice(values), DType::F32) < least_to_overflow(dtype)
+}
+
+/// The bits of the least float32 that rounds to infinity in `dtype`.
+#[inline(always)]
+pub fn least_to_overflow(dtype: DType) -> u32 {
+    match dtype {
+        DType::BF16 => 0x7f7f_8000,
+        DType::F16 => 65520f32.to_bits(),
+        _ => f32::INFINITY.to_bits(),
+    }
 }
 
 /// The result is in the upper half.
@@ -90,14 +95,18 @@ pub fn round(values: &mut [f32], dtype: DType) {
     }
 }
 
-/// As bits, by which NaN is larger than infinity.
+/// As the bits of a float32, by which NaN is larger than infinity.
 #[inline(always)]
-pub fn largest_magnitude(values: &[f32]) -> u32 {
-    let mut largest = 0;
-    for value in values {
-        largest = largest.max(value.to_bits() & 0x7fff_ffff);
+pub fn largest_magnitude(bytes: &[u8], dtype: DType) -> u32 {
+    if dtype == DType::F32 {
+        return bytes
+            .as_chunks()
+            .0
+            .iter()
+            .fold(0, |largest, value| largest.max(u32::from_le_bytes(*value) & 0x7fff_ffff));
     }
-    largest
+    let largest = bytes.as_chunks().0.iter().fold(0, |largest, value| largest.max(u16::from_le_bytes(*value) & 0x7fff));
+    if dtype == DType::BF16 { from_bf16(largest) } else { f16::from_bits(largest).into() }.to_bits()
 }
 
 #[inline(always)]
@@ -163,74 +172,25 @@ pub fn encode_int4(values: &mut [f32], words: &mut [u8], nibbles: &mut [u8; LINE
 }
 
 #[inline(always)]
-pub fn decode_nibbles<const AVX2: bool>(codes: &[u8], order: [u8; 8], table: &[f32; 256], values: &mut [f32]) {
-    let mut done = 0;
-    #[cfg(target_arch = "x86_64")]
-    if AVX2 {
-        // SAFETY: `AVX2` is set only where the processor has it.
-        done = unsafe { avx2::decode_nibbles(codes, order, table, values) };
-    }
-    for (index, value) in values.iter_mut().enumerate().skip(done) {
+pub fn decode_nibbles(codes: &[u8], order: [u8; 8], table: &[f32; 256], values: &mut [f32]) {
+    for (index, value) in values.iter_mut().enumerate() {
         let nibble = index - index % 8 + usize::from(order[index % 8]);
         *value = table[usize::from(codes[nibble / 2] >> (nibble % 2 * 4) & 15)];
     }
 }
 
-/// The product of `left`, by columns, and a strip of the right factor, by rows.
+/// The product of `lefts`, by columns, and the strips in `rights`, each by rows.
 #[inline(always)]
-pub fn multiply<const AVX2: bool>(left: &[[f32; HEIGHT]], right: &[[f32; STRIP]]) -> [[f32; STRIP]; HEIGHT] {
-    #[cfg(target_arch = "x86_64")]
-    if AVX2 {
-        // SAFETY: `AVX2` is set only where the processor has it, and FMA too.
-        return unsafe { avx2::multiply(left, right) };
-    }
-    let mut sums = [[0f32; STRIP]; HEIGHT];
-    for (left, right) in left.iter().zip(right) {
-        for (sums, left) in sums.iter_mut().zip(left) {
-            for (sum, right) in sums.iter_mut().zip(right) {
-                *sum = left.mul_add(*right, *sum);
+pub fn multiply(lefts: &[[f32; HEIGHT]], rights: &[[f32; STRIP]], products: &mut [[f32; LINE]; HEIGHT]) {
+    for (strip, rights) in rights.chunks_exact(lefts.len()).enumerate() {
+        for (line, products) in products.iter_mut().enumerate() {
+            let mut sums = [0f32; STRIP];
+            for (lefts, rights) in lefts.iter().zip(rights) {
+                for (sum, right) in sums.iter_mut().zip(rights) {
+                    *sum = lefts[line].mul_add(*right, *sum);
+                }
             }
+            products.as_chunks_mut().0[strip] = sums;
         }
-    }
-    sums
-}
-
-#[cfg(target_arch = "x86_64")]
-mod avx2 {
-    use std::arch::x86_64::*;
-
-    use bytemuck::cast;
-
-    use super::{HEIGHT, STRIP};
-
-    /// It does whole words, and returns how many values that is.
-    #[target_feature(enable = "avx2")]
-    #[inline]
-    pub fn decode_nibbles(codes: &[u8], order: [u8; 8], table: &[f32; 256], values: &mut [f32]) -> usize {
-        let shifts: __m256i = cast(order.map(|nibble| 4 * i32::from(nibble)));
-        let halves: &[[f32; 8]] = table.as_chunks().0;
-        let (low, high): (__m256, __m256) = (cast(halves[0]), cast(halves[1]));
-        let whole = values.len() - values.len() % 8;
-        for (values, word) in values.as_chunks_mut::<8>().0.iter_mut().zip(codes.as_chunks().0) {
-            let indexes = _mm256_srlv_epi32(_mm256_set1_epi32(i32::from_le_bytes(*word)), shifts);
-            let is_high = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(indexes));
-            let (low, high) = (_mm256_permutevar8x32_ps(low, indexes), _mm256_permutevar8x32_ps(high, indexes));
-            *values = cast(_mm256_blendv_ps(low, high, is_high));
-        }
-        whole
-    }
-
-    #[target_feature(enable = "avx2,fma")]
-    #[inline]
-    pub fn multiply(left: &[[f32; HEIGHT]], right: &[[f32; STRIP]]) -> [[f32; STRIP]; HEIGHT] {
-        let mut sums = [[_mm256_setzero_ps(); 2]; HEIGHT];
-        for (left, right) in left.iter().zip(right) {
-            let right: [__m256; 2] = cast(*right);
-            for (sums, left) in sums.iter_mut().zip(left) {
-                let left = _mm256_set1_ps(*left);
-                *sums = [_mm256_fmadd_ps(left, right[0], sums[0]), _mm256_fmadd_ps(left, right[1], sums[1])];
-            }
-        }
-        cast(sums)
     }
 }

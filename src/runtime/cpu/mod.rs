@@ -1,5 +1,7 @@
 //! Moves and computations on the CPU.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod convert;
 pub(super) mod formulas;
 mod lines;

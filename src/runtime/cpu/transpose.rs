@@ -39,6 +39,7 @@ pub unsafe fn block(
     // SAFETY: `vectors` and the rows below cover disjoint parts of the blocks that the caller vouches for.
     unsafe {
         let (done_rows, done_columns) = match size {
+            1 => vectors::<16>(height, width, from, from_pitch, to, to_pitch),
             2 => vectors::<8>(height, width, from, from_pitch, to, to_pitch),
             4 => vectors::<4>(height, width, from, from_pitch, to, to_pitch),
             _ => (0, 0),
@@ -73,6 +74,8 @@ unsafe fn vectors<const N: usize>(
                 // A perfect shuffle, repeated once for each bit of an index, swaps row and column.
                 for _ in 0..N.ilog2() {
                     lines = std::array::from_fn(|line| match (N, line % 2, lines[line / 2], lines[line / 2 + N / 2]) {
+                        (16, 0, a, b) => _mm_unpacklo_epi8(a, b),
+                        (16, _, a, b) => _mm_unpackhi_epi8(a, b),
                         (8, 0, a, b) => _mm_unpacklo_epi16(a, b),
                         (8, _, a, b) => _mm_unpackhi_epi16(a, b),
                         (_, 0, a, b) => _mm_unpacklo_epi32(a, b),

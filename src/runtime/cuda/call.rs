@@ -70,6 +70,7 @@ impl Prepared {
                     Codes::E4m3 => (0, 0),
                     Codes::Floats => (1, 0),
                     Codes::Bytes => (2, 0),
+                    Codes::NibbleRows => (4, 0),
                     Codes::Nibbles { order } => (3, order.iter().rev().fold(0, |word, at| word << 4 | u32::from(*at))),
                 };
                 call.divides = divides.into();

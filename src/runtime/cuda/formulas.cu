@@ -4,7 +4,7 @@
 // A thread takes eight neighbouring elements of a row, which is a word of four-bit codes.
 
 enum Role { MAIN, SCALES, ZEROS, TABLE, GROUPS, LEFT, RIGHT, RESULT, RESULT_SCALES, MATRICES };
-enum Codes { E4M3, FLOATS, BYTES, NIBBLES };
+enum Codes { E4M3, FLOATS, BYTES, NIBBLES, NIBBLE_ROWS };
 enum Recipe { MULTIPLIED, POWER_OF_TWO, DIVIDED, DIVIDED_INT4 };
 // The words at `flags`. The sums of squares are two for each block of threads.
 enum Outcome { NON_FINITE, STRAY_GROUP, SQUARES };
@@ -106,6 +106,9 @@ __device__ inline void load_codes(const Call& call, Eight at, float (&values)[8]
     if (bytes >= 4 && from % 4 == 0) word = load<u32>(from);
     else UNROLLED(k, 4) word |= k < bytes ? load<u8>(from + k) << 8 * k : 0;
     UNROLLED(k, 8) codes[k] = word >> 4 * (call.order >> 4 * k & 7) & 15;
+  } else if (call.kind == NIBBLE_ROWS) {
+    load_eight<1, u8>(address(main, at.row / 2, at.column), at.count, codes);
+    UNROLLED(k, 8) codes[k] = codes[k] >> at.row % 2 * 4 & 15;
   } else {
     load_eight<1, u8>(address(main, at.row, at.column), at.count, codes);
   }
@@ -130,6 +133,10 @@ FORMULA(decode) {
   if (scales.at && !groups.at && within + 8 <= call.width) {
     float scale = number(scales, band, group), zero = zeros.at ? number(zeros, band, group) : 0.0f;
     UNROLLED(k, 8) values[k] = apply_scale(call, values[k], zero, scale);
+  } else if (scales.at && !groups.at && !zeros.at && call.width == 1) {
+    float own[8];
+    load_values(scales, {band, at.column, at.count}, own);
+    UNROLLED(k, 8) values[k] = apply_scale(call, values[k], 0.0f, own[k]);
   } else if (scales.at) {
     UNROLLED(k, 8) if (k < at.count) {
       u32 own = groups.at ? load<u32>(address(groups, 0, 4 * (at.column + k))) : group;
