@@ -14,7 +14,6 @@ use crate::error::{Error, Result};
 use crate::io::{Inputs, Location};
 use crate::runtime::node::{Cell, Recipe, WHOLE};
 use crate::store::Checkpoint;
-use crate::text;
 
 pub const NAMES: [&str; 4] = ["fp8", "fp8-ue8m0", "fp8-channel", "int4"];
 
@@ -27,12 +26,17 @@ pub struct Method {
 }
 
 pub fn check_name(name: &str) -> Result<()> {
-    let error = || err!(Usage, "--quantize has no scheme `{name}`").help(text::suggest(name, NAMES));
+    let error = || err!(Usage, "--quantize has no scheme `{name}`").help(format!("it takes {}", NAMES.join(", ")));
     Error::all((!NAMES.contains(&name)).then(error))
 }
 
 /// The `quantization_config` of one of [`NAMES`], with blocks or groups of `size` and these modules left dense.
 pub fn config_of(name: &str, size: u64, exempt: &[String]) -> Value {
+    // compressed-tensors matches a loaded model's names, and that may have its towers one level deeper than its files.
+    let anywhere = |module: &String| {
+        let is_exact = module.starts_with("model.") || !module.contains('.');
+        if is_exact { module.clone() } else { format!(r"re:(.*\.)?{}$", fancy_regex::escape(module)) }
+    };
     let compressed = |format: &str, weights: Value, activations: Value| {
         let group =
             json!({"targets": ["Linear"], "weights": weights, "input_activations": activations, "format": format});
@@ -41,7 +45,7 @@ pub fn config_of(name: &str, size: u64, exempt: &[String]) -> Value {
             "format": format,
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
-            "ignore": exempt,
+            "ignore": exempt.iter().map(anywhere).collect::<Vec<_>>(),
         })
     };
     match name {
