@@ -7,6 +7,7 @@ use super::adapter::{Adapter, PREFIX, is_adapters};
 use super::ends::{is_embedding, is_head};
 use super::merge::{Model, weight_of};
 use super::settings::Settings;
+use crate::error::Result;
 use crate::store::Checkpoint;
 
 /// Whether a wrapped model's tensor can be one that [`tensors`] takes.
@@ -64,13 +65,19 @@ pub fn tensors(adapter: &Adapter, settings: &Settings, base: Option<&Checkpoint>
 }
 
 /// The contents of `adapter_config.json`.
-pub fn config(adapter: &Adapter, settings: &Settings) -> Value {
+pub fn config(adapter: &Adapter, settings: &Settings) -> Result<Value> {
+    // A config that is made up has to describe the tensors, and one rank cannot describe fused experts or patterns.
+    for update in
+        adapter.updates.iter().filter(|_| !settings.is_complete && settings.stated["target_modules"].is_null())
+    {
+        settings.scale(&update.module, update.factors()?[0].shape()[0])?;
+    }
     let modules: IndexSet<&str> = adapter.updates.iter().map(|update| update.module.as_str()).collect();
     let saved: IndexSet<&str> = adapter.saved.keys().filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
-    settings.for_peft(json!({
+    Ok(settings.for_peft(json!({
         "target_modules": modules,
         "modules_to_save": (!saved.is_empty()).then_some(saved),
         "use_dora": adapter.updates.iter().any(|update| update.magnitude.is_some()),
         "lora_bias": adapter.updates.iter().any(|update| update.bias.is_some()),
-    }))
+    })))
 }

@@ -75,9 +75,10 @@ pub fn translate(checkpoint: &Checkpoint, inputs: &Inputs, options: &Options) ->
     let updates = follower.run(&circuit, &modules)?;
 
     let parameters: IndexSet<&String> = updates.iter().filter_map(|(_, parameter)| parameter.as_ref()).collect();
-    let plain: Vec<&String> =
-        updates.iter().filter(|(_, own)| own.is_none()).map(|(update, _)| &update.module).collect();
-    stated["target_modules"] = json!(plain);
+    // Only by these short names does PEFT know separate experts for the fused ones of a loaded model. Any further
+    // module that they fit gets a B of zeros.
+    let modules = updates.iter().filter(|(_, parameter)| parameter.is_none()).map(|(update, _)| &update.module);
+    stated["target_modules"] = json!(modules.filter_map(|module| module.rsplit('.').next()).collect::<IndexSet<_>>());
     stated["target_parameters"] = json!((!parameters.is_empty()).then_some(parameters));
     let adapter = Adapter { updates: updates.into_iter().map(|(update, _)| update).collect(), ..Adapter::default() };
     Ok((adapter, Settings::new(stated)?))

@@ -9,6 +9,7 @@ mod merge;
 mod product;
 mod settings;
 
+use std::collections::HashSet;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -95,7 +96,7 @@ pub fn apply(input: &mut Input, wanted: Lora, options: &Options) -> Result<()> {
     let model = match wanted {
         Lora::Merge => merged(input, adapter, &settings, options)?,
         Lora::Adapter => {
-            input.derivation.adapter_config = Some(export::config(&adapter, &settings));
+            input.derivation.adapter_config = Some(export::config(&adapter, &settings)?);
             let tensors = export::tensors(&adapter, &settings, input.checkpoint.base.as_deref());
             input.checkpoint.config = Default::default();
             // The base still supplies its tokenizer, and says nothing of these names.
@@ -130,7 +131,8 @@ fn read(input: &mut Input, options: &Options) -> Result<(Adapter, Settings)> {
         let is_left_out = !has_frozen && tensor.shape() == [0] && !adapter::is_adapters(&slot.name);
         !is_left_out && !dropped.is_match(&slot.name)
     });
-    Error::all(checkpoint.faults(|name| checkpoint.weights.tensors.keys().any(|slot| slot.name == name)))?;
+    let kept: HashSet<&str> = checkpoint.weights.names().collect();
+    Error::all(checkpoint.faults(|name| kept.contains(name)))?;
     input.derivation.equalities.extend(Equality::of_replicas(&checkpoint.weights, |name| !dropped.is_match(name)));
 
     if checkpoint.weights.names().any(is_megatrons) {

@@ -112,7 +112,7 @@ impl Settings {
         };
         let (stated_rank, alpha) = (value(&self.ranks, "r"), value(&self.alphas, "lora_alpha"));
         if stated_rank != rank as f64 {
-            return Err(err!(Usage, "the adapter of {module} has rank {rank}, and its config says {stated_rank}")
+            return Err(err!(Usage, "the lora_A of {module} has rank {rank}, and its config says {stated_rank}")
                 .help("the config may be another run's; give the right one with --adapter-config"));
         }
         Ok((alpha / if self.flag("use_rslora") { stated_rank.sqrt() } else { stated_rank }) as f32)
