@@ -14,6 +14,9 @@ use crate::error::{Error, Result};
 use crate::text;
 use crate::threads::lock;
 
+/// Longer writes make Linux take huge pages for its cache, which are slow to get, and hold the file's lock for longer.
+const LONGEST_WRITE: usize = 512 << 10;
+
 static POOL: LazyLock<Mutex<IndexMap<u64, Arc<fs::File>>>> = LazyLock::new(Mutex::default);
 static POOL_SIZE: LazyLock<usize> = LazyLock::new(|| {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
@@ -154,7 +157,9 @@ impl Writer {
 
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
         let file = self.file()?;
-        file.write_all_at(bytes, offset).map_err(|error| Error::io("write", &self.handle.path, error))?;
+        for (piece, at) in bytes.chunks(LONGEST_WRITE).zip((offset..).step_by(LONGEST_WRITE)) {
+            file.write_all_at(piece, at).map_err(|error| Error::io("write", &self.handle.path, error))?;
+        }
         if self.sync {
             start_writeback(&file, offset, bytes.len() as u64);
         }

@@ -1,9 +1,10 @@
 //! Random nodes under random views and tiles, against the formulas done naively, one element at a time.
 //!
-//! Each runs on the portable path and on the device under test, which on the CPU has its vector instructions.
+//! Each runs on the portable path, with each set of vector instructions that is there, and on the device under test.
 
 use fastrand::Rng;
 
+use super::cpu::vectors::Loops;
 use super::node::{Cell, Codes, Formula, Node, Operand, Recipe, Role, WHOLE};
 use super::properties::{device, encode, round};
 use super::*;
@@ -15,10 +16,20 @@ type Stored = Tensor<Source>;
 const CASES: u64 = 60;
 const ORDERS: [[u8; 8]; 3] = [[0, 1, 2, 3, 4, 5, 6, 7], [1, 0, 3, 2, 5, 4, 7, 6], [0, 4, 1, 5, 2, 6, 3, 7]];
 
-#[derive(Default)]
-struct PortableLane(cpu::CpuLane);
+#[derive(Clone, Copy)]
+enum Path {
+    Cpu(Option<Loops>),
+    Device,
+}
 
-impl Lane for PortableLane {
+fn paths() -> Vec<Path> {
+    let vectors = cpu::formulas::available().map(Some);
+    [None].into_iter().chain(vectors).map(Path::Cpu).chain([Path::Device]).collect()
+}
+
+struct LaneWith(cpu::CpuLane, Option<Loops>);
+
+impl Lane for LaneWith {
     fn buffers(&mut self, input: usize, output: usize) -> Result<(&mut [u8], &mut [u8])> {
         self.0.buffers(input, output)
     }
@@ -29,7 +40,7 @@ impl Lane for PortableLane {
     }
 
     fn compute(&mut self, computation: &Computation) -> Result<Outcome> {
-        Ok(cpu::formulas::compute_portably(computation, self.0.buffers(0, 0)?.1))
+        Ok(cpu::formulas::compute(computation, self.0.buffers(0, 0)?.1, self.1))
     }
 
     fn differ(&mut self, starts: [usize; 2], length: usize) -> Result<bool> {
@@ -42,17 +53,17 @@ impl Lane for PortableLane {
 }
 
 /// The tensors' bytes, from one run for all of them.
-fn computed(tensors: &[Stored], memory: u64, is_portable: bool) -> Result<Vec<Vec<u8>>> {
+fn computed(tensors: &[Stored], memory: u64, path: Path) -> Result<Vec<Vec<u8>>> {
     let mut results: Vec<Vec<u8>> = tensors.iter().map(|tensor| vec![0xee; tensor.bytes() as usize]).collect();
     let mut tasks = Vec::new();
     for (tensor, result) in tensors.iter().zip(&mut results) {
         tasks.push(Task::Write { tensor: tensor.clone(), target: Target::slice(result, tensor)? });
     }
     let resources = Resources { memory, threads: Some(1), device: device(), ..Resources::default() };
-    if is_portable {
+    if let Path::Cpu(loops) = path {
         let (lanes, limits) = resources.share(Device::Cpu, false);
         run_tiles(&tasks.iter().collect::<Vec<_>>(), lanes, limits, &resources.progress, || {
-            Ok(PortableLane::default())
+            Ok(LaneWith(cpu::CpuLane::default(), loops))
         })?;
     } else {
         run(&tasks, &resources)?;
@@ -91,9 +102,9 @@ fn check(node: &Arc<Node>, expected: Vec<Vec<u8>>, seed: u64) {
             .push(read(&viewed(&Tensor::dense(Source::constant(bytes), result.dtype, result.shape()), seed)).unwrap());
         ours.push(viewed(&result, seed));
     }
-    for is_portable in [true, false] {
-        let context = format!("seed {seed}, {:?} of {:?}, portable: {is_portable}", node.formula, node.shape);
-        assert!(computed(&ours, memory, is_portable).expect(&context) == theirs, "{context}");
+    for (index, path) in paths().into_iter().enumerate() {
+        let context = format!("seed {seed}, {:?} of {:?}, path {index}", node.formula, node.shape);
+        assert!(computed(&ours, memory, path).expect(&context) == theirs, "{context}");
     }
 }
 
@@ -277,9 +288,13 @@ fn encoding_equals_the_formula_and_measures_its_error() {
         let node = || Node::encoding(&"w".into(), weight.clone(), recipe, block, scales_dtype);
         check(&node(), vec![codes, scales], seed);
 
-        let (node, expected) = (node(), (squares[0] / squares[1]).sqrt());
-        computed(&[node.result(0), node.result(1)], 64 << 20, false).unwrap();
-        assert!((node.relative_error().unwrap() - expected).abs() <= 1e-3 * expected, "seed {seed}");
+        for path in paths() {
+            let (node, expected) = (node(), (squares[0] / squares[1]).sqrt());
+            computed(&[node.result(0), node.result(1)], 64 << 20, path).unwrap();
+            // Where each weight has a scale of its own, the whole error is float32's rounding.
+            let (found, tolerance) = (node.relative_error().unwrap(), 1e-3 * expected + f64::from(f32::EPSILON));
+            assert!((found - expected).abs() <= tolerance, "seed {seed}, {block:?}: {found} against {expected}");
+        }
     }
 }
 
@@ -345,8 +360,8 @@ fn what_is_not_finite_is_refused_wherever_it_lies() {
             blend(floats(vec![1.0; 64], F32), 65520.0, F16),
             blend(floats(vec![1.0; 64], F32), f32::MAX, BF16),
         ] {
-            for is_portable in [true, false] {
-                let error = computed(&[node.result(0)], 1 << 20, is_portable).unwrap_err();
+            for path in paths() {
+                let error = computed(&[node.result(0)], 1 << 20, path).unwrap_err();
                 assert!(error.to_string().contains("not finite"), "{error}");
             }
         }
@@ -356,6 +371,6 @@ fn what_is_not_finite_is_refused_wherever_it_lies() {
 #[test]
 fn a_block_that_no_lane_has_room_for_is_refused() {
     let node = Node::encoding(&"w".into(), Tensor::zeros(BF16, &[128, 128]), Recipe::Multiplied, [128, 128], F32);
-    let error = computed(&[node.result(0)], 16 << 10, false).unwrap_err();
+    let error = computed(&[node.result(0)], 16 << 10, Path::Device).unwrap_err();
     assert!(error.to_string().contains("raise --memory"), "{error}");
 }

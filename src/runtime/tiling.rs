@@ -159,7 +159,7 @@ impl<'a> Group<'a> {
         let cost = |tile: &[u64]| {
             let bytes = tile.iter().product::<u64>() as f64 * read_width as f64;
             // A tile that outgrows the cache is moved more slowly, and more so if it is passed over twice.
-            let spill = 1.0 + if is_computed { 0.1 } else { 0.04 } * (bytes / limits.preferred as f64).log2().max(0.0);
+            let spill = 1.0 + if is_computed { 0.2 } else { 0.04 } * (bytes / limits.preferred as f64).log2().max(0.0);
             self.plan(&origin, tile, limits).cost() as f64 / bytes * spill
         };
         if cost(&plain) < 1.3 {

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-#[cfg(target_arch = "x86_64")]
-use super::avx2;
-use super::lines::{self, HEIGHT, LINE, STRIP};
+use super::lines::{self, HEIGHT, LINE, STRIP, Strip};
+use super::vectors::{Added, Line, Loops};
 use crate::dtype::DType;
 use crate::runtime::computation::{Computation, Matrix};
 use crate::runtime::node::{Cell, Codes, Formula, Outcome, Recipe, Role};
@@ -12,24 +11,30 @@ use crate::runtime::node::{Cell, Codes, Formula, Outcome, Recipe, Role};
 /// How much of a product's right factor is used at a time, so that it stays in the cache.
 const PANEL_ELEMENTS: usize = 1 << 14;
 
-/// `buffer` is the lane's output buffer.
-pub fn compute(computation: &Computation, buffer: &mut [u8]) -> Outcome {
+/// The vector loops that this processor can run, the fastest first.
+pub fn available() -> impl Iterator<Item = Loops> {
     #[cfg(target_arch = "x86_64")]
-    if avx2::is_available() {
+    return super::x86::available();
+    #[cfg(not(target_arch = "x86_64"))]
+    std::iter::empty()
+}
+
+/// `buffer` is the lane's output buffer. Without `loops`, it takes the portable path.
+pub fn compute(computation: &Computation, buffer: &mut [u8], loops: Option<Loops>) -> Outcome {
+    let work = Work { computation, buffer, loops, outcome: Outcome::default() };
+    #[cfg(target_arch = "x86_64")]
+    if loops.is_some() && super::x86::has_avx2() {
         // SAFETY: the processor has the features.
-        return unsafe { compute_with_avx2(computation, buffer) };
+        return unsafe { run_with_avx2(work) };
     }
-    compute_portably(computation, buffer)
+    work.run()
 }
 
-pub fn compute_portably(computation: &Computation, buffer: &mut [u8]) -> Outcome {
-    Work { computation, buffer, outcome: Outcome::default() }.run::<false>()
-}
-
+/// Lets the compiler vectorise what `loops` leave to the portable code.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn compute_with_avx2(computation: &Computation, buffer: &mut [u8]) -> Outcome {
-    Work { computation, buffer, outcome: Outcome::default() }.run::<true>()
+fn run_with_avx2(work: Work) -> Outcome {
+    work.run()
 }
 
 fn runs(length: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
@@ -53,21 +58,19 @@ fn spread(values: &mut [f32], skipped: usize, block: usize, of_block: impl Fn(us
 struct Work<'a> {
     computation: &'a Computation<'a>,
     buffer: &'a mut [u8],
+    loops: Option<Loops>,
     outcome: Outcome,
 }
 
 impl Work<'_> {
-    /// `AVX2` is set only where the processor has all that `avx2` needs.
     #[inline(always)]
-    fn run<const AVX2: bool>(mut self) -> Outcome {
+    fn run(mut self) -> Outcome {
         let operand = |role| self.computation.operand(role);
         match (self.computation.node.formula, operand(Role::Main), operand(Role::Left).zip(operand(Role::Right))) {
-            (Formula::Decode { codes, block, divides }, Some(main), _) => {
-                self.decode::<AVX2>(main, codes, block, divides)
-            }
-            (Formula::Encode { recipe, block }, Some(weight), _) => self.encode::<AVX2>(weight, recipe, block),
+            (Formula::Decode { codes, block, divides }, Some(main), _) => self.decode(main, codes, block, divides),
+            (Formula::Encode { recipe, block }, Some(weight), _) => self.encode(weight, recipe, block),
             (Formula::AddProduct { factor }, Some(weight), Some((left, right))) => {
-                self.add_product::<AVX2>(weight, [left, right], factor)
+                self.add_product(weight, [left, right], factor)
             }
             (Formula::Blend { weights, divisor }, _, Some((left, right))) => {
                 self.blend([left, right], weights, divisor)
@@ -88,7 +91,6 @@ impl Work<'_> {
     }
 
     /// What two matrices have from a row and a byte in it on, the first to read and the second to write.
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn both(&mut self, places: [(Matrix, usize, usize); 2]) -> (&[u8], &mut [u8]) {
         let [from, to] =
@@ -120,7 +122,7 @@ impl Work<'_> {
     }
 
     #[inline(always)]
-    fn decode<const AVX2: bool>(&mut self, main: Matrix, codes: Codes, block: Cell, divides: bool) {
+    fn decode(&mut self, main: Matrix, codes: Codes, block: Cell, divides: bool) {
         let (computation, [rows, columns]) = (self.computation, self.computation.shape());
         let [(height, rows_skipped), across] = computation.blocks(block);
         let (mut table, result) = ([0f32; 256], computation.results[0]);
@@ -141,14 +143,15 @@ impl Work<'_> {
                     Codes::Nibbles { .. } => (row, run.start / 2),
                     _ => (row, run.start),
                 };
-                #[cfg(target_arch = "x86_64")]
-                if AVX2 && run.len().is_multiple_of(16) && !divides {
+                if let Some(loops) = self.loops
+                    && run.len().is_multiple_of(16)
+                    && !divides
+                {
                     let places = [(main, stored_row, first), (result, row, run.start * result.dtype.size() as usize)];
                     let ((stored, bytes), scales) = (self.both(places), &scales[..run.len()]);
                     let zeros = computation.operand(Role::Zeros).map(|_| &zeros[..]);
-                    let line = avx2::Line { stored, codes, row, table: &table, scales, zeros };
-                    // SAFETY: the processor has the features.
-                    if let Some(is_finite) = unsafe { avx2::decode(&line, bytes, result.dtype) } {
+                    let line = Line { stored, codes, row, table: &table, scales, zeros };
+                    if let Some(is_finite) = (loops.decode)(&line, bytes, result.dtype) {
                         self.outcome.has_non_finite |= !is_finite;
                         continue;
                     }
@@ -199,7 +202,7 @@ impl Work<'_> {
     }
 
     #[inline(always)]
-    fn encode<const AVX2: bool>(&mut self, weight: Matrix, recipe: Recipe, block: Cell) {
+    fn encode(&mut self, weight: Matrix, recipe: Recipe, block: Cell) {
         let (computation, [rows, columns]) = (self.computation, self.computation.shape());
         let ([height, width], codes) = (block.map(|size| size as usize), computation.results[0]);
         let divides = recipe.divides();
@@ -227,14 +230,15 @@ impl Work<'_> {
                 }
                 let first = if recipe == Recipe::DividedInt4 { run.start / 2 } else { run.start };
                 for row in band_rows.clone() {
-                    #[cfg(target_arch = "x86_64")]
-                    if AVX2 && run.len().is_multiple_of(16) {
+                    if let Some(loops) = self.loops
+                        && run.len().is_multiple_of(16)
+                    {
                         let (from, to) =
                             self.both([(weight, row, run.start * weight.dtype.size() as usize), (codes, row, first)]);
                         let factors = [&scales[..run.len()], &multipliers];
-                        // SAFETY: the processor has the features.
-                        let squares = unsafe { avx2::encode(from, weight.dtype, recipe, factors, to) };
-                        self.outcome.squares = [0, 1].map(|index| self.outcome.squares[index] + squares[index]);
+                        let squares = (loops.encode)(from, weight.dtype, recipe, factors, to);
+                        self.outcome.squares[0] += squares[0];
+                        self.outcome.squares[1] += squares[1];
                         continue;
                     }
                     self.load(weight, row, run.start, values);
@@ -294,18 +298,19 @@ impl Work<'_> {
     }
 
     #[inline(always)]
-    fn add_product<const AVX2: bool>(&mut self, weight: Matrix, [left, right]: [Matrix; 2], factor: f32) {
+    fn add_product(&mut self, weight: Matrix, [left, right]: [Matrix; 2], factor: f32) {
         let ([rows, columns], rank, result) = (self.computation.shape(), right.rows, self.computation.results[0]);
         // Both factors are laid out in the order in which they are multiplied. What pads them is never stored.
         let panel = (PANEL_ELEMENTS / rank).clamp(1, LINE).next_multiple_of(STRIP);
-        let (mut lefts, mut rights) = (vec![[0f32; HEIGHT]; rank], vec![[0f32; STRIP]; panel / STRIP * rank]);
-        let (mut products, mut values) = ([[0f32; LINE]; HEIGHT], [0f32; LINE]);
+        let (mut lefts, mut rights) = (vec![[0f32; HEIGHT]; rank], vec![Strip::default(); panel / STRIP * rank]);
+        let (mut products, mut values) = (vec![[Strip::default(); HEIGHT]; panel / STRIP], [0f32; LINE]);
         for run in runs(columns, panel) {
-            let rights = &mut rights[..run.len().div_ceil(STRIP) * rank];
+            let strips = run.len().div_ceil(STRIP);
+            let (rights, products) = (&mut rights[..strips * rank], &mut products[..strips]);
             for k in 0..rank {
                 self.load(right, k, run.start, &mut values[..run.len()]);
                 for (rights, values) in rights.chunks_mut(rank).zip(values.as_chunks().0) {
-                    rights[k] = *values;
+                    rights[k] = Strip(*values);
                 }
             }
             for group in runs(rows, HEIGHT) {
@@ -314,27 +319,27 @@ impl Work<'_> {
                         lefts[line] = f32::from_le_bytes(*bytes);
                     }
                 }
-                #[cfg(target_arch = "x86_64")]
-                if AVX2 && run.len().is_multiple_of(STRIP) {
-                    // SAFETY: the processor has the features.
-                    unsafe { avx2::multiply(&lefts, rights, &mut products) };
-                    for (row, products) in group.zip(&products) {
+                if let Some(loops) = self.loops
+                    && run.len().is_multiple_of(STRIP)
+                {
+                    (loops.multiply)(&lefts, rights, products);
+                    for (line, row) in group.enumerate() {
                         let (from, to) =
                             self.both([weight, result].map(|of| (of, row, run.start * of.dtype.size() as usize)));
-                        // SAFETY: the same.
-                        let is_finite = unsafe {
-                            avx2::add(from, &products[..run.len()], factor, to, [weight.dtype, result.dtype])
-                        };
+                        let is_finite =
+                            (loops.add)(from, &Added { products, line, factor }, to, [weight.dtype, result.dtype]);
                         self.outcome.has_non_finite |= !is_finite;
                     }
                     continue;
                 }
-                lines::multiply(&lefts, rights, &mut products);
-                for (row, products) in group.zip(&products) {
+                lines::multiply(&lefts, rights, products);
+                for (line, row) in group.enumerate() {
                     let values = &mut values[..run.len()];
                     self.load(weight, row, run.start, values);
-                    for (value, product) in values.iter_mut().zip(products) {
-                        *value += product * factor;
+                    for (values, products) in values.chunks_mut(STRIP).zip(&*products) {
+                        for (value, product) in values.iter_mut().zip(products[line].0) {
+                            *value += product * factor;
+                        }
                     }
                     self.store(result, row, run.start, values);
                 }

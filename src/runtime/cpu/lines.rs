@@ -12,9 +12,14 @@ use crate::dtype::DType;
 /// The most elements in a run.
 pub const LINE: usize = 1024;
 /// How many lines of a product are summed together, so that they share the loads of its right factor.
-pub const HEIGHT: usize = 4;
+pub const HEIGHT: usize = 6;
 /// The columns of that factor that are multiplied at a time.
 pub const STRIP: usize = 16;
+
+/// It fills a line of the cache.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+pub struct Strip(pub [f32; STRIP]);
 
 #[inline(always)]
 pub fn widen(bytes: &[u8], dtype: DType, values: &mut [f32]) {
@@ -181,16 +186,16 @@ pub fn decode_nibbles(codes: &[u8], order: [u8; 8], table: &[f32; 256], values: 
 
 /// The product of `lefts`, by columns, and the strips in `rights`, each by rows.
 #[inline(always)]
-pub fn multiply(lefts: &[[f32; HEIGHT]], rights: &[[f32; STRIP]], products: &mut [[f32; LINE]; HEIGHT]) {
-    for (strip, rights) in rights.chunks_exact(lefts.len()).enumerate() {
+pub fn multiply(lefts: &[[f32; HEIGHT]], rights: &[Strip], products: &mut [[Strip; HEIGHT]]) {
+    for (rights, products) in rights.chunks_exact(lefts.len()).zip(products) {
         for (line, products) in products.iter_mut().enumerate() {
             let mut sums = [0f32; STRIP];
             for (lefts, rights) in lefts.iter().zip(rights) {
-                for (sum, right) in sums.iter_mut().zip(rights) {
-                    *sum = lefts[line].mul_add(*right, *sum);
+                for (sum, right) in sums.iter_mut().zip(rights.0) {
+                    *sum = lefts[line].mul_add(right, *sum);
                 }
             }
-            products.as_chunks_mut().0[strip] = sums;
+            *products = Strip(sums);
         }
     }
 }

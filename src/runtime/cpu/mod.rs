@@ -1,13 +1,16 @@
 //! Moves and computations on the CPU.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 mod convert;
 pub(super) mod formulas;
 mod lines;
 mod transpose;
+pub(super) mod vectors;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 pub use convert::numbers;
+
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use super::Lane;
 use super::batch::{Axis, Move};
@@ -22,33 +25,37 @@ const CHUNK: usize = 1024;
 /// Its buffers grow to what tiles need, which is usually far below their limits.
 #[derive(Default)]
 pub(super) struct CpuLane {
-    input: Vec<u8>,
-    output: Vec<u8>,
+    input: Vec<CacheLine>,
+    output: Vec<CacheLine>,
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct CacheLine([u8; 64]);
+
 /// Keeps the contents.
-fn grow(buffer: &mut Vec<u8>, size: usize) {
-    if size <= buffer.len() {
+fn grow(buffer: &mut Vec<CacheLine>, size: usize) {
+    let lines = size.div_ceil(size_of::<CacheLine>());
+    if lines <= buffer.len() {
         return;
     }
-    buffer.reserve_exact(size - buffer.len());
+    buffer.reserve_exact(lines - buffer.len());
     // A transpose touches a page for each row of its tile, which is more than the TLB holds of small ones.
     #[cfg(target_os = "linux")]
     if size >= 4 << 20 {
-        let skipped = buffer.as_ptr().align_offset(1 << 16);
+        let start = buffer.as_mut_ptr().cast::<u8>();
+        let skipped = start.align_offset(1 << 16);
         // SAFETY: the range is inside the allocation, and the advice changes no contents.
-        unsafe {
-            libc::madvise(buffer.as_mut_ptr().add(skipped).cast(), (size - skipped) & !0xffff, libc::MADV_HUGEPAGE)
-        };
+        unsafe { libc::madvise(start.add(skipped).cast(), (size - skipped) & !0xffff, libc::MADV_HUGEPAGE) };
     }
-    buffer.resize(size, 0);
+    buffer.resize(lines, CacheLine::zeroed());
 }
 
 impl Lane for CpuLane {
     fn buffers(&mut self, input: usize, output: usize) -> Result<(&mut [u8], &mut [u8])> {
         grow(&mut self.input, input);
         grow(&mut self.output, output);
-        Ok((&mut self.input, &mut self.output))
+        Ok((cast_slice_mut(&mut self.input), cast_slice_mut(&mut self.output)))
     }
 
     unsafe fn execute(&mut self, moves: &[Move], _: usize) -> Result<()> {
@@ -62,15 +69,16 @@ impl Lane for CpuLane {
     }
 
     fn compute(&mut self, computation: &Computation) -> Result<Outcome> {
-        Ok(formulas::compute(computation, &mut self.output))
+        Ok(formulas::compute(computation, cast_slice_mut(&mut self.output), formulas::available().next()))
     }
 
     fn differ(&mut self, [a, b]: [usize; 2], length: usize) -> Result<bool> {
-        Ok(self.output[a..][..length] != self.output[b..][..length])
+        let output: &[u8] = cast_slice(&self.output);
+        Ok(output[a..][..length] != output[b..][..length])
     }
 
     fn fetch(&mut self, start: usize, length: usize) -> Result<&[u8]> {
-        Ok(&self.output[start..][..length])
+        Ok(&cast_slice(&self.output)[start..][..length])
     }
 }
 
