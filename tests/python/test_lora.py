@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import asdict
 
 import mapc
 import peft
 import pytest
 import torch
-from adapters import adapted, as_if_trained, assert_close, edit_adapter, load, lora_config, outputs, saved
+import transformers
+from adapters import TOKENS, adapted, as_if_trained, assert_close, edit_adapter, load, lora_config, outputs, saved
 from families import FAMILIES
 from safetensors.torch import load_file, save_file
 from schemes import config_of, dense_model, llama, quantised_model
@@ -174,6 +176,55 @@ def test_an_architecture_without_a_layout(tmp_path, out, is_tied):
     assert_merges(base, out, target_modules=["qkv_proj", "o_proj", "gate_up_proj", EMBEDDING])
 
 
+def test_towers_that_transformers_nests_anew_as_it_loads(tmp_path, out):
+    sizes = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2)
+    config = transformers.LlavaConfig(
+        text_config=dict(model_type="llama", vocab_size=96, **sizes),
+        vision_config=dict(model_type="clip_vision_model", image_size=28, patch_size=14, **sizes),
+        image_token_index=95,
+    )
+    auto = transformers.AutoModelForImageTextToText
+    auto.from_config(config).save_pretrained(tmp_path / "base")
+    model = adapted(tmp_path / "base", auto, alpha_pattern={"model.language_model.layers.0.self_attn.v_proj": 40})
+    cli(*merge(saved(model, tmp_path / "adapter"), tmp_path / "base", out))
+    inputs = dict(input_ids=torch.tensor([[3, 95, 95, 95, 95, 7]]), pixel_values=torch.randn(1, 3, 28, 28))
+    assert_close(outputs(load(out, auto), **inputs), outputs(model, **inputs))
+
+
+def test_patterns_match_the_names_that_were_trained(base, tmp_path, out):
+    model = as_if_trained(
+        peft.get_peft_model(load(base).model, lora_config(alpha_pattern={"^layers.0.self_attn.v_proj": 40}))
+    )
+    cli(*merge(saved(model, tmp_path / "adapter"), base, out))
+    assert_close(load(out).model(TOKENS)[0], model(TOKENS)[0])
+
+
+def test_fan_in_fan_out_does_not_turn_a_linear_layer(base, model, adapter, out):
+    cli(*merge(edit_adapter(adapter, fan_in_fan_out=True), base, out))
+    assert_close(outputs(load(out)), outputs(model))
+
+
+@pytest.mark.parametrize("labels", [1, 3])
+def test_a_reward_model_on_a_causal_base(base, tmp_path, out, labels):
+    auto, inputs = transformers.AutoModelForSequenceClassification, dict(input_ids=TOKENS[:1])
+    classifier = auto.from_pretrained(base, num_labels=labels)
+    model = as_if_trained(peft.get_peft_model(classifier, lora_config(task_type="SEQ_CLS")))
+    cli(*merge(saved(model, tmp_path / "adapter"), base, out))
+    assert_close(outputs(load(out, auto), **inputs), outputs(model, **inputs))
+
+
+def test_another_head_needs_a_base_of_its_class(tmp_path, out):
+    config = transformers.BertConfig(vocab_size=96, hidden_size=24, num_hidden_layers=1, intermediate_size=32)
+    transformers.BertModel(config).save_pretrained(tmp_path / "base")
+    auto = transformers.AutoModelForSequenceClassification
+    (classifier := auto.from_pretrained(tmp_path / "base")).save_pretrained(tmp_path / "classifier")
+    model = as_if_trained(peft.get_peft_model(classifier, lora_config(task_type="SEQ_CLS", target_modules=["value"])))
+    adapter = saved(model, tmp_path / "adapter")
+    refused(*merge(adapter, tmp_path / "base", out), mentions=["SEQ_CLS", "AutoModelForSequenceClassification"])
+    cli(*merge(adapter, tmp_path / "classifier", out))
+    assert_close(outputs(load(out, auto)), outputs(model))
+
+
 def test_a_16_bit_base_is_rounded_once_or_widened(tmp_path, out):
     base = llama(tmp_path / "base")
     model = adapted(base)
@@ -259,6 +310,26 @@ def test_alpha_is_never_guessed(base, model, tmp_path, out, form):
     refused("convert", checkpoint, "--to", "hf", "--lora", form, "-o", out, mentions=["alpha", "--adapter-config"])
 
 
+def test_a_config_that_a_trainer_wrote_with_asdict(base, model, adapter, out):
+    config = json.loads(json.dumps(asdict(model.peft_config["default"]), default=sorted))
+    assert config["runtime_config"]
+    cli(*merge(edit_adapter(adapter, **config), base, out))
+    assert_close(outputs(load(out)), outputs(model))
+
+
+def test_a_trainers_module_may_hold_the_model(base, model, adapter, tmp_path, out):
+    wrapper = torch.nn.ModuleDict(dict(policy=model, value=torch.nn.Linear(4, 1)))
+    command = ["convert", checkpoint_of(wrapper, base, tmp_path / "run"), "--to", "hf", "--lora", "adapter", "-o", out]
+    command += ["--adapter-config", adapter / "adapter_config.json"]
+    refused(*command, mentions=["value.weight", "--drop"])
+    cli(*command, "--drop", "value.*")
+    assert_same(adapter_tensors(out), adapter_tensors(adapter))
+
+
+def test_a_module_to_save_that_was_not_saved_draws_a_warning(base, adapter, out):
+    assert "lm_head.weight" in cli(*merge(edit_adapter(adapter, modules_to_save=[HEAD]), base, out)).stderr
+
+
 def test_a_checkpoint_with_base_and_adapter_needs_a_choice(base, model, tmp_path, out):
     refused("convert", checkpoint_of(model, base, tmp_path / "run"), "--to", "hf", "-o", out, mentions="--lora")
 
@@ -277,6 +348,12 @@ def test_one_of_several_adapters_must_be_chosen(base, tmp_path, out):
         model.set_adapter(name)
         assert_close(outputs(load(out / name)), outputs(model))
 
+    folder = saved(model, tmp_path / "both")
+    for name in ("default", "second"):
+        cli(*merge(folder, base, out / f"{name} of both", "--adapter-name", name))
+        assert_same(out / f"{name} of both", out / name)
+    refused(*merge(folder, base, out / "third", "--adapter-name", "third"), mentions="third")
+
     config = tmp_path / "second/adapter_config.json"
     mapc.convert(checkpoint, output=out / "python", lora="merge", adapter_config=config, adapter_name="second")
     assert_same(out / "python", out / "second")
@@ -293,6 +370,7 @@ def test_one_of_several_adapters_must_be_chosen(base, tmp_path, out):
         ("arrow_config", {"top_k": 2}, "arrow_config"),
         ("future_config", {"strength": 2}, "future_config"),
         *(("init_lora_weights", start, start) for start in ("pissa", "pissa_niter_4", "olora", "corda", "loftq")),
+        ("use_rslora", "true", "use_rslora"),
         ("lora_alpha", 0, "alpha"),
         ("lora_alpha", None, "alpha"),
         ("alpha_pattern", {"q_proj": 0}, "alpha"),

@@ -21,6 +21,8 @@ const WRAPPERS: [&str; 2] = ["base_layer", "token_adapter"];
 #[derive(Clone, Default)]
 pub struct Update {
     pub module: String,
+    /// The module's name in the trained model, if the base's files have another.
+    pub trained_as: Option<String>,
     /// Each further parameter of a module that is adapted has its factors within one more `base_layer`.
     pub depth: usize,
     pub is_embedding: bool,
@@ -53,7 +55,7 @@ struct Name<'a> {
 
 impl<'a> Name<'a> {
     fn new(name: &'a str) -> Self {
-        let parts: Vec<&str> = name.strip_prefix(PREFIX).unwrap_or(name).split('.').collect();
+        let parts: Vec<&str> = name.split_once(PREFIX).map_or(name, |(_, within)| within).split('.').collect();
         let at = parts.iter().position(|part| FACTORS.contains(part) || COPIES.contains(part)).unwrap_or(parts.len());
         let (before, marked) = parts.split_at(at);
         let module: Vec<&str> = before.iter().copied().filter(|part| !WRAPPERS.contains(part)).collect();
@@ -96,9 +98,21 @@ fn choose<'a>(present: &IndexSet<&'a str>, wanted: Option<&str>) -> Result<Optio
     }
 }
 
+/// A trainer's module may hold PEFT's model under a prefix, and other tensors beside it.
+fn check_one_model(tensors: &Tensors) -> Result<()> {
+    let first = tensors.names().filter(|name| is_adapters(name)).find_map(|name| name.split_once(PREFIX));
+    let Some((wrapper, _)) = first.filter(|(wrapper, _)| !wrapper.is_empty()) else { return Ok(()) };
+    let start = format!("{wrapper}{PREFIX}");
+    let others = text::list_folded(tensors.names().filter(|name| !name.starts_with(&start)), 4);
+    let error = err!(Usage, "PEFT's model is under `{wrapper}`, and the checkpoint also has {others}")
+        .help("leave out with --drop what is no part of the model that you want");
+    Error::all((!others.is_empty()).then_some(error))
+}
+
 impl Adapter {
     pub fn new(tensors: &Tensors, settings: &Settings, wanted: Option<&str>) -> Result<Self> {
         let chosen = choose(&names_in(tensors), wanted)?;
+        check_one_model(tensors)?;
         let (mut adapter, mut updates, mut unexplained) = (Self::default(), IndexMap::new(), Vec::new());
         for (slot, tensor) in &tensors.tensors {
             let (name, tensor) = (Name::new(&slot.name), tensor.clone());
@@ -144,7 +158,11 @@ impl Adapter {
         let all = |tensors: &IndexMap<String, Stored>| {
             tensors.iter().map(|(name, tensor)| (rename(name), tensor.clone())).collect()
         };
-        let updates = self.updates.iter().map(|update| Update { module: rename(&update.module), ..update.clone() });
+        let updates = self.updates.iter().map(|update| Update {
+            module: rename(&update.module),
+            trained_as: Some(update.module.clone()),
+            ..update.clone()
+        });
         Self {
             updates: updates.collect(),
             tokens: all(&self.tokens),
@@ -160,6 +178,11 @@ pub fn unexplained_error<'a>(names: impl IntoIterator<Item = &'a str>) -> Error 
 }
 
 impl Update {
+    /// What the config's patterns know the module as, or one of its tensors.
+    pub fn name_in_training(&self, name: &str) -> String {
+        name.replacen(&self.module, self.trained_as.as_ref().unwrap_or(&self.module), 1)
+    }
+
     /// A and B.
     pub fn factors(&self) -> Result<[&Stored; 2]> {
         let is_matrix = |factor: &&Stored| factor.dtype.is_castable() && factor.shape().len() > 1 && factor.bytes() > 0;

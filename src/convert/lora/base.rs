@@ -42,22 +42,44 @@ pub fn fitted(base: &Checkpoint, adapter: &mut Adapter, derivation: &mut Derivat
     if let Some(model) = in_another_form(base, adapter, derivation)? {
         return Ok(model);
     }
+    let by_path = by_path(&stored);
+    let by_its_path = |name: &str| by_path.get(&path_of(name)).copied().flatten().unwrap_or(name).to_owned();
     // One of the two may be of the bare trunk, whose names lack their first part.
     let trunk = stored.keys().filter_map(|name| name.split_once('.')).find(|(first, _)| !is_head(first));
-    let trunk = trunk.map_or("", |(first, _)| first).to_owned();
-    let renamings: [&dyn Fn(&str) -> String; 2] =
-        [&|name| name.split_once('.').map_or(name, |(_, rest)| rest).into(), &|name| format!("{trunk}.{name}")];
-    for rename in renamings {
-        let renamed =
-            adapter.renamed(|name| if is_head(name.trim_end_matches(".weight")) { name.into() } else { rename(name) });
-        if unplaced(&renamed, &stored).is_empty() {
-            *adapter = renamed;
-            return Ok(stored);
-        }
+    let trunk = trunk.map_or("", |(first, _)| first);
+    let is_outside = |name: &str| is_head(name.trim_end_matches(".weight"));
+    let without_trunk =
+        |name: &str| name.split_once('.').filter(|_| !is_outside(name)).map_or(name, |(_, rest)| rest).into();
+    let with_trunk = |name: &str| if is_outside(name) { name.into() } else { format!("{trunk}.{name}") };
+    let renamings: [&dyn Fn(&str) -> String; 3] = [&without_trunk, &with_trunk, &by_its_path];
+    let mut renamed = renamings.into_iter().map(|rename| adapter.renamed(rename));
+    if let Some(renamed) = renamed.find(|renamed| unplaced(renamed, &stored).is_empty()) {
+        *adapter = renamed;
+        return Ok(model_of(&base.weights.tensors));
     }
     Err(err!(Map: MissingTensor, "the adapter is for {missing}, which the base lacks")
         .note(format!("the base has {}", text::list_folded(base.weights.names(), 4)))
-        .help("check that --base is the model that the adapter was trained on"))
+        .help(
+            "check that --base is the model that the adapter was trained on; if it is, transformers renames or fuses \
+             these as it loads them, so save the base with save_pretrained(save_original_format=False)",
+        ))
+}
+
+/// A name without the modules that only hold others. transformers nests those differently in memory and in files.
+fn path_of(name: &str) -> Vec<&str> {
+    name.split('.').filter(|part| !["model", "language_model", "vision_model"].contains(part)).collect()
+}
+
+/// The names of tensors and of their modules. There is none for a path that several have.
+fn by_path(model: &Model) -> HashMap<Vec<&str>, Option<&str>> {
+    let mut names = HashMap::new();
+    for tensor in model.keys().map(String::as_str) {
+        for name in [tensor, tensor.rsplit_once('.').map_or(tensor, |(module, _)| module)] {
+            let known = names.entry(path_of(name)).or_insert(Some(name));
+            *known = known.filter(|known| *known == name);
+        }
+    }
+    names
 }
 
 /// A layout's own map has the forms in which its library holds a model, such as with its experts fused.

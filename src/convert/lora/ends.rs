@@ -1,6 +1,6 @@
 //! A model's embedding and head, which may be one tensor until an adapter makes them differ.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::adapter::Adapter;
 use super::merge::{Model, weight_of};
@@ -11,6 +11,14 @@ use crate::runtime;
 
 /// transformers' name for the head of a language model.
 const HEAD: &str = "lm_head";
+/// PEFT's tasks that bring a head of their own, and how transformers ends the names of their classes.
+const TASKS: [(&str, &str); 3] = [
+    ("SEQ_CLS", "ForSequenceClassification"),
+    ("TOKEN_CLS", "ForTokenClassification"),
+    ("QUESTION_ANS", "ForQuestionAnswering"),
+];
+/// A config names each.
+const MOST_LABELS: u64 = 1 << 20;
 
 fn leaf(module: &str) -> &str {
     module.rsplit('.').next().unwrap_or(module)
@@ -42,6 +50,28 @@ pub fn restate(config: &mut Value, field: &str, value: Value) {
     if config.is_object() && (!is_nested || !config[field].is_null() || value.is_boolean()) {
         config[field] = value;
     }
+}
+
+/// Makes a causal language model the classifier that an adapter was trained as, such as a reward model.
+pub fn suit_task(model: &mut Model, adapter: &Adapter, settings: &Settings, config: &mut Value) -> Result<()> {
+    const SCORE: &str = "score.weight";
+    let task = settings.stated["task_type"].as_str().unwrap_or_default();
+    let Some((_, suffix)) = TASKS.iter().find(|(known, _)| *known == task) else { return Ok(()) };
+    let class = config["architectures"][0].as_str().unwrap_or_default();
+    let has_new_head = adapter.saved.keys().any(|name| !model.contains_key(name));
+    if class.ends_with(suffix) || !has_new_head {
+        return Ok(());
+    }
+    let labels = adapter.saved.get(SCORE).and_then(|score| score.shape().first().copied());
+    let (Some(family), Some(labels @ ..=MOST_LABELS)) = (class.strip_suffix("ForCausalLM"), labels) else {
+        return Err(err!(Usage, "the adapter has a head for the task_type {task}, and the base is a {class}")
+            .help(format!("load the base with AutoModel{suffix}, save it, and give that as --base")));
+    };
+    config["architectures"] = json!([format!("{family}{suffix}")]);
+    config["id2label"] = (0..labels).map(|label| (label.to_string(), format!("LABEL_{label}"))).collect();
+    config["label2id"] = (0..labels).map(|label| (format!("LABEL_{label}"), label)).collect();
+    model.shift_remove(&weight_of(HEAD));
+    Ok(())
 }
 
 /// The modules of an embedding and the head that is tied to it.

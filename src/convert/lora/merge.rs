@@ -33,12 +33,27 @@ pub fn stacks_of(model: &Model) -> HashMap<String, Vec<String>> {
     stacks
 }
 
-/// Whether its linear layers have a column for each output, as their biases show.
-fn has_weights_by_inputs(model: &Model) -> bool {
-    model.iter().any(|(name, weight)| {
+/// For each module that has linear layers in it: whether any has a row for each output, and whether any has a column.
+///
+/// A bias shows that, unless its weight is square.
+fn orientations(model: &Model) -> HashMap<String, [bool; 2]> {
+    let mut found = HashMap::<String, [bool; 2]>::new();
+    for (name, weight) in model {
         let bias = name.strip_suffix(".weight").and_then(|module| model.get(&format!("{module}.bias")));
-        matches!((weight.shape(), bias.map(Stored::shape)), ([rows, columns], Some([length])) if rows != columns && length == columns)
-    })
+        if let ([rows, columns], Some([length])) = (weight.shape(), bias.map_or(&[][..], Stored::shape).first_chunk())
+            && rows != columns
+        {
+            for module in enclosing(name) {
+                found.entry(module.into()).or_default()[usize::from(length == columns)] = true;
+            }
+        }
+    }
+    found
+}
+
+/// A tensor's module and the two around it, which are within one layer.
+fn enclosing(name: &str) -> impl Iterator<Item = &str> {
+    name.rmatch_indices('.').take(3).map(|(dot, _)| &name[..dot])
 }
 
 pub struct Merger<'a> {
@@ -53,17 +68,26 @@ impl Merger<'_> {
         for (name, tensor) in &self.adapter.saved {
             replace(self.model, name, tensor, self.wanted);
         }
-        let stacks = stacks_of(self.model);
-        // A square weight does not show which way round it is, and the config has only the flag of PEFT's last module.
-        let is_by_inputs = self.settings.flag("fan_in_fan_out") || has_weights_by_inputs(self.model);
+        let (stacks, orientations) = (stacks_of(self.model), orientations(self.model));
         for update in &self.adapter.updates {
             if self.model.contains_key(&weight_of(&update.module)) {
-                self.add_to_matrix(update, is_by_inputs)?;
+                self.add_to_matrix(update, self.is_by_inputs(&update.module, &orientations))?;
             } else {
                 self.add_to_experts(update, stacks.get(&update.module).map_or(&[], Vec::as_slice))?;
             }
         }
         self.adapter.tokens.iter().try_for_each(|(module, rows)| self.replace_tokens(module, rows))
+    }
+
+    /// Whether a linear layer has a column for each output, as transformers' `Conv1D` has, always with a bias.
+    ///
+    /// PEFT goes by the module's class and overrules `fan_in_fan_out`, so that only settles what the neighbours do not.
+    fn is_by_inputs(&self, module: &str, orientations: &HashMap<String, [bool; 2]>) -> bool {
+        match enclosing(&weight_of(module)).find_map(|module| orientations.get(module)) {
+            _ if !self.model.contains_key(&format!("{module}.bias")) => false,
+            Some([by_outputs, by_inputs]) if by_outputs != by_inputs => *by_inputs,
+            _ => self.settings.flag("fan_in_fan_out"),
+        }
     }
 
     fn dtype_for(&self, name: &str) -> DType {
@@ -106,9 +130,10 @@ impl Merger<'_> {
         }
         // A module that is adapted as a parameter, such as a router, has its patterns matched against that.
         let listed = self.settings.stated["target_parameters"].as_array().into_iter().flatten();
+        let [parameter, module] = [&name, &update.module].map(|name| update.name_in_training(name));
         let is_parameter =
-            listed.filter_map(|end| end.as_str()).any(|end| format!(".{name}").ends_with(&format!(".{end}")));
-        let scale = self.settings.scale(if is_parameter { &name } else { &update.module }, rank)?;
+            listed.filter_map(|end| end.as_str()).any(|end| format!(".{parameter}").ends_with(&format!(".{end}")));
+        let scale = self.settings.scale(if is_parameter { &parameter } else { &module }, rank)?;
         let product = Product {
             a: a.clone().reshape(&[rank, a.view.elements() / rank])?,
             b: b.clone().reshape(&[outputs, rank])?,
@@ -168,7 +193,7 @@ impl Merger<'_> {
             stack.shape()[1] == inputs
         };
         let (experts, rank) = (stack.shape()[0], a.shape()[0] / stack.shape()[0]);
-        let (scale, dtype) = (self.settings.scale(name, rank)?, self.dtype_for(name));
+        let (scale, dtype) = (self.settings.scale(&update.name_in_training(name), rank)?, self.dtype_for(name));
         // An expert has a run of A's rows, but every so many of B's columns.
         let b = b.clone().reshape(&[outputs, rank, experts])?;
         let mut merged = Vec::new();

@@ -26,6 +26,7 @@ use crate::mesh::{Grid, Slot};
 use crate::store::names::Library;
 use crate::store::save::SavedAdapter;
 use crate::store::{Checkpoint, Tensors};
+use crate::text;
 use adapter::Adapter;
 use ends::Tie;
 use merge::{Merger, Model};
@@ -119,6 +120,11 @@ fn read(input: &mut Input, options: &Options) -> Result<(Adapter, Settings)> {
     if !input.checkpoint.weights.names().any(encoded::is_lora) && input.checkpoint.library != Library::Peft {
         take_adapter_beside(input)?;
     }
+    if let Some(name) = &options.adapter_name
+        && adapter::names_in(&input.checkpoint.weights).is_empty()
+    {
+        take_named_adapter(input, name)?;
+    }
     let dropped = options.leftovers()?.drop;
     let checkpoint = &mut input.checkpoint;
     // ZeRO still lists a tied head where it has left out the frozen weights.
@@ -174,6 +180,17 @@ fn take_adapter_beside(input: &mut Input) -> Result<()> {
     Ok(())
 }
 
+/// PEFT saves the default adapter in its folder, and each other one in a sub-folder of its name.
+fn take_named_adapter(input: &mut Input, name: &str) -> Result<()> {
+    if let Some(folder) = input.checkpoint.surroundings.file(name) {
+        input.checkpoint.weights = Checkpoint::open(&folder, Options::default().request(&input.files), true)?.weights;
+    } else if name != "default" && name != input.location.name() {
+        return Err(err!(Usage, "{} has no adapter `{name}`", input.location)
+            .help("give the adapter's own folder, and leave out --adapter-name"));
+    }
+    Ok(())
+}
+
 fn merged(input: &mut Input, mut adapter: Adapter, settings: &Settings, options: &Options) -> Result<Model> {
     settings.check_mergeable()?;
     let (wanted, derivation) = (Wanted::new(options)?, &mut input.derivation);
@@ -185,6 +202,10 @@ fn merged(input: &mut Input, mut adapter: Adapter, settings: &Settings, options:
         own_base(&mut adapter, &config, &wanted)?
     } else {
         let Some(base) = input.checkpoint.base.as_deref().filter(|base| !base.weights.tensors.is_empty()) else {
+            if input.checkpoint.base.is_some() {
+                return Err(err!(Usage, "the base has no weights in Hugging Face's files to merge the adapter into")
+                    .help("download them, or convert that model with --to hf first"));
+            }
             let named = settings.stated["base_model_name_or_path"]
                 .as_str()
                 .map(|name| format!(", which its config calls `{name}`"));
@@ -198,6 +219,16 @@ fn merged(input: &mut Input, mut adapter: Adapter, settings: &Settings, options:
     };
     model.retain(|name, _| !quantised::is_activation_scale(name));
     quantised::remove_from(&mut config);
+    ends::suit_task(&mut model, &adapter, settings, &mut config)?;
+    let is_unsaved = |name: &&String| settings.is_saved(name) && !adapter.saved.contains_key(*name);
+    let unsaved = text::list_folded(model.keys().filter(is_unsaved).map(String::as_str), 4);
+    if !unsaved.is_empty() {
+        let warning = err!(Checkpoint, "the adapter lacks {unsaved} of its modules_to_save, so the base's are kept");
+        input
+            .checkpoint
+            .warnings
+            .push(warning.help("if they were trained, use the training checkpoint").into_warning());
+    }
 
     let (embedding, tie) = (ends::embedding(&model, &config), Tie::find(&model, &adapter, &config)?);
     for (name, tensor) in &adapter.shared {

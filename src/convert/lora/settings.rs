@@ -12,8 +12,9 @@ use crate::store::Checkpoint;
 pub const FILE: &str = "adapter_config.json";
 
 /// Settings that matter only when an adapter is made, and leave the base as it was.
-const HARMLESS_CONFIGS: [&str; 2] = ["eva_config", "megatron_config"];
+const HARMLESS_CONFIGS: [&str; 3] = ["eva_config", "megatron_config", "runtime_config"];
 const HARMLESS_FLAGS: [&str; 2] = ["use_dora", "use_rslora"];
+const FLAGS: [&str; 4] = ["use_dora", "use_rslora", "fan_in_fan_out", "ensure_weight_tying"];
 const HARMLESS_INITIALISATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
 pub struct Settings {
@@ -74,6 +75,10 @@ impl Settings {
                 )
                 .help("alpha is never guessed: give the run's own r and lora_alpha with --adapter-config"));
             }
+        }
+        if let Some(field) = FLAGS.iter().find(|field| !stated[field].is_null() && !stated[field].is_boolean()) {
+            return Err(err!(Usage, "the adapter's config has {} for {field}", stated[field])
+                .help("write true or false, without quotes"));
         }
         let (ranks, alphas) = (patterns(&stated, "rank_pattern")?, patterns(&stated, "alpha_pattern")?);
         Ok(Self { is_complete: stated["peft_type"].is_string(), stated, ranks, alphas })
