@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::casting::Wanted;
 use super::pipeline::{self, Way};
 use super::quantised::{self, ADVICE};
-use super::{Input, Lowered, Map, Options, Route, encoded};
+use super::{Input, Lowered, Map, Options, Route, encoded, identify};
 use crate::compile::{Hand, IDENTITY, Program};
 use crate::error::{Code, Diagnostic, Error, Result};
 use crate::mesh::Grid;
@@ -98,27 +98,23 @@ pub fn has_rules_for_codes(map: &Map) -> bool {
 
 /// Shows the map dense weights, unless the tensors are to keep their names or the map is for them as they are.
 fn decode_to_move(input: &mut Input, way: Way, options: &Options) -> Result<()> {
-    let checkpoint = &input.checkpoint;
-    let is_hugging_faces =
-        checkpoint.store.traits().is_plain && checkpoint.mesh == Grid::WHOLE && checkpoint.args.is_null();
-    let suits_stored = match way {
-        Way::To(to) => {
-            to == IDENTITY && is_hugging_faces && options.from.as_deref().is_none_or(|from| from == IDENTITY)
-        }
-        Way::Map(map) | Way::Plan(super::Plan { map, .. }) => has_rules_for_codes(map),
-    };
-    if suits_stored && pipeline::route(input, way, options).is_ok() {
-        return Ok(());
-    }
     let stored = input.checkpoint.clone();
     let decoded = quantised::decode(&mut input.checkpoint, &Wanted::default());
+    let (may_stay, should_stay) = match way {
+        Way::To(to) => {
+            // Only the dense weights show whether the names and the order of rows may be another framework's.
+            let is_anothers = decoded.is_ok() && identify::may_be_another_frameworks(&input.checkpoint, options)?;
+            let is_plain = stored.store.traits().is_plain && stored.mesh == Grid::WHOLE && stored.args.is_null();
+            (to == IDENTITY && !is_anothers, is_plain)
+        }
+        Way::Map(map) | Way::Plan(super::Plan { map, .. }) => (true, has_rules_for_codes(map)),
+    };
     // A scheme that mapc does not know is still copied, wherever that can be done under the stored names.
-    if !matches!(way, Way::To(to) if to != IDENTITY)
-        && (decoded.is_err() || pipeline::route(input, way, options).is_err())
-    {
+    if may_stay && (should_stay || decoded.is_err() || pipeline::route(input, way, options).is_err()) {
         let dense = std::mem::replace(&mut input.checkpoint, stored);
         if pipeline::route(input, way, options).is_ok() {
-            input.checkpoint.warnings.extend(decoded.err().map(Error::into_warning));
+            let is_for_codes = should_stay && !matches!(way, Way::To(_));
+            input.checkpoint.warnings.extend(decoded.err().filter(|_| !is_for_codes).map(Error::into_warning));
             return Ok(());
         }
         input.checkpoint = dense;

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::known::Known;
+use super::known::{self, Known};
 use super::namesake::{divergence, namesake};
 use super::reading::{Reading, facts, framework};
 use super::{Options, Plan};
@@ -83,6 +83,17 @@ pub fn candidates<'a>(
         }
     }
     Ok(found)
+}
+
+/// Whether `--from` or the files point to a built-in map other than a layout's own.
+pub fn may_be_another_frameworks(checkpoint: &Checkpoint, options: &Options) -> Result<bool> {
+    if let Some(from) = &options.from {
+        return Ok(framework(from) != compile::IDENTITY);
+    }
+    let listing = checkpoint.listing();
+    let facts = facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
+    let all = candidates(&known::all(compile::Library::built_in()?)?, checkpoint, &listing, options, None)?;
+    Ok(all.iter().any(|program| !program.is_a_layouts_own() && program.has_evidence(facts, true).unwrap_or(false)))
 }
 
 /// The reading of the framework in `--from`, or the one that all fitting maps agree on.

@@ -36,6 +36,7 @@ impl Input {
         let is_stated = config.is_some();
         let mut checkpoint = Checkpoint::open(&location, options.request(&files), is_stated)?;
         checkpoint.config = config.unwrap_or(checkpoint.config);
+        quantised::forget_idle_scheme(&mut checkpoint);
         if let Some(path) = &options.base {
             let mut base = base::open(path, &files)?;
             if !is_stated && checkpoint.plan.is_none() {

@@ -136,6 +136,16 @@ def test_the_rotary_permutation_moves_each_row_with_its_scale(dense, tmp_path, o
     assert_ranks_hold_the_dense_model(model, out, 32, "--to", "meta", "--tp", 2)
 
 
+def test_another_frameworks_codes_are_not_taken_for_hugging_faces(dense, tmp_path, out):
+    model = quantised_model(dense, tmp_path / "in", "fp8", 32)
+    cli("convert", model, "--to", "torchtune", "-o", out)
+    assert_comes_back(model, out)
+    cli("convert", model, "--to", "collie", "-o", collie := tmp_path / "collie")
+    refused("convert", collie, "--to", "hf", "-o", tmp_path / "hf", mentions="--from collie")
+    cli("convert", collie, "--to", "hf", "--from", "collie", "-o", tmp_path / "hf")
+    assert_same(tmp_path / "hf", model)
+
+
 def test_the_rotary_permutation_across_blocks_is_refused(dense, tmp_path, out):
     model = quantised_model(dense, tmp_path / "in", "fp8", 16)
     assert re.search(r"[qk]_proj|w[qk]", refused("convert", model, "--to", "meta", "-o", out, mentions="--dequantize"))

@@ -162,6 +162,50 @@ def test_like_a_config_spares_its_exempt_modules(dense, tmp_path, out, scheme, k
     assert_same(out, quantise(weights(dense), scheme, 32, lambda name: ".mlp." in name and name != UP))
 
 
+def like(folder, config):
+    (folder / "like.json").write_text(json.dumps(config))
+    return ["--quantize-like", folder / "like.json"]
+
+
+@pytest.mark.parametrize("changes", [{"fmt": "float8_e4m3fn"}, {"ignored_layers": []}], ids=str)
+def test_like_other_spellings_of_fp8(dense, tmp_path, out, changes):
+    config = {"quant_method": "fp8", "weight_block_size": [16, 16]} | changes
+    cli(*command(dense, out, *like(tmp_path, config)))
+    assert_same(out, quantise(weights(dense), "fp8", 16))
+
+
+@pytest.mark.parametrize(
+    ("changes", "mentions"),
+    [({"targets": ["Linear", "Embedding"]}, "Embedding"), ({"format": "int-quantized"}, "int-quantized")],
+)
+def test_like_a_config_that_would_not_describe_the_result_is_refused(dense, tmp_path, out, changes, mentions):
+    config = quantization_config("int4", 16)
+    next(iter(config["config_groups"].values())).update(changes)
+    refused(*command(dense, out, *like(tmp_path, config)), mentions=mentions)
+
+
+def test_like_a_config_that_quantises_a_tied_head_is_refused(tmp_path, out):
+    model = tiny_model("llama", tmp_path / "in", intermediate_size=64, tie_word_embeddings=True)
+    config = quantization_config("int4", 16) | {"ignore": []}
+    refused(*command(model, out, *like(tmp_path, config)), mentions=["lm_head", "tied"])
+
+
+def test_like_a_release_whose_experts_have_another_form_is_refused(out):
+    case = "dequant-fp8-block128-deepseekv3"
+    options = ["--quantize-like", source(case), "--set", "expert_weights=fused"]
+    refused(*command(answer(case), out, *options), mentions="expert_weights=separate")
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int4"])
+def test_a_releases_config_does_not_make_a_run_quantised(dense, tmp_path, out, scheme):
+    release = quantised_model(dense, tmp_path / "release", scheme, 32)
+    cli("convert", dense, "--to", "megatron", "-o", run := tmp_path / "run")
+    cli(*command(run, tmp_path / "dense", "--config", release))
+    assert "quantization_config" not in config_of(tmp_path / "dense")
+    cli(*command(run, out, "--config", release, "--quantize-like", release))
+    assert_same(out, release)
+
+
 def test_like_a_folder_goes_by_its_tensors(dense, tmp_path, out):
     release = quantised_model(dense, tmp_path / "release", "fp8", 32, lambda name: is_projection(name) and name != UP)
     cli(*command(dense, out, "--quantize-like", release))

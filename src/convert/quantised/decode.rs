@@ -12,7 +12,7 @@ use super::weight::Weight;
 use crate::convert::casting::Wanted;
 use crate::convert::{Equality, encoded};
 use crate::dtype::DType;
-use crate::error::{Error, Result};
+use crate::error::{Diagnostic, Error, Result};
 use crate::format::Stored;
 use crate::mesh::Slot;
 use crate::plan::usual_dtype;
@@ -41,6 +41,25 @@ impl Decoded {
 
 pub fn is_activation_scale(name: &str) -> bool {
     name.rsplit('.').next().is_some_and(|leaf| ACTIVATION_SCALES.contains(&leaf))
+}
+
+/// Takes the `quantization_config` from weights that have nothing of its scheme, as when a release's config is given
+/// for a run. Schemes that mapc does not know may quantise dense weights as they load them, and keep theirs.
+pub fn forget_idle_scheme(checkpoint: &mut Checkpoint) {
+    let Some(Ok(scheme)) = scheme::stated_in(&checkpoint.config).map(Scheme::parse) else { return };
+    let is_of_scheme = |(name, dtype): (&str, DType)| {
+        scheme.weight_with_codes(name, dtype).is_some()
+            || encoded::is_codes(name, dtype)
+            || encoded::has_scales_name(name)
+            || is_activation_scale(name)
+    };
+    let is_for_activations = scheme == Scheme::CompressedTensors(vec![]);
+    if !is_for_activations && !checkpoint.weights.tensors.is_empty() && !checkpoint.weights.dtypes().any(is_of_scheme) {
+        scheme::remove_from(&mut checkpoint.config);
+        checkpoint
+            .warnings
+            .push(Diagnostic::warning("the weights are dense, so their config's quantization_config does not apply"));
+    }
 }
 
 /// The dtype that a dense model has unless another is asked for.

@@ -7,12 +7,12 @@ use serde_json::Value;
 
 use super::follow::shape_tensor;
 use super::formats::{OWN, PACKED, SCALE, SCALE_INV, SHAPE};
-use super::request::{self, Method, Request};
+use super::request::{self, HEAD, Method, Request};
 use crate::compile::{self, Facts, Library, Program};
 use crate::convert::Options;
 use crate::convert::options::glob_set;
 use crate::dtype::DType;
-use crate::error::{Diagnostic, Result};
+use crate::error::{Diagnostic, Error, Result};
 use crate::format::Stored;
 use crate::io::Inputs;
 use crate::mesh::Slot;
@@ -98,10 +98,13 @@ pub fn encode(
         warnings.push(err!(Usage, "{warning}").help("a folder with quantised weights tells exactly").into_warning());
     }
 
+    check_tied_head(tensors, config, &request)?;
+
     let (mut nodes, mut weights, mut partial, mut dense_experts) = (Vec::new(), 0, Vec::new(), Vec::new());
     for entry in std::mem::take(tensors) {
         let Some(method) = method_for(&entry, &request, &kinds) else {
-            dense_experts.extend(experts_of(&entry).map(String::from));
+            let is_shown = request.example.as_ref().is_some_and(|example| example.contains_key(&entry.0.name));
+            dense_experts.extend(experts_of(&entry).filter(|_| !is_shown).map(String::from));
             tensors.push(entry);
             continue;
         };
@@ -136,7 +139,7 @@ fn exempt_modules(tensors: &[(Slot, Stored)], kinds: &Kinds) -> Vec<String> {
     let is_dense = |module: &&str| kinds.not_linear.is_match(module) || kinds.dense.is_match(module);
     let modules = tensors.iter().filter_map(|entry| module_of(entry).filter(is_dense).or(experts_of(entry)));
     // A tied head has no tensor, and is a linear module all the same.
-    let exempt: indexmap::IndexSet<&str> = modules.chain(["lm_head"]).collect();
+    let exempt: indexmap::IndexSet<&str> = modules.chain([HEAD]).collect();
     exempt.into_iter().map(String::from).collect()
 }
 
@@ -170,9 +173,28 @@ fn method_for(entry: &(Slot, Stored), request: &Request, kinds: &Kinds) -> Optio
     request.method_for(module).filter(|_| !is_exempt)
 }
 
+/// A loader would look for the codes of a head that has no tensor of its own.
+fn check_tied_head(tensors: &[(Slot, Stored)], config: &Value, request: &Request) -> Result<()> {
+    let is_tied = config["tie_word_embeddings"] == true
+        && !tensors.iter().any(|entry| module_of(entry).is_some_and(|module| module.ends_with(HEAD)));
+    let is_spared = request.exempt.as_ref().is_none_or(|exempt| exempt.has(HEAD));
+    if is_tied && !is_spared && request.method_for(HEAD).is_some() {
+        return Err(err!(Usage, "the quantization_config does not exempt {HEAD}, which is tied to the embedding")
+            .help("give --quantize-like a copy of that config which lists it"));
+    }
+    Ok(())
+}
+
 /// Whether fused experts are stored by inputs or by outputs depends on the model, so only an example can show how.
 fn check_dense_experts(modules: &[String], request: &Request, warnings: &mut Vec<Diagnostic>) -> Result<()> {
-    let Some(first) = modules.first().filter(|_| request.example.is_none()) else { return Ok(()) };
+    let Some(first) = modules.first() else { return Ok(()) };
+    if let Some(example) = &request.example {
+        let is_quantised = example.iter().any(|(name, (is_quantised, _))| *is_quantised && name.contains(".experts."));
+        let error =
+            err!(Usage, "{first} has all experts in one tensor, and the quantised model has them in another form")
+                .help("write that form; `mapc list --json` shows the choices, such as --set expert_weights=separate");
+        return Error::all(is_quantised.then_some(error));
+    }
     let error = err!(Usage, "{first} has all experts in one tensor, which stays dense")
         .help("--quantize-like with the folder of a quantised model quantises what that has quantised");
     if request.exempt.as_ref().is_some_and(|exempt| !exempt.has(first)) {

@@ -9,7 +9,7 @@ mod request;
 mod scheme;
 mod weight;
 
-pub use decode::{Decoded, decode, is_activation_scale};
+pub use decode::{Decoded, decode, forget_idle_scheme, is_activation_scale};
 pub use encode::{Encoded, encode};
 pub use follow::{ADVICE, follow};
 pub use request::check_name;

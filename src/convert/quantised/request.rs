@@ -16,6 +16,7 @@ use crate::runtime::node::{Cell, Recipe, WHOLE};
 use crate::store::Checkpoint;
 
 pub const NAMES: [&str; 4] = ["fp8", "fp8-ue8m0", "fp8-channel", "int4"];
+pub const HEAD: &str = "lm_head";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Method {
@@ -156,14 +157,7 @@ impl Request {
 
     pub fn new(stated: Value) -> Result<Self> {
         let (methods, exempt) = match Scheme::parse(&stated)? {
-            Scheme::Fp8 { block: Some(block) } => {
-                let fields = ["modules_to_not_convert", "ignored_layers"];
-                let listed = fields.into_iter().map(|field| &stated[field]).find(|listed| listed.is_array());
-                (
-                    vec![(fp8_method(&stated, block)?, None)],
-                    listed.map(|listed| Modules::new(listed, true)).transpose()?,
-                )
-            }
+            Scheme::Fp8 { block: Some(block) } => (vec![(fp8_method(&stated, block)?, None)], fp8_exempt(&stated)?),
             Scheme::CompressedTensors(_) => {
                 (compressed_methods(&stated)?, Some(Modules::new(&stated["ignore"], false)?))
             }
@@ -179,12 +173,18 @@ impl Request {
     }
 }
 
+/// Refuses a field whose value is neither absent nor among `written`.
+fn expect(stated: &Value, field: &str, written: &[&str]) -> Result<()> {
+    let value = &stated[field];
+    let is_other = !value.is_null() && !written.iter().any(|own| value == own);
+    Error::all(is_other.then(|| needs_data(format!("{field} {value}"))))
+}
+
 fn fp8_method(stated: &Value, block: Cell) -> Result<Method> {
-    let usual =
-        [("activation_scheme", "dynamic"), ("fmt", "e4m3"), ("expert_dtype", "fp8"), ("modules_to_convert", "")];
-    if let Some((field, _)) = usual.iter().find(|(field, usual)| !stated[field].is_null() && stated[field] != *usual) {
-        return Err(needs_data(format!("{field} {}", stated[field])));
-    }
+    expect(stated, "activation_scheme", &["dynamic"])?;
+    expect(stated, "fmt", &["e4m3", "float8_e4m3fn"])?;
+    expect(stated, "expert_dtype", &["fp8"])?;
+    expect(stated, "modules_to_convert", &[])?;
     let (recipe, scales) = match stated["scale_fmt"].as_str() {
         None | Some("float") => (Recipe::Multiplied, DType::F32),
         // DeepSeek's configs have `fmt`, and its files keep powers of two in float32.
@@ -194,12 +194,25 @@ fn fp8_method(stated: &Value, block: Cell) -> Result<Method> {
     Ok(Method { recipe, block, scales: Some(scales) })
 }
 
-fn compressed_methods(stated: &Value) -> Result<Vec<(Method, Option<Modules>)>> {
-    if !stated["kv_cache_scheme"].is_null() {
+fn fp8_exempt(stated: &Value) -> Result<Option<Modules>> {
+    if stated["modules_to_not_convert"].is_array() {
+        return Modules::new(&stated["modules_to_not_convert"], true).map(Some);
+    }
+    if !stated["ignored_layers"].is_array() {
+        return Ok(None);
+    }
+    // Loaders spare the head whether or not this list has it.
+    let mut modules = Modules::new(&stated["ignored_layers"], true)?;
+    modules.names.insert(HEAD.into());
+    Ok(Some(modules))
+}
+
+fn compressed_methods(whole: &Value) -> Result<Vec<(Method, Option<Modules>)>> {
+    if !whole["kv_cache_scheme"].is_null() {
         return Err(needs_data("a kv_cache_scheme"));
     }
     let mut methods = Vec::new();
-    for (name, stated) in stated["config_groups"].as_object().into_iter().flatten() {
+    for (name, stated) in whole["config_groups"].as_object().into_iter().flatten() {
         for side in ["input_activations", "output_activations"] {
             if stated[side].is_object() && stated[side]["dynamic"] != true {
                 return Err(needs_data(format!("the static {side} of {name}")));
@@ -213,7 +226,14 @@ fn compressed_methods(stated: &Value) -> Result<Vec<(Method, Option<Modules>)>> 
             (false, 4, [1, width]) if is_plain && width.is_multiple_of(8) => Recipe::DividedInt4,
             _ => return Err(needs_data(format!("the weights of {name}: {weights}"))),
         };
-        let is_for_all = stated["targets"].as_array().is_some_and(|targets| targets.contains(&"Linear".into()));
+        let formats = if is_float { &["float-quantized", "naive-quantized"][..] } else { &["pack-quantized"] };
+        expect(if stated["format"].is_null() { whole } else { stated }, "format", formats)?;
+        // No tensor tells the class of its module, and only linear ones are told apart by the layouts.
+        let targets = || stated["targets"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        if let Some(class) = targets().find(|target| target.starts_with(char::is_uppercase) && *target != "Linear") {
+            return Err(needs_data(format!("the target {class}")));
+        }
+        let is_for_all = targets().any(|target| target == "Linear");
         let targets = (!is_for_all).then(|| Modules::new(&stated["targets"], false)).transpose()?;
         methods.push((Method { recipe, block, scales: None }, targets));
     }
