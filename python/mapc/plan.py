@@ -234,7 +234,9 @@ class Plan:
         """
         holding = self._holding(model, rank, is_target=True)
         bound = Bound(holding.tensors)
-        given = options(source=source, drop=drop, dequantize=dequantize, memory=memory, threads=threads, stream=stream_of(bound))
+        given = options(
+            source=source, drop=drop, dequantize=dequantize, memory=memory, threads=threads, stream=stream_of(bound)
+        )
         warn(json.loads(self._native.load(path, bound.native, json.dumps(holding.process()["rank"]), given)))
         adapters.after_load(model)
 

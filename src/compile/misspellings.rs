@@ -35,7 +35,7 @@ fn idle_definitions(program: &Program) -> Vec<Diagnostic> {
     let written = program.modules().into_iter().flat_map(|module| descendants(&module.file.definitions));
     let bodies =
         program.layouts.iter().map(|item| &item.ast.body).chain(program.maps.iter().map(|item| &item.ast.body));
-    let mut used = IndexSet::new();
+    let mut used = IndexSet::from(super::SPARED_MODULES.map(|name| (Namespace::Value, name)));
     for statement in written.chain(bodies.flat_map(|body| descendants(body))) {
         note_uses(statement, &mut used);
     }

@@ -53,6 +53,8 @@ use misspellings::misspellings;
 
 /// The built-in map that keeps every tensor as it is.
 pub const IDENTITY: &str = "hf";
+/// The definitions that quantising reads from a layout: the modules that are not linear, and those that stay dense.
+pub const SPARED_MODULES: [&str; 2] = ["hf_not_linear", "hf_dense"];
 
 pub type Settings = serde_json::Map<String, Value>;
 

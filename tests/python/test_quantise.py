@@ -25,6 +25,12 @@ from support import SMOL, answer, assert_same, cli, cli_json, refused, source, t
 from transformers.core_model_loading import revert_weight_conversion
 
 UP = "model.layers.1.mlp.up_proj.weight"
+SPARING = """override let hf_dense = ["*head", "*self_attn*"]
+layout hf.mine extends hf.llama:
+  recognise config.model_type == "llama"
+mine -> hf.mine:
+  *: rename
+"""
 
 
 def command(model, out, *options):
@@ -232,6 +238,12 @@ def test_without_a_layout_a_quantised_model_must_show_the_way(tmp_path, out):
     release = quantised_model(model, tmp_path / "release", "fp8", 16)
     cli(*command(model, out, "--quantize-like", release))
     assert_same(out, release)
+
+
+def test_a_users_layout_may_spare_more_modules(dense, tmp_path, out):
+    (path := tmp_path / "my.map").write_text(SPARING)
+    assert "warning: nothing uses" not in cli("apply", path, dense, "--quantize", "fp8-channel", "-o", out).stderr
+    assert_same(out, quantise(weights(dense), "fp8-channel", 32, lambda name: ".mlp." in name))
 
 
 def test_from_python(dense, tmp_path, out):

@@ -50,18 +50,19 @@ impl Kinds {
                 serde_json::from_value::<Vec<String>>(own.or(usual.value_of(name, facts)?).unwrap_or_default());
             glob_set(&listed.map_err(|_| err!(Map, "`{name}` must be a list of globs"))?)
         };
-        Ok(Self { not_linear: globs("hf_not_linear")?, dense: globs("hf_dense")? })
+        let [not_linear, dense] = compile::SPARED_MODULES.map(globs);
+        Ok(Self { not_linear: not_linear?, dense: dense? })
     }
 }
 
 /// The module that a matrix of floats is the weight of.
-fn module_of<'a>((slot, tensor): &'a (Slot, Stored)) -> Option<&'a str> {
+fn module_of((slot, tensor): &(Slot, Stored)) -> Option<&str> {
     let is_matrix = tensor.shape().len() == 2 && tensor.dtype.is_castable() && tensor.bytes() > 0;
     slot.name.strip_suffix(".weight").filter(|_| is_matrix)
 }
 
 /// The module that has all of its experts in this tensor.
-fn experts_of<'a>((slot, tensor): &'a (Slot, Stored)) -> Option<&'a str> {
+fn experts_of((slot, tensor): &(Slot, Stored)) -> Option<&str> {
     let module = slot.name.rsplit_once('.')?.0;
     (tensor.shape().len() == 3 && module.ends_with("experts")).then_some(module)
 }

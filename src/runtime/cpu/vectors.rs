@@ -302,8 +302,9 @@ fn add_as<V: Vector, const TO: u8, const FROM: u8>(weights: &[u8], added: &Added
 pub struct Loops {
     pub decode: fn(&Line, &mut [u8], DType) -> Option<bool>,
     pub encode: Encode,
-    pub multiply: fn(&[[f32; HEIGHT]], &[Strip], &mut [[Strip; HEIGHT]]),
+    pub multiply: Multiply,
     pub add: fn(&[u8], &Added, &mut [u8], [DType; 2]) -> bool,
 }
 
+type Multiply = fn(&[[f32; HEIGHT]], &[Strip], &mut [[Strip; HEIGHT]]);
 type Encode = fn(&[u8], DType, Recipe, [&[f32]; 2], &mut [u8]) -> [f64; 2];
