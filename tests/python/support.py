@@ -144,13 +144,12 @@ def logits(folder, tokens=None, **options):
 
 
 def trained(name):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return Path(
-        snapshot_download(
-            name, allow_patterns=["model.safetensors", "config.json", "tokenizer*", "vocab.json", "merges.txt"]
-        )
-    )
+    # File by file, since a snapshot needs a listing of one commit, which a mirror of `main` may lack.
+    files = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
+    [folder] = {Path(hf_hub_download(name, file)).parent for file in files}
+    return folder
 
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
