@@ -140,6 +140,9 @@ impl File for Reader {
 pub struct Writer {
     handle: Handle,
     sync: bool,
+    /// Linux writes to a file from one thread at a time. Threads that took turns at each piece of a long write would
+    /// finish together and meet again. With a turn for the whole write, one computes while the next writes.
+    turn: Mutex<()>,
 }
 
 impl Writer {
@@ -147,7 +150,7 @@ impl Writer {
         let handle = Handle::new(path);
         let file = handle.get(|| fs::File::create(path).map_err(|error| Error::io("create", path, error)))?;
         reserve(&file, size).map_err(|error| Error::io("make room for", path, error))?;
-        Ok(Self { handle, sync })
+        Ok(Self { handle, sync, turn: Mutex::default() })
     }
 
     fn file(&self) -> Result<Arc<fs::File>> {
@@ -157,9 +160,11 @@ impl Writer {
 
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
         let file = self.file()?;
+        let turn = (bytes.len() > 4 * LONGEST_WRITE).then(|| lock(&self.turn));
         for (piece, at) in bytes.chunks(LONGEST_WRITE).zip((offset..).step_by(LONGEST_WRITE)) {
             file.write_all_at(piece, at).map_err(|error| Error::io("write", &self.handle.path, error))?;
         }
+        drop(turn);
         if self.sync {
             start_writeback(&file, offset, bytes.len() as u64);
         }
