@@ -108,10 +108,10 @@ fn check(node: &Arc<Node>, expected: Vec<Vec<u8>>, seed: u64) {
     }
 }
 
-/// Some are wider than a line of the CPU's, and some have just whole vectors.
+/// Some are wider than a line or a sweep of the CPU's, and some have just whole vectors.
 fn random_shape(random: &mut Rng) -> [u64; 2] {
     match random.u8(..5) {
-        0 => [random.u64(1..6), random.u64(1000..2200)],
+        0 => [random.u64(1..6), [1000, 8100][random.usize(..2)] + random.u64(..1200)],
         1 | 2 => [random.u64(1..40), 16 * random.u64(1..10)],
         _ => [random.u64(1..40), random.u64(1..150)],
     }

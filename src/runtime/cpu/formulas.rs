@@ -10,6 +10,8 @@ use crate::runtime::node::{Cell, Codes, Formula, Outcome, Recipe, Role};
 
 /// How much of a product's right factor is used at a time, so that it stays in the cache.
 const PANEL_ELEMENTS: usize = 1 << 14;
+/// How many columns are decoded before the next row. Whole rows let the processor fetch a large tile ahead.
+const SWEEP: usize = 8 * LINE;
 
 /// The vector loops that this processor can run, the fastest first.
 pub fn available() -> impl Iterator<Item = Loops> {
@@ -125,59 +127,67 @@ impl Work<'_> {
     fn decode(&mut self, main: Matrix, codes: Codes, block: Cell, divides: bool) {
         let (computation, [rows, columns]) = (self.computation, self.computation.shape());
         let [(height, rows_skipped), across] = computation.blocks(block);
-        let (mut table, result) = ([0f32; 256], computation.results[0]);
+        let (mut table, mut values) = ([0f32; 256], [0f32; LINE]);
         if let Some(given) = computation.operand(Role::Table) {
             self.load(given, 0, 0, &mut table[..given.columns]);
         }
-        let (mut values, mut scales, mut zeros) = ([0f32; LINE], [1f32; LINE], [0f32; LINE]);
-        for run in runs(columns, LINE) {
-            let values = &mut values[..run.len()];
+        let (mut scales, mut zeros) = ([1f32; SWEEP], [0f32; SWEEP]);
+        for sweep in runs(columns, SWEEP) {
             for row in 0..rows {
                 if row == 0 || (rows_skipped + row).is_multiple_of(height) {
                     let band = (rows_skipped + row) / height;
-                    self.spread_operand(Role::Scales, band, across, run.start, &mut scales[..run.len()]);
-                    self.spread_operand(Role::Zeros, band, across, run.start, &mut zeros[..run.len()]);
+                    self.spread_operand(Role::Scales, band, across, sweep.start, &mut scales[..sweep.len()]);
+                    self.spread_operand(Role::Zeros, band, across, sweep.start, &mut zeros[..sweep.len()]);
                 }
-                let (stored_row, first) = match codes {
-                    Codes::NibbleRows => (row / 2, run.start),
-                    Codes::Nibbles { .. } => (row, run.start / 2),
-                    _ => (row, run.start),
-                };
-                if let Some(loops) = self.loops
-                    && run.len().is_multiple_of(16)
-                    && !divides
-                {
-                    let places = [(main, stored_row, first), (result, row, run.start * result.dtype.size() as usize)];
-                    let ((stored, bytes), scales) = (self.both(places), &scales[..run.len()]);
-                    let zeros = computation.operand(Role::Zeros).map(|_| &zeros[..]);
-                    let line = Line { stored, codes, row, table: &table, scales, zeros };
-                    if let Some(is_finite) = (loops.decode)(&line, bytes, result.dtype) {
-                        self.outcome.has_non_finite |= !is_finite;
-                        continue;
-                    }
+                for run in runs(sweep.len(), LINE) {
+                    let zeros = computation.operand(Role::Zeros).map(|_| &zeros[run.clone()]);
+                    let line = Line { codes, row, table: &table, scales: &scales[run.clone()], zeros };
+                    self.decode_line(main, &line, sweep.start + run.start, divides, &mut values[..run.len()]);
                 }
-                let stored = &self.row(main, stored_row)[first..];
-                match codes {
-                    Codes::E4m3 => lines::decode_e4m3(stored, values),
-                    Codes::Floats => self.load(main, row, run.start, values),
-                    Codes::Nibbles { order } => lines::decode_nibbles(stored, order, &table, values),
-                    Codes::NibbleRows => {
-                        for (value, byte) in values.iter_mut().zip(stored) {
-                            *value = table[usize::from(byte >> (row % 2 * 4) & 15)];
-                        }
-                    }
-                    Codes::Bytes => {
-                        for (value, code) in values.iter_mut().zip(stored) {
-                            *value = table[usize::from(*code)];
-                        }
-                    }
-                }
-                for ((value, scale), zero) in values.iter_mut().zip(&scales).zip(&zeros) {
-                    *value = if divides { (*value - zero) / scale } else { (*value - zero) * scale };
-                }
-                self.store(result, row, run.start, values);
             }
         }
+    }
+
+    /// Decodes a line that begins at `column`. The portable path works in `values`.
+    #[inline(always)]
+    fn decode_line(&mut self, main: Matrix, line: &Line, column: usize, divides: bool, values: &mut [f32]) {
+        let (row, table, result) = (line.row, line.table, self.computation.results[0]);
+        let (stored_row, first) = match line.codes {
+            Codes::NibbleRows => (row / 2, column),
+            Codes::Nibbles { .. } => (row, column / 2),
+            _ => (row, column),
+        };
+        if let Some(loops) = self.loops
+            && values.len().is_multiple_of(16)
+            && !divides
+        {
+            let (stored, bytes) =
+                self.both([(main, stored_row, first), (result, row, column * result.dtype.size() as usize)]);
+            if let Some(is_finite) = (loops.decode)(stored, line, bytes, result.dtype) {
+                self.outcome.has_non_finite |= !is_finite;
+                return;
+            }
+        }
+        let stored = &self.row(main, stored_row)[first..];
+        match line.codes {
+            Codes::E4m3 => lines::decode_e4m3(stored, values),
+            Codes::Floats => self.load(main, row, column, values),
+            Codes::Nibbles { order } => lines::decode_nibbles(stored, order, table, values),
+            Codes::NibbleRows => {
+                for (value, byte) in values.iter_mut().zip(stored) {
+                    *value = table[usize::from(byte >> (row % 2 * 4) & 15)];
+                }
+            }
+            Codes::Bytes => {
+                for (value, code) in values.iter_mut().zip(stored) {
+                    *value = table[usize::from(*code)];
+                }
+            }
+        }
+        for ((value, scale), zero) in values.iter_mut().zip(line.scales).zip(line.zeros.unwrap_or(&[0.0; LINE])) {
+            *value = if divides { (*value - zero) / scale } else { (*value - zero) * scale };
+        }
+        self.store(result, row, column, values);
     }
 
     /// The scale or zero of each column from `first` on, if the node has such an operand.

@@ -119,9 +119,8 @@ fn is_finite<V: Vector>(largest: V, dtype: DType) -> bool {
     largest.words().into_iter().fold(0, u32::max) < least_to_overflow(dtype)
 }
 
-/// One line of a decoding.
+/// How to decode one line.
 pub struct Line<'a> {
-    pub stored: &'a [u8],
     pub codes: Codes,
     pub row: usize,
     pub table: &'a [f32; 256],
@@ -131,11 +130,11 @@ pub struct Line<'a> {
 
 /// It returns whether all results are finite, or nothing for codes that it has no loop for.
 #[inline(always)]
-pub fn decode<V: Vector>(line: &Line, result: &mut [u8], dtype: DType) -> Option<bool> {
+pub fn decode<V: Vector>(stored: &[u8], line: &Line, result: &mut [u8], dtype: DType) -> Option<bool> {
     let largest = match line.codes {
-        Codes::E4m3 if line.zeros.is_none() => for_dtype!(dtype, decode_e4m3::<V>(line, result)),
-        Codes::NibbleRows if line.zeros.is_none() => for_dtype!(dtype, decode_nibble_rows::<V>(line, result)),
-        Codes::Nibbles { order } => for_dtype!(dtype, decode_nibbles::<V>(line, order, result)),
+        Codes::E4m3 if line.zeros.is_none() => for_dtype!(dtype, decode_e4m3::<V>(stored, line, result)),
+        Codes::NibbleRows if line.zeros.is_none() => for_dtype!(dtype, decode_nibble_rows::<V>(stored, line, result)),
+        Codes::Nibbles { order } => for_dtype!(dtype, decode_nibbles::<V>(stored, line, order, result)),
         _ => return None,
     };
     Some(is_finite(largest, dtype))
@@ -143,9 +142,9 @@ pub fn decode<V: Vector>(line: &Line, result: &mut [u8], dtype: DType) -> Option
 
 /// These three return the largest magnitudes.
 #[inline(always)]
-fn decode_e4m3<V: Vector, const DTYPE: u8>(line: &Line, result: &mut [u8]) -> V {
+fn decode_e4m3<V: Vector, const DTYPE: u8>(stored: &[u8], line: &Line, result: &mut [u8]) -> V {
     let (mut largest, mut largest_code) = (V::all(0), V::all(0));
-    let inputs = line.stored.chunks_exact(16).zip(line.scales.chunks_exact(16));
+    let inputs = stored.chunks_exact(16).zip(line.scales.chunks_exact(16));
     for (place, (codes, scales)) in result.chunks_exact_mut(bytes_of_vector(DTYPE)).zip(inputs) {
         let values = V::from_e4m3(codes).mul(V::all_floats(256.0));
         largest_code = largest_code.max_u32(values.magnitude());
@@ -156,9 +155,9 @@ fn decode_e4m3<V: Vector, const DTYPE: u8>(line: &Line, result: &mut [u8]) -> V 
 }
 
 #[inline(always)]
-fn decode_nibble_rows<V: Vector, const DTYPE: u8>(line: &Line, result: &mut [u8]) -> V {
+fn decode_nibble_rows<V: Vector, const DTYPE: u8>(stored: &[u8], line: &Line, result: &mut [u8]) -> V {
     let (table, shift, mut largest) = (V::floats(&line.table[..16]), V::all(line.row as u32 % 2 * 4), V::all(0));
-    let inputs = line.stored.chunks_exact(16).zip(line.scales.chunks_exact(16));
+    let inputs = stored.chunks_exact(16).zip(line.scales.chunks_exact(16));
     for (place, (codes, scales)) in result.chunks_exact_mut(bytes_of_vector(DTYPE)).zip(inputs) {
         let values = table.look_up(V::from_u8(codes).shift_right(shift));
         store::<V, DTYPE>(place, values.mul(V::floats(scales)), &mut largest);
@@ -167,10 +166,10 @@ fn decode_nibble_rows<V: Vector, const DTYPE: u8>(line: &Line, result: &mut [u8]
 }
 
 #[inline(always)]
-fn decode_nibbles<V: Vector, const DTYPE: u8>(line: &Line, order: [u8; 8], result: &mut [u8]) -> V {
+fn decode_nibbles<V: Vector, const DTYPE: u8>(stored: &[u8], line: &Line, order: [u8; 8], result: &mut [u8]) -> V {
     let (table, shifts) = (V::floats(&line.table[..16]), V::from_u8([order; 2].as_flattened()).shift_left(V::all(2)));
     let factors = line.scales.chunks_exact(16).zip(line.zeros.unwrap_or(&[0.0; LINE]).chunks_exact(16));
-    let (mut largest, inputs) = (V::all(0), line.stored.chunks_exact(8).zip(factors));
+    let (mut largest, inputs) = (V::all(0), stored.chunks_exact(8).zip(factors));
     for (place, (codes, (scales, zeros))) in result.chunks_exact_mut(bytes_of_vector(DTYPE)).zip(inputs) {
         let [low, high]: [u32; 2] = pod_read_unaligned(codes);
         let values = table.look_up(V::new(cast([[low; 8], [high; 8]])).shift_right(shifts));
@@ -300,7 +299,7 @@ fn add_as<V: Vector, const TO: u8, const FROM: u8>(weights: &[u8], added: &Added
 /// The loops, compiled for one set of instructions that this processor has.
 #[derive(Clone, Copy)]
 pub struct Loops {
-    pub decode: fn(&Line, &mut [u8], DType) -> Option<bool>,
+    pub decode: fn(&[u8], &Line, &mut [u8], DType) -> Option<bool>,
     pub encode: Encode,
     pub multiply: Multiply,
     pub add: fn(&[u8], &Added, &mut [u8], [DType; 2]) -> bool,

@@ -21,8 +21,8 @@ struct Avx512(__m512i);
 macro_rules! loops {
     ($vector:ty, $features:literal) => {{
         #[target_feature(enable = $features)]
-        fn decode(line: &Line, result: &mut [u8], dtype: DType) -> Option<bool> {
-            vectors::decode::<$vector>(line, result, dtype)
+        fn decode(stored: &[u8], line: &Line, result: &mut [u8], dtype: DType) -> Option<bool> {
+            vectors::decode::<$vector>(stored, line, result, dtype)
         }
         #[target_feature(enable = $features)]
         fn encode(weights: &[u8], dtype: DType, recipe: Recipe, factors: [&[f32]; 2], codes: &mut [u8]) -> [f64; 2] {
@@ -39,7 +39,7 @@ macro_rules! loops {
         // SAFETY: the processor has the features.
         unsafe {
             Loops {
-                decode: |line, result, dtype| decode(line, result, dtype),
+                decode: |stored, line, result, dtype| decode(stored, line, result, dtype),
                 encode: |weights, dtype, recipe, factors, codes| encode(weights, dtype, recipe, factors, codes),
                 multiply: |lefts, rights, products| multiply(lefts, rights, products),
                 add: |weights, added, result, dtypes| add(weights, added, result, dtypes),
