@@ -3,6 +3,7 @@
 use super::operation::{Joint, Operation, Padding, Parts};
 use crate::error::Result;
 use crate::plan::{Circuit, Gate, Op, Wire};
+use crate::tensor::Step;
 use crate::{limits, text};
 
 pub struct Builder<'c> {
@@ -89,6 +90,10 @@ impl Builder<'_> {
             Operation::Trim(padding) => self.trim(wire, padding),
             Operation::Pad(padding) => self.pad(wire, padding),
             Operation::Apply(step) => self.one(Op::Apply(*step), &[wire], shape),
+            Operation::StoredAs { dtype, is_writing } => {
+                let cast = Step::Cast { from: None, to: Some(*dtype) };
+                self.one(Op::Apply(if *is_writing { cast } else { cast.inverse() }), &[wire], shape)
+            }
             Operation::Join(..) | Operation::Divide(..) | Operation::Drop { .. } => Ok(wire),
         }
     }

@@ -135,7 +135,8 @@ impl<'p> Checker<'p> {
         // An operation that is defined apart may name the capture of any rule that calls it.
         let is_definition = matches!(statement.kind, Kind::Op { .. });
         for op in statement.ops() {
-            let takes_words = op.name.text == "cast" || is_definition && op.name.text.ends_with("stack");
+            let takes_words = ["cast", "stored_as"].contains(&op.name.text.as_str())
+                || is_definition && op.name.text.ends_with("stack");
             expressions.extend(op.values().into_iter().filter(|value| !takes_words || value.as_variable().is_none()));
             if let Some(axis) = &op.over
                 && !(is_definition && self.all_captures.contains(axis.text.as_str()))

@@ -8,6 +8,7 @@ use super::arguments::Arguments;
 use super::flatten::Rule;
 use super::rearrange::Rearrangement;
 use super::scope::{Locals, Namespace, Scope};
+use crate::dtype::DType;
 use crate::error::{Error, Result, Span};
 use crate::mesh::AxisName;
 use crate::syntax::ast::{Expr, ExprKind, Kind, Op};
@@ -15,7 +16,7 @@ use crate::tensor::Step;
 use crate::text;
 
 /// Each built-in operation with its parameters, in order.
-const SIGNATURES: [(&str, &[&str]); 16] = [
+const SIGNATURES: [(&str, &[&str]); 17] = [
     ("rename", &[]),
     ("concat", &["dim", "parts", "sizes", "groups", "distinct"]),
     ("split", &["dim", "parts", "sizes", "groups", "distinct"]),
@@ -28,8 +29,9 @@ const SIGNATURES: [(&str, &[&str]); 16] = [
     ("reshape", &["to", "from"]),
     ("trim", &["dim", "to", "from", "multiple"]),
     ("pad", &["dim", "to", "from", "multiple"]),
-    ("drop", &["restore", "lost"]),
+    ("drop", &["restore", "lost", "dtype"]),
     ("cast", &["to", "from"]),
+    ("stored_as", &["dtype"]),
     ("add", &["value"]),
     ("scale", &["factor"]),
 ];
@@ -134,11 +136,18 @@ pub enum Operation {
     Trim(Padding),
     Pad(Padding),
     Apply(Step),
+    /// The rule's left side has this dtype. On the way there it is a cast, and otherwise it changes nothing.
+    StoredAs {
+        dtype: DType,
+        is_writing: bool,
+    },
     /// With the value to write on the way back, if any.
     Drop {
         restore: Option<Value>,
         /// What to say if the tensor has other values than `restore`.
         lost: Option<String>,
+        /// That of the restored tensor, if it is not to follow the weights'.
+        dtype: Option<DType>,
     },
 }
 
@@ -155,6 +164,7 @@ impl Operation {
             Self::Trim(padding) => Self::Pad(padding),
             Self::Pad(padding) => Self::Trim(padding),
             Self::Apply(step) => Self::Apply(step.inverse()),
+            Self::StoredAs { dtype, is_writing } => Self::StoredAs { dtype, is_writing: !is_writing },
             Self::Transpose(..) | Self::Drop { .. } => self,
         }
     }
@@ -254,6 +264,9 @@ pub fn resolve<'a>(rule: &Rule<'a>, scope: &Scope<'a>, locals: &Locals) -> Resul
     for located in &mut resolved {
         let fault = match &mut located.operation {
             Operation::Join(..) | Operation::Divide(..) if located.only.is_some() => Some(join_with_on()),
+            Operation::StoredAs { .. } if located.only.is_some() => {
+                Some(err!(Map, "`stored_as` takes no `on`").help("give that tensor a rule of its own"))
+            }
             _ if located.only.iter().flatten().any(|member| members == 1 || *member as u64 >= members) => {
                 Some(err!(Map, "the members that `on` names are not apart at this point"))
             }
@@ -385,12 +398,13 @@ fn built_in(op: &Op, arguments: &Arguments, scope: &Scope) -> Result<Option<Oper
             if lost.is_some() && restore.as_ref().is_none_or(Value::is_null) {
                 bail!(Map, "`lost` needs the harmless values, as `restore`");
             }
-            Operation::Drop { restore, lost: lost.as_ref().map(super::value::show) }
+            Operation::Drop { restore, lost: lost.as_ref().map(super::value::show), dtype: arguments.dtype("dtype")? }
         }
         "cast" => Operation::Apply(Step::Cast {
             from: arguments.dtype("from")?,
             to: Some(arguments.required("to", Arguments::dtype)?),
         }),
+        "stored_as" => Operation::StoredAs { dtype: arguments.required("dtype", Arguments::dtype)?, is_writing: false },
         "add" => Operation::Apply(Step::Add(arguments.required("value", Arguments::number)?)),
         _ => match arguments.required("factor", Arguments::number)? {
             0.0 => bail!(Map, "scaling by zero cannot be undone"),

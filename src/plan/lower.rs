@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{Circuit, Gate, Op};
+use super::{Circuit, Gate, Op, Wire};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::tensor::{Cause, Data, Step, Tensor};
@@ -78,7 +78,8 @@ impl Circuit {
     /// `inputs` are in the order, and have the shapes, of this circuit's.
     pub fn lower<D: Data>(&self, inputs: Vec<Option<Tensor<D>>>, role: Role, casting: &Casting) -> Result<Lowering<D>> {
         let (dtype, usual) = (casting.dtype, usual_dtype(inputs.iter().flatten()).unwrap_or(DType::F32));
-        let mut run = Run { circuit: self, role, dtype, usual, comparisons: vec![], trimmed: vec![] };
+        let restored_as = self.restored_dtypes();
+        let mut run = Run { circuit: self, role, dtype, usual, restored_as, comparisons: vec![], trimmed: vec![] };
         let mut wires: Vec<Option<Signal<D>>> = vec![None; self.shapes.len()];
         for (input, (tensor, (slot, wire))) in inputs.into_iter().zip(&self.inputs.tensors).enumerate() {
             let is_spared = casting.spared.contains(&slot.name);
@@ -115,6 +116,19 @@ impl Circuit {
         }
         Ok(Lowering { outputs, comparisons: run.comparisons, trimmed: run.trimmed, cast })
     }
+
+    /// A buffer that is cast as soon as it is restored is computed in that dtype, so that it is rounded once.
+    fn restored_dtypes(&self) -> HashMap<Wire, DType> {
+        let mut dtypes = HashMap::new();
+        for [first, next] in self.gates.array_windows() {
+            if let (Op::Restore(_), Op::Apply(Step::Cast { to: Some(dtype), .. })) = (&first.op, &next.op)
+                && first.to == next.from
+            {
+                dtypes.insert(first.to[0], *dtype);
+            }
+        }
+        dtypes
+    }
 }
 
 /// The floating-point type of most of the bytes.
@@ -132,6 +146,8 @@ struct Run<'a, D> {
     dtype: Option<DType>,
     /// Computed buffers take it.
     usual: DType,
+    /// Those that have a dtype of their own.
+    restored_as: HashMap<Wire, DType>,
     comparisons: Vec<Comparison<D>>,
     trimmed: Vec<Trimmed<D>>,
 }
@@ -148,7 +164,8 @@ impl<D: Data> Run<'_, D> {
         let Some(Signal { tensor: first, input: origin, .. }) = from.next() else {
             return Ok(match (&gate.op, self.role) {
                 (Op::Restore(Some(values)), Role::Weights) => {
-                    vec![Tensor::computed(values, self.dtype.unwrap_or(self.usual), shape(0))]
+                    let dtype = self.restored_as.get(&gate.to[0]).copied().or(self.dtype).unwrap_or(self.usual);
+                    vec![Tensor::computed(values, dtype, shape(0))]
                 }
                 _ => vec![],
             });

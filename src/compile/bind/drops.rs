@@ -18,6 +18,7 @@ use crate::limits;
 use crate::mesh::Slot;
 use crate::plan::{Gate, Object, Op};
 use crate::syntax::ast::Argument;
+use crate::tensor::Step;
 
 impl Binder<'_, '_> {
     fn restoration(&mut self, rule: usize, captures: &Captures) -> Result<Option<Value>> {
@@ -38,7 +39,7 @@ impl Binder<'_, '_> {
             return Ok(());
         }
         for located in self.operations(rule, captures)?.iter() {
-            if let Operation::Drop { restore: Some(restore), lost: Some(message) } = &located.operation {
+            if let Operation::Drop { restore: Some(restore), lost: Some(message), .. } = &located.operation {
                 let harmless = numbers(restore)?.1;
                 self.unplaced.push(Unplaced { slot: slot.clone(), harmless, message: message.clone() });
             }
@@ -151,27 +152,35 @@ impl Binder<'_, '_> {
                 None => continue,
                 Some(Value::Null) => Object::None,
                 Some(value) => {
-                    let (shape, values) = numbers(&value)?;
-                    let wire = self.circuit.wire(shape);
-                    self.circuit.gates.push(Gate {
-                        op: Op::Restore(Some(values)),
-                        from: vec![],
-                        to: vec![wire],
-                        rule: index,
-                    });
-                    let derived = self.scatter(
-                        index,
-                        &rule.left,
-                        &captures,
-                        Bundle { axes: vec![], cells: [(vec![], vec![wire])].into() },
-                    )?;
-                    self.add_derived(index, derived);
+                    self.restore_tensor(index, &captures, &value)?;
                     continue;
                 }
             };
             let slots = self.place(index, template, &captures, Position::default())?;
             self.circuit.outputs.objects.extend(slots.into_iter().map(|slot| (slot, object)));
         }
+        Ok(())
+    }
+
+    fn restore_tensor(&mut self, rule: usize, captures: &Captures, value: &Value) -> Result<()> {
+        let (shape, values) = numbers(value)?;
+        let mut wire = self.circuit.wire(shape.clone());
+        self.circuit.gates.push(Gate { op: Op::Restore(Some(values)), from: vec![], to: vec![wire], rule });
+        let dtype = self.operations(rule, captures)?.iter().find_map(|located| match located.operation {
+            Operation::Drop { dtype, .. } => dtype,
+            _ => None,
+        });
+        if dtype.is_some() {
+            let (op, cast) = (Op::Apply(Step::Cast { from: None, to: dtype }), self.circuit.wire(shape));
+            self.circuit.gates.push(Gate { op, from: vec![wire], to: vec![cast], rule });
+            wire = cast;
+        }
+        let bundle = Bundle { axes: vec![], cells: [(vec![], vec![wire])].into() };
+        let derived = self.scatter(rule, &self.flat.rules[rule].left, captures, bundle)?;
+        if let Some(dtype) = dtype {
+            self.circuit.own_dtypes.extend(derived.iter().map(|(slot, _)| (slot.name.clone(), dtype)));
+        }
+        self.add_derived(rule, derived);
         Ok(())
     }
 

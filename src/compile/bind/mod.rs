@@ -13,7 +13,7 @@ use super::flatten::{Flat, Purpose, Rule};
 use super::gates::Builder;
 use super::layout::Layout;
 use super::lists::Lists;
-use super::operation::{Located, resolve};
+use super::operation::{Located, Operation, resolve};
 use super::placement::{self, Partitions};
 use super::program::Hand;
 use super::template::{Captures, locals};
@@ -228,7 +228,12 @@ impl<'b, 'a> Binder<'b, 'a> {
             return Ok(());
         }
         self.compare_with_checkpoint(index, items, &ends);
-        if let Some(dtype) = self.layout.and_then(|layout| items.iter().find_map(|item| layout[item.name].dtype)) {
+        let stored_as = operations.iter().find_map(|located| match located.operation {
+            Operation::StoredAs { dtype, is_writing: true } => Some(dtype),
+            _ => None,
+        });
+        let declared = self.layout.and_then(|layout| items.iter().find_map(|item| layout[item.name].dtype));
+        if let Some(dtype) = stored_as.or(declared) {
             self.circuit.own_dtypes.extend(ends.derived.iter().map(|(slot, _)| (slot.name.clone(), dtype)));
         }
         self.circuit.inputs.tensors.extend(ends.known);
