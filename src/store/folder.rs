@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::names::{self, Library};
 use super::one_file::LITGPT;
 use super::state::{self, StateFile};
-use super::write::{Container, OutputFile};
+use super::write::{Container, OutputFile, in_shards};
 use super::{Checkpoint, Content, Request, Store, Traits, meta};
 use crate::error::Result;
 use crate::format::{Stored, config};
@@ -113,16 +113,8 @@ fn write(
     let whole = library.file_names()[usize::from(container == Container::Torch)];
     let (stem, extension) = whole.split_once('.').unwrap_or_default();
     let largest = if library.loads_shards() { largest } else { u64::MAX };
-    let (mut shards, mut size, mut total) = (vec![Vec::new()], 0u64, 0);
-    for (name, tensor) in tensors {
-        if size > 0 && size + tensor.bytes() > largest {
-            shards.push(Vec::new());
-            size = 0;
-        }
-        (size, total) = (size + tensor.bytes(), total + tensor.bytes());
-        let last = shards.len() - 1;
-        shards[last].push((name, tensor));
-    }
+    let total: u64 = tensors.iter().map(|(_, tensor)| tensor.bytes()).sum();
+    let shards = in_shards(tensors, largest);
     let (count, mut files, mut map) = (shards.len(), Vec::new(), serde_json::Map::new());
     for (index, shard) in shards.into_iter().enumerate() {
         let name = if count == 1 {

@@ -9,6 +9,7 @@ use super::names::ARGS_FILE;
 use super::one_file::{LITGPT, TORCHTUNE};
 use super::ranks::{DTensorRanks, Ranks};
 use super::save::TrainersSave;
+use super::vllm::Vllm;
 use super::write::Container;
 use super::{Checkpoint, Content, OutputFile, Request};
 use crate::error::Result;
@@ -17,7 +18,7 @@ use crate::mesh::Grid;
 use crate::text;
 
 /// A folder is offered to them in this order, so a special kind of store comes before the general one.
-pub const ALL: [&dyn Store; 13] = [
+pub const ALL: [&dyn Store; 14] = [
     &TorchDist,
     &Olmo,
     &DcpStore,
@@ -25,6 +26,7 @@ pub const ALL: [&dyn Store; 13] = [
     &DeepSpeed,
     &MegatronRanks,
     &Meta,
+    &Vllm,
     &LITGPT,
     &TORCHTUNE,
     &Ranks(Container::Torch),

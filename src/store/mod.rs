@@ -18,6 +18,7 @@ mod rivals;
 pub mod save;
 mod state;
 mod unused;
+mod vllm;
 mod write;
 
 use indexmap::{IndexMap, IndexSet};

@@ -89,6 +89,21 @@ pub fn files(store: &dyn Store, content: &Content, largest: u64) -> Result<Vec<O
     Ok(files)
 }
 
+/// Cuts a list of tensors into runs of at most `largest` bytes. A larger tensor has a run of its own.
+pub fn in_shards(tensors: Vec<(String, Stored)>, largest: u64) -> Vec<Vec<(String, Stored)>> {
+    let (mut shards, mut size) = (vec![Vec::new()], 0u64);
+    for (name, tensor) in tensors {
+        if size > 0 && size + tensor.bytes() > largest {
+            shards.push(Vec::new());
+            size = 0;
+        }
+        size += tensor.bytes();
+        let last = shards.len() - 1;
+        shards[last].push((name, tensor));
+    }
+    shards
+}
+
 fn optimizer_files(optimizer: &Optimizer, mesh: Grid) -> Result<Vec<OutputFile>> {
     let mut metadata = vec![("groups", serde_json::json!(optimizer.groups).to_string())];
     metadata.extend(optimizer.step.map(|step| ("step", step.to_string())));
