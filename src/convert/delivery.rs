@@ -32,7 +32,7 @@ impl Delivery {
         options: &Options,
     ) -> Result<Self> {
         let destination = match &options.output {
-            Some(path) => Location::parse(path)?,
+            Some(path) => Location::of_output(path)?,
             None => default_output(input, route, options),
         };
         let mut report = Report::new(input, route, &lowered, &destination, options);
@@ -53,7 +53,7 @@ impl Delivery {
                 report.carried.push(name);
             }
         }
-        files.extend(output::manifest(&files)?);
+        files.extend(output::manifest(&files, options.dry_run)?);
         files.extend(own);
         report.files = files.len();
         report.bytes = files.iter().map(OutputFile::size).sum();
@@ -131,7 +131,8 @@ fn default_output(input: &Input, route: &Route, options: &Options) -> Location {
     let degrees = options.degrees().unwrap_or_default();
     let degrees =
         if degrees == Grid::WHOLE { String::new() } else { format!("-{degrees}").replace(", ", "-").replace(' ', "") };
-    input.location.parent().join(&format!("{stem}-{}{degrees}", reading::framework(&route.target)))
+    let folder = if input.location.commit().is_some() { Location::Local("".into()) } else { input.location.parent() };
+    folder.join(&format!("{stem}-{}{degrees}", reading::framework(&route.target)))
 }
 
 /// A digest of all that the output's bytes depend on.

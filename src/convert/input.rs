@@ -29,12 +29,15 @@ pub struct Input {
 impl Input {
     /// Its faults are left for the caller to report, and so is `read_plan`.
     pub fn open_as_it_is(path: &Path, options: &Options, files: Inputs) -> Result<Self> {
-        let (opened, location) = (Instant::now(), Location::parse(path)?);
+        let (opened, location) = (Instant::now(), Location::of_input(path)?);
         options.check()?;
         let stated = options.config_path.as_deref().map(|path| super::read_config_with(path, &files)).transpose()?;
         let config = options.config.clone().or(stated);
         let is_stated = config.is_some();
         let mut checkpoint = Checkpoint::open(&location, options.request(&files), is_stated)?;
+        if let Some(commit) = location.commit() {
+            checkpoint.description += &format!(" of commit {commit}");
+        }
         checkpoint.config = config.unwrap_or(checkpoint.config);
         quantised::forget_idle_scheme(&mut checkpoint);
         if let Some(path) = &options.base {

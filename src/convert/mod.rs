@@ -74,7 +74,7 @@ pub fn read_config(path: impl AsRef<Path>) -> Result<serde_json::Value> {
 
 /// The same, with the file and any warnings noted in `inputs`.
 pub(crate) fn read_config_with(path: &Path, inputs: &Inputs) -> Result<serde_json::Value> {
-    let location = Location::parse(path)?;
+    let location = Location::of_input(path)?;
     let is_folder = !location.is_file()? && location.join("config.json").is_file()?;
     crate::format::config::read(&if is_folder { location.join("config.json") } else { location }, inputs)
 }

@@ -1,10 +1,12 @@
-//! A path on this machine or in object storage.
+//! A path on this machine, in object storage or on the hub.
 
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Blob, File, local};
+#[cfg(feature = "s3")]
+use super::objects::{Key, Service};
+use super::{Blob, File, is_hub_name, local};
 use crate::error::{Error, Result};
 use crate::text;
 
@@ -12,7 +14,9 @@ use crate::text;
 pub enum Location {
     Local(PathBuf),
     #[cfg(feature = "s3")]
-    S3(super::s3::Key),
+    Object(Key),
+    #[cfg(feature = "hub")]
+    Hub(super::hub::Key),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,11 +29,56 @@ impl Location {
     pub fn parse(path: &Path) -> Result<Self> {
         match path.to_str().and_then(|text| text.split_once("://")).filter(|(scheme, _)| !scheme.contains('/')) {
             #[cfg(feature = "s3")]
-            Some(("s3", rest)) => super::s3::Key::parse(rest).map(Self::S3),
-            Some((scheme, _)) => {
-                Err(err!(Usage, "this build of mapc cannot reach {scheme}:// locations").help("use a local path"))
+            Some(("s3", rest)) => Key::parse(Service::S3, rest).map(Self::Object),
+            #[cfg(feature = "s3")]
+            Some(("az", rest)) => Key::parse(Service::Azure, rest).map(Self::Object),
+            #[cfg(feature = "hub")]
+            Some(("hf", rest)) => super::hub::Key::parse(rest).map(Self::Hub),
+            Some((scheme, rest)) => {
+                let help = match rest.split_once('/') {
+                    Some(("huggingface.co" | "hf.co", _)) => "write a model on the hub like hf://org/name",
+                    _ => "use a local path",
+                };
+                Err(err!(Usage, "this build of mapc cannot reach {scheme}:// locations").help(help))
             }
             None => Ok(Self::Local(path.into())),
+        }
+    }
+
+    /// Of something that is to be read, and so has to be there.
+    pub fn of_input(path: &Path) -> Result<Self> {
+        let location = Self::parse(path)?;
+        #[cfg(feature = "hub")]
+        if let Self::Hub(key) = &location
+            && !key.is_file()
+            && key.list().is_empty()
+        {
+            return Err(key.absent());
+        }
+        let name = path.to_str().unwrap_or_default();
+        let is_bare_name = is_hub_name(name.split('@').next().unwrap_or(name)) && !local::parent(path).exists();
+        if is_bare_name && let Err(error) = path.metadata() {
+            return Err(Error::io("open", path, error).help(format!("for the model on the hub, write hf://{name}")));
+        }
+        Ok(location)
+    }
+
+    /// Of something that is to be written.
+    pub fn of_output(path: &Path) -> Result<Self> {
+        if path.starts_with("hf:") { Err(read_only(path.display())) } else { Self::parse(path) }
+    }
+
+    #[cfg(feature = "hub")]
+    pub fn read_only(&self) -> Error {
+        read_only(self)
+    }
+
+    /// The commit that it is fixed to, if it is on the hub.
+    pub fn commit(&self) -> Option<&str> {
+        match self {
+            #[cfg(feature = "hub")]
+            Self::Hub(key) => Some(key.commit()),
+            _ => None,
         }
     }
 
@@ -37,7 +86,9 @@ impl Location {
         match self {
             Self::Local(path) => Some(path),
             #[cfg(feature = "s3")]
-            Self::S3(_) => None,
+            Self::Object(_) => None,
+            #[cfg(feature = "hub")]
+            Self::Hub(_) => None,
         }
     }
 
@@ -45,7 +96,9 @@ impl Location {
         match self {
             Self::Local(path) => Self::Local(path.join(name)),
             #[cfg(feature = "s3")]
-            Self::S3(key) => Self::S3(key.join(name)),
+            Self::Object(key) => Self::Object(key.join(name)),
+            #[cfg(feature = "hub")]
+            Self::Hub(key) => Self::Hub(key.join(name)),
         }
     }
 
@@ -72,7 +125,9 @@ impl Location {
         match self.named() {
             Self::Local(path) => Self::Local(local::parent(&path).into()),
             #[cfg(feature = "s3")]
-            Self::S3(key) => Self::S3(key.parent()),
+            Self::Object(key) => Self::Object(key.parent()),
+            #[cfg(feature = "hub")]
+            Self::Hub(key) => Self::Hub(key.parent()),
         }
     }
 
@@ -80,7 +135,9 @@ impl Location {
         match self.named() {
             Self::Local(path) => path.file_name().unwrap_or_default().to_string_lossy().into(),
             #[cfg(feature = "s3")]
-            Self::S3(key) => key.name().into(),
+            Self::Object(key) => key.name().into(),
+            #[cfg(feature = "hub")]
+            Self::Hub(key) => key.name().into(),
         }
     }
 
@@ -91,6 +148,10 @@ impl Location {
     }
 
     fn spellings(&self) -> Vec<PathBuf> {
+        #[cfg(feature = "hub")]
+        if let Self::Hub(key) = self {
+            return Self::Local(key.cached()).spellings();
+        }
         let Some(path) = self.as_path() else { return vec![self.to_string().into()] };
         let folder = local::parent(path).canonicalize().ok();
         let by_name = folder.zip(path.file_name()).map(|(folder, name)| folder.join(name));
@@ -101,7 +162,9 @@ impl Location {
         match self {
             Self::Local(path) => Ok(path.is_file()),
             #[cfg(feature = "s3")]
-            Self::S3(key) => key.exists(),
+            Self::Object(key) => key.exists(),
+            #[cfg(feature = "hub")]
+            Self::Hub(key) => Ok(key.is_file()),
         }
     }
 
@@ -120,7 +183,9 @@ impl Location {
                 entries.map_err(|error| Error::io("open", path, error))
             }
             #[cfg(feature = "s3")]
-            Self::S3(key) => key.list(),
+            Self::Object(key) => key.list(),
+            #[cfg(feature = "hub")]
+            Self::Hub(key) => Ok(key.list()),
         }?;
         entries.sort();
         Ok(entries)
@@ -140,7 +205,9 @@ impl Location {
         Ok(match self {
             Self::Local(path) => Arc::new(local::Reader::open(path)?),
             #[cfg(feature = "s3")]
-            Self::S3(key) => Arc::new(key.open()?),
+            Self::Object(key) => Arc::new(key.open()?),
+            #[cfg(feature = "hub")]
+            Self::Hub(key) => Arc::new(key.open()?),
         })
     }
 
@@ -159,7 +226,9 @@ impl Location {
         match self {
             Self::Local(path) => local::replace(path, bytes, sync),
             #[cfg(feature = "s3")]
-            Self::S3(key) => key.put(bytes.to_vec()),
+            Self::Object(key) => key.put(bytes.to_vec()),
+            #[cfg(feature = "hub")]
+            Self::Hub(_) => Err(self.read_only()),
         }
     }
 
@@ -178,7 +247,9 @@ impl Location {
                 }
             }
             #[cfg(feature = "s3")]
-            Self::S3(key) => key.create(bytes.to_vec()).map(drop),
+            Self::Object(key) => key.create(bytes.to_vec()).map(drop),
+            #[cfg(feature = "hub")]
+            Self::Hub(_) => Err(self.read_only()),
         }
     }
 
@@ -192,9 +263,16 @@ impl Location {
         match self {
             Self::Local(path) => local::remove(path),
             #[cfg(feature = "s3")]
-            Self::S3(key) => key.remove(),
+            Self::Object(key) => key.remove(),
+            #[cfg(feature = "hub")]
+            Self::Hub(_) => Err(self.read_only()),
         }
     }
+}
+
+fn read_only(place: impl fmt::Display) -> Error {
+    err!(Usage, "cannot write {place}: mapc only reads from the hub")
+        .help("write to a folder, and send that with `hf upload`")
 }
 
 impl fmt::Display for Location {
@@ -202,7 +280,9 @@ impl fmt::Display for Location {
         match self {
             Self::Local(path) => path.display().fmt(f),
             #[cfg(feature = "s3")]
-            Self::S3(key) => key.fmt(f),
+            Self::Object(key) => key.fmt(f),
+            #[cfg(feature = "hub")]
+            Self::Hub(key) => key.fmt(f),
         }
     }
 }

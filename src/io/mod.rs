@@ -1,11 +1,15 @@
-//! Bytes in local files and object storage, and the checks that they stay what they were.
+//! Bytes in local files, object storage and the hub, and the checks that they stay what they were.
 
 mod checksum;
+#[cfg(feature = "hub")]
+pub mod hub;
 mod inputs;
 pub mod local;
 mod location;
 #[cfg(feature = "s3")]
-pub mod s3;
+pub mod objects;
+#[cfg(any(feature = "s3", feature = "hub"))]
+mod read_ahead;
 mod striped;
 
 use std::sync::Arc;
@@ -87,6 +91,15 @@ pub fn check_range(blob: &(impl Blob + ?Sized), offset: u64, length: u64) -> Res
         )
         .help("copy or download it again")),
     }
+}
+
+/// Whether it has the form `org/name`, in the characters that the hub allows.
+fn is_hub_name(text: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+    };
+    text.split_once('/').is_some_and(|(organisation, name)| is_part(organisation) && is_part(name))
 }
 
 pub fn changed(name: &str) -> crate::Error {

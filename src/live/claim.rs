@@ -23,12 +23,14 @@ impl Claimant {
                 if is_held { Ok(None) } else { work().map(Some) }
             }
             #[cfg(feature = "s3")]
-            Location::S3(folder) => self.lease.attempt(folder, work),
+            Location::Object(folder) => self.lease.attempt(folder, work),
+            #[cfg(feature = "hub")]
+            Location::Hub(_) => Err(folder.read_only()),
         }
     }
 }
 
-/// In S3, the claim is an object that only one can create, and that its holder keeps rewriting. Once it stands
+/// In object storage, the claim is an object that only one can create, and that its holder keeps rewriting. Once it stands
 /// still, the next in a numbered series takes its place. No clocks need agree.
 #[cfg(feature = "s3")]
 mod lease {
@@ -37,7 +39,7 @@ mod lease {
 
     use crate::error::Result;
     use crate::io::Location;
-    use crate::io::s3::Key;
+    use crate::io::objects::Key;
 
     const BEAT: Duration = Duration::from_secs(2);
     const EXPIRY: Duration = Duration::from_secs(30);
@@ -55,7 +57,7 @@ mod lease {
                 fastrand::u64(..).to_string().into()
             });
             if !key.create(beat()).unwrap_or(true) {
-                let held = Location::S3(key).read(64).unwrap_or_default();
+                let held = Location::Object(key).read(64).unwrap_or_default();
                 match &self.seen {
                     Some((same, since)) if *same == held && since.elapsed() < EXPIRY => {}
                     Some((same, _)) if *same == held => (self.number, self.seen) = (self.number + 1, None),

@@ -123,7 +123,7 @@ impl Plan {
         id: &SaveId,
         options: &Options,
     ) -> Result<Snapshot> {
-        let (location, Process { rank, replica, shard, shards }) = (Location::parse(path)?, process);
+        let (location, Process { rank, replica, shard, shards }) = (Location::of_output(path)?, process);
         let (rank, started) = (Rank { vp: 0, ..rank }, *STARTED);
         options.check()?;
         if shard >= shards || !self.mesh.contains(rank) {

@@ -69,10 +69,13 @@ fn size_and_checksum(file: &OutputFile) -> Result<(u64, u32)> {
 }
 
 /// The record by which a later run knows `carried` for this checkpoint's, if their names do not tell.
-pub fn manifest(carried: &[OutputFile]) -> Result<Option<OutputFile>> {
+///
+/// A dry run needs only its size, and downloads nothing for that.
+pub fn manifest(carried: &[OutputFile], is_dry_run: bool) -> Result<Option<OutputFile>> {
     let mut listed = BTreeMap::new();
     for file in carried.iter().filter(|file| !is_description(&file.name)) {
-        listed.insert(&file.name, size_and_checksum(file)?);
+        let is_skipped = is_dry_run && original(file).is_some_and(Blob::is_remote);
+        listed.insert(&file.name, if is_skipped { (file.size(), u32::MAX) } else { size_and_checksum(file)? });
     }
     Ok((!listed.is_empty()).then(|| OutputFile::json(MANIFEST, &serde_json::json!(listed))))
 }

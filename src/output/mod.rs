@@ -81,7 +81,9 @@ pub fn deliver(job: Job, checks: Vec<Task>, location: &Location) -> Result<usize
     let mut destination: Box<dyn Destination> = match location {
         Location::Local(path) => Box::new(staging::Staging::begin(job, path)?),
         #[cfg(feature = "s3")]
-        Location::S3(key) => Box::new(upload::Uploads::new(job, key.clone())),
+        Location::Object(key) => Box::new(upload::Uploads::new(job, key.clone())),
+        #[cfg(feature = "hub")]
+        Location::Hub(_) => return Err(location.read_only()),
     };
     let Worker { rank, count } = job.worker;
     let checks = checks.into_iter().skip(rank as usize).step_by(count as usize).collect();

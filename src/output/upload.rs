@@ -1,4 +1,4 @@
-//! Output to S3. Files are made part by part in memory, and no upload is completed until all are verified.
+//! Output to object storage. Files are made part by part in memory, and no upload is completed until all are verified.
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -9,7 +9,7 @@ use super::{Destination, Job, PARTIAL, guard};
 use crate::error::Result;
 use crate::format::{self, Part};
 use crate::io::Location;
-use crate::io::s3::{Key, Upload};
+use crate::io::objects::{Key, Upload};
 use crate::runtime::{self, Resources, Target, Task};
 use crate::threads::{self, lock};
 
@@ -37,7 +37,7 @@ impl<'a> Uploads<'a> {
 
 impl Destination for Uploads<'_> {
     fn board(&self) -> Location {
-        Location::S3(self.folder.join(PARTIAL))
+        Location::Object(self.folder.join(PARTIAL))
     }
 
     fn write(&mut self, files: &[usize], checks: Vec<Task>) -> Result<usize> {
@@ -52,7 +52,7 @@ impl Destination for Uploads<'_> {
     }
 
     fn make_way(&mut self) -> Result<()> {
-        let folder = Location::S3(self.folder.clone());
+        let folder = Location::Object(self.folder.clone());
         guard::check_again(&folder, self.job)?;
         guard::unpublish(&folder, self.job)
     }
@@ -64,7 +64,7 @@ impl Destination for Uploads<'_> {
     fn publish(&mut self) -> Result<()> {
         self.complete(self.open.len())?;
         self.completed.clear();
-        guard::remove_stale(&Location::S3(self.folder.clone()), self.job)
+        guard::remove_stale(&Location::Object(self.folder.clone()), self.job)
     }
 
     fn clean_up(&mut self, _: bool) -> Option<String> {
@@ -86,7 +86,7 @@ pub fn send(files: &[(Key, &[Part])], resources: &Resources) -> Result<Vec<Uploa
     let held = part_size.min(*sizes.iter().max().unwrap_or(&0));
     if resources.memory < held + held / 8 {
         return Err(
-            err!(Usage, "an upload to S3 holds a part of {} in memory", crate::text::size(held)).help("raise --memory")
+            err!(Usage, "an upload holds a part of {} in memory", crate::text::size(held)).help("raise --memory")
         );
     }
     let lanes = (resources.memory / (2 * part_size)).clamp(1, resources.threads.unwrap_or(8) as u64);

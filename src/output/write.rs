@@ -105,8 +105,10 @@ pub fn write_file(location: &crate::io::Location, parts: &[Part], sync: bool, re
     match location {
         crate::io::Location::Local(path) => write(path),
         #[cfg(feature = "s3")]
-        crate::io::Location::S3(key) => super::upload::send(&[(key.clone(), parts)], resources)?
+        crate::io::Location::Object(key) => super::upload::send(&[(key.clone(), parts)], resources)?
             .into_iter()
             .try_for_each(|upload| upload.complete()),
+        #[cfg(feature = "hub")]
+        crate::io::Location::Hub(_) => Err(location.read_only()),
     }
 }

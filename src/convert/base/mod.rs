@@ -26,9 +26,9 @@ use crate::{format, text};
 
 /// Reads headers alone. A folder without weights still gives its config and tokenizer.
 pub fn open(path: &Path, inputs: &Inputs) -> Result<Checkpoint> {
-    let location = Location::parse(path)?;
+    let location = Location::of_input(path)?;
     if !location.is_file()? {
-        let help = "--base takes the folder of the model that training started from; download it first";
+        let help = "--base takes the model that training started from, as a folder or as hf://org/name";
         let entries = location.list().map_err(|error| error.help(help))?;
         if weight_files(&entries).is_empty() && entries.iter().any(|entry| entry.name == "config.json") {
             let config = format::config::read(&location.join("config.json"), inputs)?;

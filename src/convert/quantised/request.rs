@@ -132,11 +132,14 @@ pub struct Request {
 impl Request {
     /// `path` is a config's file, or a model's folder.
     pub fn like(path: &Path, inputs: &Inputs) -> Result<Self> {
-        let model = if Location::parse(path)?.is_file()? {
+        let location = Location::of_input(path)?;
+        let model = if location.is_file()? {
             Checkpoint { config: crate::convert::read_config_with(path, inputs)?, ..Checkpoint::default() }
         } else {
-            base::open(path, inputs)
-                .map_err(|error| error.help("--quantize-like takes a config's file, or a model's folder"))?
+            base::open(path, inputs).map_err(|error| match location.commit() {
+                Some(_) => error,
+                None => error.help("--quantize-like takes a config's file, or a model's folder"),
+            })?
         };
         let bare = model.config["quant_method"].is_string().then_some(&model.config);
         let Some(stated) = scheme::stated_in(&model.config).or(bare) else {

@@ -1,74 +1,23 @@
-//! S3 through `object_store`, behind blocking calls. Endpoint and credentials come from the `AWS_*` variables.
+//! Object storage through `object_store`, behind blocking calls.
+
+mod azure;
+mod bucket;
+mod profile;
+mod s3;
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Setting};
-use object_store::multipart::{MultipartStore, PartId};
+use object_store::multipart::PartId;
 use object_store::path::Path;
-use object_store::{
-    BackoffConfig, ClientConfigKey, GetOptions, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig,
-};
-use tokio::runtime::Runtime;
+use object_store::{GetOptions, ObjectStoreExt, PutMode, PutPayload};
 
-use super::{Blob, File, Listed, changed, check_range};
+pub use self::bucket::Service;
+use self::bucket::{Bucket, Client, RETRIES};
+use super::{Blob, File, Listed, changed};
 use crate::error::{Error, Result};
 use crate::threads::lock;
-
-/// Headers are read in many small steps, which one request can serve.
-const READ_AHEAD: u64 = 128 << 10;
-const RETRIES: usize = 12;
-
-struct Bucket {
-    name: String,
-    store: AmazonS3,
-    /// Each has its own, so that a process that was forked can open another.
-    runtime: Runtime,
-    /// The latest small reads: object, offset and bytes.
-    recent: Mutex<Vec<(String, u64, Vec<u8>)>>,
-}
-
-fn is_set(variable: &str) -> bool {
-    std::env::var_os(variable).is_some_and(|value| !value.is_empty())
-}
-
-fn client(bucket: &str) -> Result<AmazonS3> {
-    // The client's own settings give up on a 503 within seconds, and on completing a large upload within 30.
-    let backoff = BackoffConfig { base: 3.0, ..BackoffConfig::default() };
-    let mut builder = AmazonS3Builder::new()
-        .with_retry(RetryConfig { backoff, max_retries: RETRIES, retry_timeout: Duration::from_secs(270) })
-        .with_config(Setting::Client(ClientConfigKey::Timeout), "15min")
-        .with_config(Setting::Client(ClientConfigKey::ReadTimeout), "2min");
-    for (name, value) in std::env::vars_os() {
-        let name = name.to_str().filter(|name| name.starts_with("AWS_"));
-        let setting = name.and_then(|name| name.to_lowercase().parse().ok());
-        if let (Some(setting), Some(value)) = (setting, value.to_str().map(str::trim).filter(|text| !text.is_empty())) {
-            builder = builder.with_config(setting, value);
-        }
-    }
-    // The client would go on without a word as the machine's own role, which is another identity.
-    let has_credentials = is_set("AWS_ACCESS_KEY_ID") || is_set("AWS_SKIP_SIGNATURE");
-    if is_set("AWS_PROFILE") && !has_credentials {
-        return Err(err!(Usage, "AWS_PROFILE is set, and mapc does not read profiles")
-            .help("run `eval \"$(aws configure export-credentials --format env)\"`, or unset AWS_PROFILE"));
-    }
-    if let Some(endpoint) =
-        [Setting::S3Endpoint, Setting::Endpoint].iter().find_map(|key| builder.get_config_value(key))
-    {
-        let url = url::Url::parse(&endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        let url = url.filter(|_| endpoint.bytes().all(|byte| byte.is_ascii_graphic())).ok_or_else(|| {
-            err!(Usage, "the endpoint `{endpoint}` is not a URL").help("write AWS_ENDPOINT_URL like https://host:9000")
-        })?;
-        // Naming a plain HTTP endpoint is consent to use it, as it is for other S3 clients.
-        builder = builder.with_allow_http(url.scheme() == "http");
-    }
-    if bucket.is_empty() || !bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) {
-        return Err(err!(Usage, "that is not a bucket's name").help("write it like s3://bucket/path"));
-    }
-    builder.with_bucket_name(bucket).build().map_err(|error| err!(Usage, "{error}"))
-}
 
 #[derive(Clone)]
 pub struct Key {
@@ -78,16 +27,11 @@ pub struct Key {
 
 impl Key {
     /// From `bucket/path`.
-    pub fn parse(text: &str) -> Result<Self> {
+    pub fn parse(service: Service, text: &str) -> Result<Self> {
         let (name, path) = text.split_once('/').unwrap_or((text, ""));
-        let store = client(name).map_err(|error| error.context(format!("cannot use s3://{name}")))?;
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(crate::threads::cores().min(4))
-            .enable_all()
-            .build();
-        let runtime = runtime.map_err(|error| err!(Io, "cannot start the S3 client: {error}"))?;
-        let bucket = Arc::new(Bucket { name: name.into(), store, runtime, recent: Mutex::default() });
-        Ok(Self { bucket, path: path.trim_matches('/').into() })
+        let bucket = Bucket::new(service, name);
+        let bucket = bucket.map_err(|error| error.context(format!("cannot use {}://{name}", service.scheme())))?;
+        Ok(Self { bucket: Arc::new(bucket), path: path.trim_matches('/').into() })
     }
 
     pub fn join(&self, name: &str) -> Self {
@@ -105,10 +49,10 @@ impl Key {
     fn call<T>(
         &self,
         action: &str,
-        request: impl AsyncFnOnce(&AmazonS3, &Path) -> object_store::Result<T>,
+        mut request: impl AsyncFnMut(&dyn Client, &Path) -> object_store::Result<T>,
     ) -> Result<T> {
         let path = Path::parse(&self.path).map_err(|error| err!(Usage, "{self} is not a usable key: {error}"))?;
-        self.bucket.runtime.block_on(request(&self.bucket.store, &path)).map_err(|error| self.explain(action, &error))
+        self.bucket.request(async |client| request(client, &path).await)?.map_err(|error| self.explain(action, &error))
     }
 
     fn explain(&self, action: &str, error: &object_store::Error) -> Error {
@@ -117,14 +61,12 @@ impl Key {
             object_store::Error::NotFound { .. } => {
                 err!(Io, "cannot {action} {self}: it does not exist").help("check the bucket and the key")
             }
-            _ => err!(Io, "cannot {action} {self}: {error}").help(
-                "check AWS_ENDPOINT_URL, AWS_REGION and the credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-            ),
+            _ => err!(Io, "cannot {action} {self}: {error}").help(self.bucket.service.advice()),
         }
     }
 
     pub fn exists(&self) -> Result<bool> {
-        let head = async |store: &AmazonS3, path: &Path| match store.head(path).await {
+        let head = async |store: &dyn Client, path: &Path| match store.head(path).await {
             Err(object_store::Error::NotFound { .. }) => Ok(false),
             // A policy for `folder/*` does not cover the folder's bare name.
             Err(object_store::Error::PermissionDenied { .. })
@@ -154,14 +96,18 @@ impl Key {
     }
 
     pub fn put(&self, bytes: Vec<u8>) -> Result<()> {
-        self.call("write", async |store, path| store.put(path, bytes.into()).await.map(drop))
+        let payload = PutPayload::from(bytes);
+        self.call("write", async |store, path| store.put(path, payload.clone()).await.map(drop))
     }
 
     /// Writes it only if it is not there, and says whether it did.
     pub fn create(&self, bytes: Vec<u8>) -> Result<bool> {
-        self.call("write", async |store, path| match store.put_opts(path, bytes.into(), PutMode::Create.into()).await {
-            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
-            other => other.map(|_| true),
+        let payload = PutPayload::from(bytes);
+        self.call("write", async |store, path| {
+            match store.put_opts(path, payload.clone(), PutMode::Create.into()).await {
+                Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+                other => other.map(|_| true),
+            }
         })
     }
 
@@ -187,7 +133,7 @@ impl Key {
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "s3://{}/{}", self.bucket.name, self.path)
+        write!(f, "{}://{}/{}", self.bucket.service.scheme(), self.bucket.name, self.path)
     }
 }
 
@@ -206,6 +152,10 @@ pub struct Upload {
 
 impl Upload {
     pub fn put_part(&self, index: usize, bytes: Vec<u8>) -> Result<()> {
+        // An empty file has one empty part in S3, and none in Azure.
+        if bytes.is_empty() && self.key.bucket.service == Service::Azure {
+            return Ok(());
+        }
         let (id, payload) = (self.id.clone().unwrap_or_default(), PutPayload::from(bytes));
         let part = self.key.call("write", async |store, path| {
             // S3 answers a body that stalled with a 400, which the client takes as final.
@@ -215,15 +165,17 @@ impl Upload {
                     outcome => return outcome,
                 }
             }
-            store.put_part(path, &id, index, payload).await
+            store.put_part(path, &id, index, payload.clone()).await
         })?;
         lock(&self.parts).insert(index, part);
         Ok(())
     }
 
     pub fn complete(mut self) -> Result<()> {
-        let (id, parts) = (self.id.clone().unwrap_or_default(), lock(&self.parts).values().cloned().collect());
-        self.key.call("finish writing", async |store, path| store.complete_multipart(path, &id, parts).await)?;
+        let (id, parts): (_, Vec<_>) =
+            (self.id.clone().unwrap_or_default(), lock(&self.parts).values().cloned().collect());
+        self.key
+            .call("finish writing", async |store, path| store.complete_multipart(path, &id, parts.clone()).await)?;
         self.id = None;
         Ok(())
     }
@@ -286,26 +238,7 @@ impl Blob for Object {
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
-        let length = buffer.len() as u64;
-        check_range(self, offset, length)?;
-        if length == 0 || length > READ_AHEAD / 2 {
-            return if length == 0 { Ok(()) } else { self.fetch(buffer, offset) };
-        }
-        let (recent, version) = (&self.key.bucket.recent, format!("{} {}", self.name, self.stamp));
-        let holds = |(object, start, bytes): &&(String, u64, Vec<u8>)| {
-            *object == version && *start <= offset && offset + length <= start + bytes.len() as u64
-        };
-        if let Some((_, start, bytes)) = lock(recent).iter().find(holds) {
-            return bytes.read_at(buffer, offset - start);
-        }
-        let start = offset.min(self.size.saturating_sub(READ_AHEAD));
-        let mut bytes = vec![0; READ_AHEAD.min(self.size) as usize];
-        self.fetch(&mut bytes, start)?;
-        bytes.read_at(buffer, offset - start)?;
-        let mut recent = lock(recent);
-        recent.truncate(31);
-        recent.insert(0, (version, start, bytes));
-        Ok(())
+        self.key.bucket.read_ahead.read_at(self, buffer, offset, |buffer, offset| self.fetch(buffer, offset))
     }
 
     fn is_remote(&self) -> bool {

@@ -1,0 +1,61 @@
+//! What the profile in `AWS_PROFILE` sets. Without it, the client would go on as the machine's own role.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use configparser::ini::Ini;
+
+use super::bucket::Variables;
+use crate::error::Result;
+use crate::io::Location;
+use crate::limits;
+
+const KEYS: [&str; 3] = ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"];
+/// Ways to credentials that need another service or program.
+const INDIRECT: [&str; 4] = ["role_arn", "sso_session", "sso_start_url", "credential_process"];
+const EXPORT: &str = "run `eval \"$(aws configure export-credentials --format env)\"`, or unset AWS_PROFILE";
+
+/// Those that the variables in `given` leave open, under the variables' names.
+pub fn settings(given: &Variables) -> Result<Variables> {
+    let Some(name) = given.get("aws_profile") else { return Ok(Variables::new()) };
+    let in_config = if name == "default" { name.clone() } else { format!("profile {name}") };
+    let mut profile = section(given, "aws_config_file", "config", &in_config)?;
+    profile.extend(section(given, "aws_shared_credentials_file", "credentials", name)?);
+
+    let has_any = |names: &[&str]| names.iter().any(|name| given.contains_key(*name));
+    let mut settings = Variables::new();
+    if !has_any(&["aws_access_key_id", "aws_skip_signature"]) {
+        if let Some(way) = INDIRECT.iter().find(|way| profile.contains_key(**way)) {
+            return Err(err!(Usage, "AWS_PROFILE names `{name}`, whose {way} mapc does not follow").help(EXPORT));
+        }
+        if !KEYS[..2].iter().all(|key| profile.contains_key(*key)) {
+            return Err(err!(Usage, "AWS_PROFILE names `{name}`, and no such profile has keys").help(EXPORT));
+        }
+        settings.extend(KEYS.iter().filter_map(|key| profile.remove_entry(*key)));
+    }
+    if !has_any(&["aws_region", "aws_default_region"]) {
+        settings.extend(profile.remove("region").map(|region| ("aws_region".into(), region)));
+    }
+    if !has_any(&["aws_endpoint", "aws_endpoint_url", "aws_endpoint_url_s3"]) {
+        if profile.contains_key("services") {
+            return Err(err!(Usage, "AWS_PROFILE names `{name}`, whose `services` section mapc does not read")
+                .help("put the endpoint for S3 in AWS_ENDPOINT_URL"));
+        }
+        settings.extend(profile.remove("endpoint_url").map(|url| ("aws_endpoint_url".into(), url)));
+    }
+    Ok(settings)
+}
+
+/// A section of the file that `variable` names, or else of the one in `~/.aws`.
+fn section(given: &Variables, variable: &str, usual: &str, name: &str) -> Result<HashMap<String, String>> {
+    let usual = || Some(std::env::home_dir()?.join(".aws").join(usual));
+    let Some(path) = given.get(variable).map(PathBuf::from).or_else(usual).filter(|path| path.is_file()) else {
+        return Ok(HashMap::new());
+    };
+    let file = Location::Local(path);
+    let mut sections = Ini::new_cs()
+        .read(file.read_text(limits::CONFIG_BYTES)?)
+        .map_err(|cause| err!(Usage, "cannot read {file} for AWS_PROFILE: {cause}").help(EXPORT))?;
+    let fields = sections.remove(name).unwrap_or_default().into_iter();
+    Ok(fields.filter_map(|(key, value)| Some((key.to_lowercase(), value?))).collect())
+}
