@@ -1,8 +1,12 @@
-"""s3:// against moto on loopback, through a proxy that can misbehave. The endpoint and static keys are always set."""
+"""s3:// against moto on loopback, through a proxy that can misbehave.
+
+The endpoint and static keys are always set, in variables or in a profile, unless mapc refuses before any request.
+"""
 
 import http.client
 import itertools
 import logging
+import os
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +18,7 @@ import pytest
 import torch
 from moto.server import ThreadedMotoServer
 from safetensors.torch import save_file
-from support import answer, assert_same, cli, contents, source, weights
+from support import answer, assert_same, cli, contents, source, weights, write_files
 from test_workers import workers
 
 KEYS = dict(
@@ -39,6 +43,12 @@ class Proxy(BaseHTTPRequestHandler):
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path, len(body)))
+        key, _, region, *_ = self.headers["Authorization"].partition("Credential=")[2].split("/")
+        self.server.signers.add((key, region, self.headers["X-Amz-Security-Token"]))
+        if self.server.region not in (None, region):
+            self.send_response(self.server.wrong_region_status)
+            self.send_header("x-amz-bucket-region", self.server.region)
+            return self.end_headers()
         trouble = self.server.trouble(self.command, self.path)
         if isinstance(trouble, int):
             return self.send_error(trouble)
@@ -76,7 +86,9 @@ class Bucket:
         self.client.create_bucket(Bucket=self.name)
         self.proxy = ThreadingHTTPServer(("127.0.0.1", 0), Proxy)
         self.proxy.upstream, self.proxy.requests, self.proxy.trouble = port, [], lambda method, path: None
-        threading.Thread(target=self.proxy.serve_forever, daemon=True).start()
+        self.proxy.region, self.proxy.signers = None, set()
+        self.endpoint = f"http://127.0.0.1:{self.proxy.server_port}"
+        threading.Thread(target=self.proxy.serve_forever, args=[0.005], daemon=True).start()
 
     def url(self, prefix):
         return f"s3://{self.name}/{prefix}"
@@ -102,11 +114,13 @@ class Bucket:
 
 @pytest.fixture
 def bucket(moto_port, monkeypatch):
+    for key in [key for key in os.environ if key.startswith("AWS_")]:
+        monkeypatch.delenv(key)
     for key, value in KEYS.items():
         monkeypatch.setenv(key, value)
     bucket = Bucket(moto_port)
     for key in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
-        monkeypatch.setenv(key, f"http://127.0.0.1:{bucket.proxy.server_port}")
+        monkeypatch.setenv(key, bucket.endpoint)
     yield bucket
     bucket.proxy.shutdown()
 
@@ -261,3 +275,103 @@ def test_force_spares_other_objects(bucket):
     before = bucket.contents("out")
     cli("convert", source("hf-tied"), "--to", "hf", "--force", "-o", bucket.url("out"), status=2)
     assert bucket.contents("out") == before
+
+
+@pytest.mark.parametrize(("status", "stated"), [(301, ""), (400, "us-west-2")])
+def test_the_region_is_taken_from_the_servers_reply(bucket, out, status, stated):
+    bucket.proxy.region, bucket.proxy.wrong_region_status = "eu-north-1", status
+    command = ["convert", bucket.upload(source("hf-safetensors-sharded"), "in"), "--to", "hf", "-o"]
+    cli(*command, bucket.url("out"), env={"AWS_REGION": stated})
+    assert {region for _, region, _ in bucket.proxy.signers} == {stated or "us-east-1", "eu-north-1"}
+    cli(*command, out, env={"AWS_REGION": "eu-north-1"})
+    assert bucket.contents("out") == contents(out)
+
+
+def test_a_stated_region_that_is_no_name_is_not_used(bucket):
+    bucket.proxy.region, bucket.proxy.wrong_region_status = "eu/../west", 301
+    cli("inspect", bucket.url("in"), status=2)
+    assert bucket.proxy.signers == {("test", "us-east-1", None)}
+
+
+PROFILE_KEYS = "aws_access_key_id = profiled\naws_secret_access_key = se/cr+et=\n"
+
+
+@pytest.fixture
+def profile(bucket, tmp_path, monkeypatch):
+    """Names the profile `work` in place of keys and a region, and gives a function that writes its two files."""
+    for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION"):
+        monkeypatch.delenv(key)
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / ".aws/config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / ".aws/credentials"))
+    # Even a client that ignored the profile would ask nothing but loopback for a role.
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", bucket.endpoint)
+    return lambda config="", credentials="": write_files(
+        tmp_path / ".aws", {"config": config, "credentials": credentials}
+    )
+
+
+def signers(bucket, **env):
+    bucket.proxy.signers.clear()
+    cli("inspect", bucket.upload(source("hf-tied"), "in"), env=env)
+    return bucket.proxy.signers
+
+
+def test_a_profile_gives_keys_a_region_and_an_endpoint(bucket, profile, tmp_path):
+    profile(
+        "[default]\nregion = us-west-1\n\n# Mine\n"
+        f"[profile work]\nregion=eu-west-3\nendpoint_url = {bucket.endpoint}\n",
+        "[default]\naws_access_key_id = usual\naws_secret_access_key = x\n"
+        f"[work]\n{PROFILE_KEYS}aws_session_token = a==",
+    )
+    wanted = {("profiled", "eu-west-3", "a==")}
+    assert signers(bucket, AWS_ENDPOINT_URL="", AWS_ENDPOINT_URL_S3="") == wanted
+    assert signers(bucket, AWS_CONFIG_FILE="", AWS_SHARED_CREDENTIALS_FILE="", HOME=tmp_path) == wanted
+    assert signers(bucket, AWS_PROFILE="default") == {("usual", "us-west-1", None)}
+
+
+def test_a_profiles_file_may_be_named_from_the_home_folder(bucket, profile, tmp_path):
+    profile(credentials=f"[work]\n{PROFILE_KEYS}")
+    env = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "HOME": tmp_path}
+    assert signers(bucket, **env) == {("profiled", "us-east-1", None)}
+
+
+def test_variables_come_before_the_profile(bucket, profile):
+    profile(f"[profile work]\nregion = eu-west-3\n{PROFILE_KEYS}aws_session_token = a\n")
+    assert signers(bucket, AWS_DEFAULT_REGION="sa-east-1") == {("profiled", "sa-east-1", "a")}
+    assert signers(bucket, AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test") == {("test", "eu-west-3", None)}
+
+
+def test_a_profiles_keys_do_not_take_a_token_from_elsewhere(bucket, profile):
+    profile(credentials=f"[work]\n{PROFILE_KEYS}")
+    assert signers(bucket, AWS_SESSION_TOKEN="stale") == {("profiled", "us-east-1", None)}
+
+
+def test_a_profiles_nested_settings_are_not_its_own(bucket, profile):
+    profile(f"[profile work]\nregion = eu-west-3\n{PROFILE_KEYS}sts =\n  region = us-west-1\n")
+    assert signers(bucket) == {("profiled", "eu-west-3", None)}
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ("[profile work]\nsso_session = mine\n[sso-session mine]\nsso_region = us-east-1", "sso_session"),
+        (f"[profile work]\nrole_arn = arn:aws:iam::1:role/r\nsource_profile = work\n{PROFILE_KEYS}", "role_arn"),
+        ("[profile work]\ncredential_process = true", "credential_process"),
+        ("[profile work]\naws_access_key_id = profiled", "no such profile has keys"),
+        (f"[profile other]\n{PROFILE_KEYS}", "no such profile has keys"),
+        (f"[profile work\n{PROFILE_KEYS}", "cannot read"),
+    ],
+    ids=["sso", "role", "process", "no-secret", "missing", "malformed"],
+)
+def test_a_profile_that_cannot_be_followed_is_refused(bucket, profile, config, words):
+    profile(config)
+    message = " ".join(cli("inspect", bucket.url("in"), status=2).stderr.split())
+    assert words in message and "AWS_PROFILE" in message and "export-credentials" in message
+    assert "se/cr" not in message and bucket.proxy.requests == []
+
+
+def test_a_missing_profile_is_not_ignored_beside_keys(bucket, profile):
+    profile(f"[profile wrok]\nendpoint_url = {bucket.endpoint}\n")
+    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
+    assert "AWS_PROFILE" in cli("inspect", bucket.upload(source("hf-tied"), "in"), env=keys, status=None).stderr
