@@ -96,8 +96,8 @@ impl<'a> Batch<'a> {
 
     fn compute(&mut self, node: &'a Node, Demand { window, mut moves }: Demand<'a>) {
         let mut results = Vec::new();
-        for (index, &(dtype, cell)) in node.results.iter().enumerate() {
-            let own = [0, 1].map(|axis| window[axis].start / cell[axis]..window[axis].end.div_ceil(cell[axis]));
+        for (index, &(dtype, _)) in node.results.iter().enumerate() {
+            let own = node.result_window(index, &window);
             let mut matrix = Matrix::new(0, &own, dtype);
             let width = node.result_shape(index)[1] as usize;
             let mut readers = Vec::new();
@@ -164,9 +164,10 @@ fn demand<'a>(demands: &mut Vec<Demand<'a>>, node: &Node, result: usize, movemen
         return;
     }
 
-    let (cell, grain) = (node.results[result].1, node.grain());
+    let (cell, span, grain) = (node.results[result].1, node.span(), node.grain());
     let window = [0, 1].map(|axis| {
-        let (start, end) = (reached[axis].start * cell[axis], reached[axis].end * cell[axis]);
+        let start = reached[axis].start / span[axis] * cell[axis];
+        let end = reached[axis].end.div_ceil(span[axis]) * cell[axis];
         start - start % grain[axis]..end.next_multiple_of(grain[axis]).min(node.shape[axis])
     });
     for other in demands.iter_mut().rev().take(8) {

@@ -5,7 +5,7 @@
 use fastrand::Rng;
 
 use super::cpu::vectors::Loops;
-use super::node::{Cell, Codes, Formula, Node, Operand, Recipe, Role, WHOLE};
+use super::node::{Blocks, Cell, Codes, Formula, Node, Operand, Recipe, Role, WHOLE};
 use super::properties::{device, encode, round};
 use super::*;
 use crate::dtype::DType::{self, BF16, F8E4M3, F8E8M0, F16, F32, I32, U8};
@@ -298,6 +298,62 @@ fn encoding_equals_the_formula_and_measures_its_error() {
     }
 }
 
+/// One block's bytes, and the values that they stand for.
+fn packed(values: &[f32], blocks: Blocks) -> (Vec<u8>, Vec<f32>) {
+    let extreme = values.iter().copied().reduce(|a, b| if b.abs() > a.abs() { b } else { a }).unwrap();
+    let scale = if blocks == Blocks::Q8_0 { extreme.abs() / 127.0 } else { extreme / -8.0 };
+    let scaled = values.iter().map(|value| if scale == 0.0 { 0.0 } else { value * (1.0 / scale) });
+    let integers: Vec<i8> = match blocks {
+        Blocks::Q8_0 => scaled.map(|value| value.round() as i8).collect(),
+        Blocks::Q4_0 => scaled.map(|value| (value + 8.5).floor().min(15.0) as i8 - 8).collect(),
+    };
+    let stored = half::f16::from_f32(scale);
+    let mut bytes = stored.to_le_bytes().to_vec();
+    match blocks {
+        Blocks::Q8_0 => bytes.extend(integers.iter().map(|integer| *integer as u8)),
+        Blocks::Q4_0 => bytes.extend((0..16).map(|at| (integers[at] + 8) as u8 | ((integers[at + 16] + 8) as u8) << 4)),
+    }
+    (bytes, integers.iter().map(|integer| f32::from(*integer) * stored.to_f32()).collect())
+}
+
+#[test]
+fn packing_equals_the_formula_and_measures_its_error() {
+    for seed in 0..CASES {
+        let random = &mut Rng::with_seed(seed);
+        let (shape, dtype) = (random_shape(random), random_dtype(random));
+        let (shape, blocks) =
+            ([shape[0], shape[1].next_multiple_of(32)], [Blocks::Q8_0, Blocks::Q4_0][random.usize(..2)]);
+        let (_, mut values) = random_floats(random, dtype, shape);
+        // Zeros; and exact halves, with the largest magnitude under both signs.
+        for block in values.chunks_mut(32) {
+            let (kind, largest) = (random.u8(..8), if blocks == Blocks::Q8_0 { 254 } else { 16 });
+            for (at, value) in block.iter_mut().enumerate().filter(|_| kind < 2) {
+                let halves = if at % 9 == 4 { largest } else { random.i16(0..largest) };
+                *value = if kind == 0 { 0.0 } else { f32::from(halves) * if random.bool() { 0.5 } else { -0.5 } };
+            }
+        }
+        let (mut expected, mut squares) = (Vec::new(), [0f64; 2]);
+        for block in values.chunks(32) {
+            let (bytes, kept) = packed(block, blocks);
+            expected.extend(bytes);
+            for (value, kept) in block.iter().zip(kept) {
+                squares[0] += f64::from(value - kept).powi(2);
+                squares[1] += f64::from(*value).powi(2);
+            }
+        }
+        let weight =
+            Tensor::dense(Source::constant(encode(values.iter().map(|value| f64::from(*value)), dtype)), dtype, &shape);
+        check(&Node::packing(&"w".into(), weight.clone(), blocks), vec![expected], seed);
+        for path in paths() {
+            let (node, expected) =
+                (Node::packing(&"w".into(), weight.clone(), blocks), (squares[0] / squares[1]).sqrt());
+            computed(&[node.result(0)], 64 << 20, path).unwrap();
+            let found = node.relative_error().unwrap();
+            assert!((found - expected).abs() <= 1e-3 * expected, "seed {seed}: {found} against {expected}");
+        }
+    }
+}
+
 #[test]
 fn sums_of_sums_equal_the_formulas() {
     for seed in 0..CASES {
@@ -355,6 +411,9 @@ fn what_is_not_finite_is_refused_wherever_it_lies() {
         for node in [
             Node::encoding(&"w".into(), floats(values.clone(), BF16), Recipe::Multiplied, [2, 4], F32),
             Node::new(&"w".into(), [4, 16], Formula::AddProduct { factor: 1.0 }, factors, BF16),
+            Node::packing(&"w".into(), floats(values.clone(), BF16).reshape(&[2, 32]).unwrap(), Blocks::Q8_0),
+            Node::packing(&"w".into(), floats(values.clone(), F32).reshape(&[2, 32]).unwrap(), Blocks::Q4_0),
+            Node::packing(&"w".into(), floats(vec![1e7; 64], F32).reshape(&[2, 32]).unwrap(), Blocks::Q8_0),
             Node::new(&"w".into(), [4, 16], decode, vec![main], BF16),
             blend(floats(values.clone(), F16), 1.0, F32),
             blend(floats(vec![1.0; 64], F32), 65520.0, F16),

@@ -28,6 +28,8 @@ pub enum Formula {
     Decode { codes: Codes, block: Cell, divides: bool },
     /// Codes, and as a second result a scale for each block.
     Encode { recipe: Recipe, block: Cell },
+    /// GGUF's blocks, in which a scale and its codes lie together.
+    Pack(Blocks),
     /// `weight + factor * (left @ right)`. The products are fused with their sums, in the order of the rank.
     AddProduct { factor: f32 },
     /// `(weights[0] * left + weights[1] * right) / divisor`.
@@ -47,6 +49,24 @@ pub enum Codes {
     },
     /// The same with two rows in each row of bytes, the first in the low nibbles.
     NibbleRows,
+}
+
+/// How many neighbours in a row make one of [`Blocks`].
+pub const BLOCK: usize = 32;
+
+/// Each begins with its scale, as a float16.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Blocks {
+    /// Then a signed byte for each value.
+    Q8_0,
+    /// Then 8 more than each value's code: the first 16 in the low nibbles, and the others in the high ones.
+    Q4_0,
+}
+
+impl Blocks {
+    pub fn bytes(self) -> usize {
+        if self == Self::Q8_0 { 2 + BLOCK } else { 2 + BLOCK / 2 }
+    }
 }
 
 /// Each library rounds in its own order, and so gives other bytes.
@@ -149,12 +169,37 @@ impl Node {
         })
     }
 
+    /// Packs a matrix whose rows are whole blocks. The result has the bytes of each row.
+    pub fn packing(name: &Arc<str>, weight: Stored, blocks: Blocks) -> Arc<Self> {
+        Arc::new(Self {
+            name: name.clone(),
+            shape: [weight.shape()[0], weight.shape()[1]],
+            formula: Formula::Pack(blocks),
+            operands: vec![Operand::new(Role::Main, weight, [1, 1])],
+            results: vec![(DType::U8, [1, BLOCK as u64])],
+            tally: Mutex::default(),
+        })
+    }
+
     pub fn result(self: &Arc<Self>, index: usize) -> Stored {
         Tensor::dense(Source::Computed(self.clone(), index), self.results[index].0, &self.result_shape(index))
     }
 
     pub(super) fn result_shape(&self, index: usize) -> [u64; 2] {
-        [0, 1].map(|axis| self.shape[axis].div_ceil(self.results[index].1[axis]))
+        self.result_window(index, &self.shape.map(|size| 0..size)).map(|range| range.end)
+    }
+
+    /// What a result has for `window` of the node.
+    pub(super) fn result_window(&self, index: usize, window: &Window) -> Window {
+        let (cell, span) = (self.results[index].1, self.span());
+        [0, 1].map(|axis| {
+            window[axis].start / cell[axis] * span[axis]..window[axis].end.div_ceil(cell[axis]) * span[axis]
+        })
+    }
+
+    /// How many rows and columns of a result stand for one of its cells.
+    pub(super) fn span(&self) -> Cell {
+        if let Formula::Pack(blocks) = self.formula { [1, blocks.bytes() as u64] } else { [1, 1] }
     }
 
     pub fn operand(&self, role: Role) -> Option<&Operand> {
@@ -165,6 +210,7 @@ impl Node {
     pub(super) fn grain(&self) -> Cell {
         match self.formula {
             Formula::Encode { block, .. } => block,
+            Formula::Pack(_) => self.results[0].1,
             Formula::Decode { .. } => self.operands[0].cell,
             _ => [1, 1],
         }
@@ -199,6 +245,7 @@ impl Node {
         let what = match self.formula {
             Formula::Decode { .. } => "is not finite when its scales are applied",
             Formula::Encode { .. } => "has a value that is not finite, and cannot be quantised",
+            Formula::Pack(_) => "has a value that is not finite, or too large for a scale in float16",
             Formula::AddProduct { .. } => "is not finite when its adapter is merged",
             Formula::Blend { .. } | Formula::Copy => "has a sum that is not finite",
         };

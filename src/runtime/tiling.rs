@@ -107,7 +107,7 @@ impl<'a> Group<'a> {
             Some(innermost) if innermost.stride == 1 => 1,
             _ => return 1,
         };
-        node.grain()[along].div_ceil(node.results[*result].1[along])
+        node.grain()[along].div_ceil(node.results[*result].1[along]) * node.span()[along]
     }
 
     /// Shrinks `tile` until a lane has room for the operands of what the first one computes.

@@ -6,7 +6,7 @@ use super::lines::{self, HEIGHT, LINE, STRIP, Strip};
 use super::vectors::{Added, Line, Loops};
 use crate::dtype::DType;
 use crate::runtime::computation::{Computation, Matrix};
-use crate::runtime::node::{Cell, Codes, Formula, Outcome, Recipe, Role};
+use crate::runtime::node::{Blocks, Cell, Codes, Formula, Outcome, Recipe, Role};
 
 /// How much of a product's right factor is used at a time, so that it stays in the cache.
 const PANEL_ELEMENTS: usize = 1 << 14;
@@ -71,6 +71,7 @@ impl Work<'_> {
         match (self.computation.node.formula, operand(Role::Main), operand(Role::Left).zip(operand(Role::Right))) {
             (Formula::Decode { codes, block, divides }, Some(main), _) => self.decode(main, codes, block, divides),
             (Formula::Encode { recipe, block }, Some(weight), _) => self.encode(weight, recipe, block),
+            (Formula::Pack(blocks), Some(weight), _) => self.pack(weight, blocks),
             (Formula::AddProduct { factor }, Some(weight), Some((left, right))) => {
                 self.add_product(weight, [left, right], factor)
             }
@@ -275,6 +276,16 @@ impl Work<'_> {
                 }
             }
         }
+    }
+
+    #[inline(always)]
+    fn pack(&mut self, weight: Matrix, blocks: Blocks) {
+        let loops = self.loops;
+        let (weights, packed) = self.both([(weight, 0, 0), (self.computation.results[0], 0, 0)]);
+        self.outcome = match loops {
+            Some(loops) => (loops.pack)(weights, weight.dtype, blocks, packed),
+            None => super::blocks::pack(weights, weight.dtype, blocks, packed),
+        };
     }
 
     /// The bits of the largest magnitude in each block of these rows.

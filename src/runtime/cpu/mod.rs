@@ -1,5 +1,6 @@
 //! Moves and computations on the CPU.
 
+mod blocks;
 mod convert;
 pub(super) mod formulas;
 mod lines;

@@ -8,7 +8,7 @@ use bytemuck::{bytes_of, cast, pod_read_unaligned};
 
 use super::lines::{HEIGHT, LINE, Strip, least_to_overflow};
 use crate::dtype::DType;
-use crate::runtime::node::{Codes, Recipe};
+use crate::runtime::node::{Blocks, Codes, Outcome, Recipe};
 
 /// Sixteen words, which each operation takes for integers or for floats.
 pub trait Vector: Copy {
@@ -27,6 +27,7 @@ pub trait Vector: Copy {
     fn to_f16(self) -> [u16; 16];
     fn nearest_integers(self) -> Self;
     fn to_floats(self) -> Self;
+    fn largest_word(self) -> u32;
     /// Its words at the lowest four bits of each index.
     fn look_up(self, indexes: Self) -> Self;
 
@@ -75,27 +76,29 @@ pub trait Vector: Copy {
     }
 }
 
-const BF16: u8 = 0;
-const F16: u8 = 1;
-const F32: u8 = 2;
+pub const BF16: u8 = 0;
+pub const F16: u8 = 1;
+pub const F32: u8 = 2;
 
 /// Calls a function with the constant for a dtype as its second generic argument.
 macro_rules! for_dtype {
     ($dtype:expr, $function:ident::<$vector:ident $(, $constant:tt)*>($($argument:expr),*)) => {
         match $dtype {
-            DType::BF16 => $function::<$vector, BF16 $(, $constant)*>($($argument),*),
-            DType::F16 => $function::<$vector, F16 $(, $constant)*>($($argument),*),
-            _ => $function::<$vector, F32 $(, $constant)*>($($argument),*),
+            DType::BF16 => $function::<$vector, { $crate::runtime::cpu::vectors::BF16 } $(, $constant)*>($($argument),*),
+            DType::F16 => $function::<$vector, { $crate::runtime::cpu::vectors::F16 } $(, $constant)*>($($argument),*),
+            _ => $function::<$vector, { $crate::runtime::cpu::vectors::F32 } $(, $constant)*>($($argument),*),
         }
     };
 }
 
-const fn bytes_of_vector(dtype: u8) -> usize {
+pub(super) use for_dtype;
+
+pub const fn bytes_of_vector(dtype: u8) -> usize {
     if dtype == F32 { 64 } else { 32 }
 }
 
 #[inline(always)]
-fn load<V: Vector, const DTYPE: u8>(bytes: &[u8]) -> V {
+pub fn load<V: Vector, const DTYPE: u8>(bytes: &[u8]) -> V {
     match DTYPE {
         BF16 => V::from_u16(pod_read_unaligned(bytes)).shift_left(V::all(16)),
         F16 => V::from_f16(pod_read_unaligned(bytes)),
@@ -116,7 +119,7 @@ fn store<V: Vector, const DTYPE: u8>(place: &mut [u8], values: V, largest: &mut 
 
 #[inline(always)]
 fn is_finite<V: Vector>(largest: V, dtype: DType) -> bool {
-    largest.words().into_iter().fold(0, u32::max) < least_to_overflow(dtype)
+    largest.largest_word() < least_to_overflow(dtype)
 }
 
 /// How to decode one line.
@@ -150,7 +153,7 @@ fn decode_e4m3<V: Vector, const DTYPE: u8>(stored: &[u8], line: &Line, result: &
         largest_code = largest_code.max_u32(values.magnitude());
         store::<V, DTYPE>(place, values.mul(V::floats(scales)), &mut largest);
     }
-    let has_nan = largest_code.words().into_iter().fold(0, u32::max) > 448f32.to_bits();
+    let has_nan = largest_code.largest_word() > 448f32.to_bits();
     if has_nan { V::all_floats(f32::NAN) } else { largest }
 }
 
@@ -214,7 +217,7 @@ pub fn encode<V: Vector>(
 }
 
 #[inline(always)]
-fn sum<V: Vector>(values: V) -> f64 {
+pub fn sum<V: Vector>(values: V) -> f64 {
     let [a, b, c, d]: [[f32; 4]; 4] = cast(values.words());
     (0..4).map(|k| (a[k] + b[k]) + (c[k] + d[k])).sum::<f32>().into()
 }
@@ -301,6 +304,7 @@ fn add_as<V: Vector, const TO: u8, const FROM: u8>(weights: &[u8], added: &Added
 pub struct Loops {
     pub decode: fn(&[u8], &Line, &mut [u8], DType) -> Option<bool>,
     pub encode: Encode,
+    pub pack: fn(&[u8], DType, Blocks, &mut [u8]) -> Outcome,
     pub multiply: Multiply,
     pub add: fn(&[u8], &Added, &mut [u8], [DType; 2]) -> bool,
 }

@@ -10,7 +10,7 @@ use bytemuck::{cast, pod_read_unaligned};
 use super::lines::{HEIGHT, Strip};
 use super::vectors::{self, Added, Line, Loops, Vector};
 use crate::dtype::DType;
-use crate::runtime::node::Recipe;
+use crate::runtime::node::{Blocks, Outcome, Recipe};
 
 #[derive(Clone, Copy)]
 struct Avx2([__m256i; 2]);
@@ -29,6 +29,10 @@ macro_rules! loops {
             vectors::encode::<$vector>(weights, dtype, recipe, factors, codes)
         }
         #[target_feature(enable = $features)]
+        fn pack(weights: &[u8], dtype: DType, blocks: Blocks, packed: &mut [u8]) -> Outcome {
+            super::blocks::pack_with::<$vector>(weights, dtype, blocks, packed)
+        }
+        #[target_feature(enable = $features)]
         fn multiply(lefts: &[[f32; HEIGHT]], rights: &[Strip], products: &mut [[Strip; HEIGHT]]) {
             vectors::multiply::<$vector>(lefts, rights, products)
         }
@@ -41,6 +45,7 @@ macro_rules! loops {
             Loops {
                 decode: |stored, line, result, dtype| decode(stored, line, result, dtype),
                 encode: |weights, dtype, recipe, factors, codes| encode(weights, dtype, recipe, factors, codes),
+                pack: |weights, dtype, blocks, packed| pack(weights, dtype, blocks, packed),
                 multiply: |lefts, rights, products| multiply(lefts, rights, products),
                 add: |weights, added, result, dtypes| add(weights, added, result, dtypes),
             }
@@ -170,6 +175,12 @@ impl Vector for Avx2 {
             let [low, high]: [__m256; 2] = cast(self.0);
             cast([_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(low), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(high)])
         }
+        fn largest_word(self) -> u32 {
+            let [low, high]: [__m128i; 2] = cast(_mm256_max_epu32(self.0[0], self.0[1]));
+            let four = _mm_max_epu32(low, high);
+            let two = _mm_max_epu32(four, _mm_shuffle_epi32::<0b01_00_11_10>(four));
+            _mm_cvtsi128_si32(_mm_max_epu32(two, _mm_shuffle_epi32::<1>(two))) as u32
+        }
         fn look_up(self, indexes: Self) -> Self {
             let ([first, second], mut found): ([__m256; 2], _) = (cast(self.0), indexes);
             for half in &mut found.0 {
@@ -191,6 +202,7 @@ impl Vector for Avx512 {
         fn to_u8(self) -> [u8; 16] { cast(_mm512_cvtepi32_epi8(self.0)) }
         fn to_u16(self) -> [u16; 16] { cast(_mm512_cvtepi32_epi16(self.0)) }
         fn to_f16(self) -> [u16; 16] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(self.0))) }
+        fn largest_word(self) -> u32 { _mm512_reduce_max_epu32(self.0) }
         fn look_up(self, indexes: Self) -> Self { Self(_mm512_permutexvar_epi32(indexes.0, self.0)) }
     }
 }

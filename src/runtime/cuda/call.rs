@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::entry::{Kernel, THREADS, code};
 use crate::runtime::computation::Computation;
-use crate::runtime::node::{Codes, Formula, Outcome, ROLES};
+use crate::runtime::node::{BLOCK, Codes, Formula, Outcome, ROLES};
 
 /// The words of a report before its sums of squares.
 const FLAGS: usize = 2;
@@ -84,6 +84,12 @@ impl Prepared {
                 blocks = (scales.rows * scales.columns).div_ceil((THREADS / call.team) as usize);
                 words += 2 * blocks;
                 Kernel::Encode
+            }
+            Formula::Pack(kind) => {
+                call.kind = kind as u32;
+                blocks = (rows * columns / BLOCK).div_ceil(THREADS as usize);
+                words += 2 * blocks;
+                Kernel::PackBlocks
             }
             Formula::AddProduct { factor } => {
                 call.factors[0] = factor;

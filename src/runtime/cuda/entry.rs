@@ -37,11 +37,12 @@ pub enum Kernel {
     Encode,
     AddProduct,
     Blend,
+    PackBlocks,
 }
 
 impl Kernel {
     /// In the order of the variants.
-    pub const NAMES: [&CStr; 11] = [
+    pub const NAMES: [&CStr; 12] = [
         c"copy",
         c"compare",
         c"convert",
@@ -53,6 +54,7 @@ impl Kernel {
         c"encode",
         c"add_product",
         c"blend",
+        c"pack_blocks",
     ];
 
     fn works_in_tiles(self) -> bool {

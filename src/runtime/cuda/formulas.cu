@@ -281,3 +281,51 @@ FORMULA(blend) {
   UNROLLED(k, 8) values[k] = (values[k] * call.factor[0] + others[k] * call.factor[1]) / call.divisor;
   store_values(call.matrix[RESULT], at, values, flags);
 }
+
+// ---- GGUF's blocks ----
+
+enum Blocks { Q8_0, Q4_0 };
+
+// A block is aligned only to two bytes.
+__device__ inline void pack_block(const Call& call, u32 row, u32 block, u64 flags, float (&squares)[2]) {
+  float values[4][8], extreme = 0.0f;
+  UNROLLED(part, 4) load_values(call.matrix[MAIN], {row, 32 * block + 8 * part, 8}, values[part]);
+  UNROLLED(k, 32) if (k == 0 || magnitude(values[k / 8][k % 8]) > magnitude(extreme)) extreme = values[k / 8][k % 8];
+
+  float scale = call.kind == Q8_0 ? __uint_as_float(magnitude(extreme)) / 127.0f : extreme * -0.125f;
+  if (magnitude(scale) >= 0x477ff000) return store<u32>(flags + 4 * NON_FINITE, 1);
+  float multiplier = 1.0f / scale, stored = half_value(nearest_half(scale));
+  if (magnitude(multiplier) >= 0x7f800000) multiplier = 0.0f;
+
+  u32 codes[32];
+  UNROLLED(k, 32) {
+    float value = values[k / 8][k % 8], scaled = value * multiplier;
+    if (call.kind == Q4_0) scaled = fminf(scaled + 8.5f - 0.5f, 15.0f);
+    // Setting the last bit makes halves round away from zero, and the sum's low bits are then the integer.
+    float sum = __uint_as_float(__float_as_uint(scaled) | 1) + 12582912.0f;
+    float error = value - (sum - (call.kind == Q4_0 ? 12582920.0f : 12582912.0f)) * stored;
+    codes[k] = __float_as_uint(sum) & 255;
+    squares[0] += error * error;
+    squares[1] += value * value;
+  }
+  u64 to = address(call.matrix[RESULT], row, block * (call.kind == Q8_0 ? 34 : 18));
+  store<u16>(to, nearest_half(scale));
+  if (call.kind == Q4_0) UNROLLED(k, 16) codes[k] |= codes[k + 16] << 4;
+  UNROLLED(k, 16) if (k < 8 || call.kind == Q8_0) store<u16>(to + 2 + 2 * k, codes[2 * k] | codes[2 * k + 1] << 8);
+}
+
+// A thread takes one block.
+FORMULA(pack_blocks) {
+  __shared__ float of_thread[THREADS][2];
+  const Call& call = *table;
+  u32 unit = blockIdx.x * THREADS + threadIdx.x, in_row = call.columns / 32;
+  float squares[2] = {};
+  if (unit / in_row < call.rows) pack_block(call, unit / in_row, unit % in_row, flags, squares);
+
+  UNROLLED(k, 2) of_thread[threadIdx.x][k] = squares[k];
+  __syncthreads();
+  if (threadIdx.x >= 2) return;
+  float sum = 0;
+  for (u32 other = 0; other < THREADS; other++) sum += of_thread[other][threadIdx.x];
+  store<float>(flags + 4ull * (SQUARES + 2 * blockIdx.x + threadIdx.x), sum);
+}

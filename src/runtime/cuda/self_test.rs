@@ -6,12 +6,12 @@ use super::Gpu;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::runtime::batch::Limits;
-use crate::runtime::node::{Codes, Formula, Node, Operand, Recipe, Role, WHOLE};
+use crate::runtime::node::{Blocks, Codes, Formula, Node, Operand, Recipe, Role, WHOLE};
 use crate::runtime::{self, Device, Progress, Source, Target, Task};
 use crate::tensor::{Data, Step, Tensor};
 
 /// A weight is merged, quantised and dequantised, and then blended with itself.
-fn formulas(random: &mut fastrand::Rng) -> [Tensor<Source>; 2] {
+fn formulas(random: &mut fastrand::Rng) -> [Tensor<Source>; 3] {
     let (name, shape, block) = ("self-test".into(), [24, 32], [16, 16]);
     let mut floats = |shape: [u64; 2]| {
         let bytes = (0..shape[0] * shape[1]).flat_map(|_| (random.f32() - 0.5).to_le_bytes()).collect();
@@ -32,8 +32,9 @@ fn formulas(random: &mut fastrand::Rng) -> [Tensor<Source>; 2] {
     let operands =
         vec![Operand::new(Role::Left, decoded.result(0), [1, 1]), Operand::new(Role::Right, weight.clone(), [1, 1])];
     let blended = Node::new(&name, shape, Formula::Blend { weights: [1.0, 2.0], divisor: 3.0 }, operands, DType::F32);
+    let packed = Node::packing(&name, weight.clone(), Blocks::Q8_0);
     let int4 = Node::encoding(&name, weight, Recipe::DividedInt4, [1, 16], DType::BF16);
-    [blended.result(0), int4.result(0)]
+    [blended.result(0), int4.result(0), packed.result(0)]
 }
 
 pub fn run(gpu: &Gpu) -> Result<()> {
