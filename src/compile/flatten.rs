@@ -360,7 +360,9 @@ impl<'a> Flat<'a> {
                 span,
                 uses: uses.clone(),
             };
-            if matches!(purpose, Purpose::Drop | Purpose::EmptyLayer) {
+            if purpose == Purpose::Drop && outline.omits {
+                rules.extend(right.into_iter().map(|right| rule(vec![], vec![right])));
+            } else if matches!(purpose, Purpose::Drop | Purpose::EmptyLayer) {
                 rules.extend(left.into_iter().map(|left| rule(vec![left], vec![])));
             } else if outline.regroups || purpose == Purpose::Broken {
                 rules.push(rule(left, right));

@@ -77,6 +77,8 @@ pub struct Facts<'a> {
     pub optimizer: Option<&'a str>,
     /// The rules are wanted for an optimizer's moments, and not for the weights.
     pub for_moments: bool,
+    /// The `quantization_config` of weights whose codes follow them through the map.
+    pub moved_codes: &'a Value,
     /// The checkpoint being read.
     pub listing: Option<&'a Listing>,
     /// There is no config: both branches of every condition are taken, and nothing is evaluated.
@@ -100,6 +102,7 @@ impl Default for Facts<'_> {
             format: None,
             optimizer: None,
             for_moments: false,
+            moved_codes: &Value::Null,
             listing: None,
             linting: false,
         }

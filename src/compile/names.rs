@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use indexmap::IndexSet;
 
 use super::program::Program;
-use super::scope::{BUILT_IN_NAMES, FOR_MOMENTS, INFINITY, Namespace, Scope, defined_name, wrong_count};
+use super::scope::{BUILT_IN_NAMES, FOR_MOMENTS, INFINITY, MOVED_CODES, Namespace, Scope, defined_name, wrong_count};
 use super::value;
 use crate::error::{Error, Span};
 use crate::syntax::ast::{Expr, ExprKind, Kind, Name, Part, Statement};
@@ -56,7 +56,7 @@ pub fn undefined(program: &Program) -> Vec<Error> {
     let definitions = definitions(program);
     let keys: IndexSet<_> = definitions.iter().copied().filter_map(key).collect();
     let mut values: IndexSet<&str> = names_in(&keys, Namespace::Value).into_iter().collect();
-    values.extend(BUILT_IN_NAMES.into_iter().chain([INFINITY, FOR_MOMENTS]));
+    values.extend(BUILT_IN_NAMES.into_iter().chain([INFINITY, FOR_MOMENTS, MOVED_CODES]));
     let hidden = program.statements().into_iter().filter_map(defined_name).map(|(_, name)| name).collect();
 
     // Which definition of an alias counts depends on the config, so a pattern that has one may have any one's captures.

@@ -16,7 +16,7 @@ use crate::tensor::Step;
 use crate::text;
 
 /// Each built-in operation with its parameters, in order.
-const SIGNATURES: [(&str, &[&str]); 17] = [
+const SIGNATURES: [(&str, &[&str]); 18] = [
     ("rename", &[]),
     ("concat", &["dim", "parts", "sizes", "groups", "distinct"]),
     ("split", &["dim", "parts", "sizes", "groups", "distinct"]),
@@ -30,6 +30,7 @@ const SIGNATURES: [(&str, &[&str]); 17] = [
     ("trim", &["dim", "to", "from", "multiple"]),
     ("pad", &["dim", "to", "from", "multiple"]),
     ("drop", &["restore", "lost", "dtype"]),
+    ("omit", &[]),
     ("cast", &["to", "from"]),
     ("stored_as", &["dtype"]),
     ("add", &["value"]),
@@ -191,6 +192,8 @@ impl Located<'_> {
 #[derive(Default)]
 pub struct Outline {
     pub drops: bool,
+    /// Whether what it drops is on its right side.
+    pub omits: bool,
     /// Whether the members of a tuple meet.
     pub regroups: bool,
     count: usize,
@@ -219,9 +222,10 @@ pub fn outline<'a>(ops: &[&'a Op], scope: &Scope<'a>) -> Result<Outline> {
                 );
             }
             (Some(Kind::Op { ops, .. }), ..) => ops.iter().try_for_each(|inner| visit(inner, scope, outline))?,
-            (_, "drop", _) if op.condition.is_some() => {
-                return Err(err!(Map, "`drop` takes no `if`").at(&op.span, "").help("put the rule under `if ...:`"));
+            (_, name @ ("drop" | "omit"), _) if op.condition.is_some() => {
+                return Err(err!(Map, "`{name}` takes no `if`").at(&op.span, "").help("put the rule under `if ...:`"));
             }
+            (_, "omit", _) => (outline.drops, outline.omits) = (true, true),
             (_, name, _) => outline.drops |= name == "drop",
         }
         Ok(())
@@ -348,7 +352,7 @@ fn built_in(op: &Op, arguments: &Arguments, scope: &Scope) -> Result<Option<Oper
     };
     let dim = || arguments.required("dim", Arguments::integer);
     let forward = match name {
-        "rename" => return Ok(None),
+        "rename" | "omit" => return Ok(None),
         "concat" | "split" => {
             let groups = arguments.count("groups")?.unwrap_or(1);
             let distinct = match arguments.value("distinct")? {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::Facts;
 use super::library::{Item, Library, Module};
 use super::resolve::{Resolved, resolve};
-use super::scope::{FOR_MOMENTS, Level, Scope};
+use super::scope::{FOR_MOMENTS, Level, MOVED_CODES, Scope};
 use crate::error::{Result, Span};
 use crate::syntax::ast::{self, Expr, Kind, Statement};
 use crate::syntax::descendants;
@@ -165,8 +165,17 @@ impl<'a> Program<'a> {
 
     /// Whether it stores an optimizer's moments by other rules than the weights.
     pub fn has_rules_for_moments(&self) -> bool {
+        self.mentions(FOR_MOMENTS)
+    }
+
+    /// Whether it depends on the scheme that the weights are quantised by.
+    pub fn looks_at_codes(&self) -> bool {
+        self.mentions(MOVED_CODES)
+    }
+
+    fn mentions(&self, name: &str) -> bool {
         let mut expressions = self.statements().into_iter().flat_map(Statement::expressions);
-        expressions.any(|expr| expr.any(&mut |part| part.as_variable() == Some(FOR_MOMENTS)))
+        expressions.any(|expr| expr.any(&mut |part| part.as_variable() == Some(name)))
     }
 
     /// Whether the map is for the `args` in `facts`, which matters when there is no config.

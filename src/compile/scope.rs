@@ -19,6 +19,7 @@ pub const BUILT_IN_NAMES: [&str; 11] =
 /// Unlike the names above, a map may define these itself.
 pub const INFINITY: &str = "inf";
 pub const FOR_MOMENTS: &str = "for_moments";
+pub const MOVED_CODES: &str = "moved_codes";
 
 /// Captures and parameters. Later entries hide earlier ones.
 pub type Locals = [(String, Value)];
@@ -174,7 +175,7 @@ impl<'a> Scope<'a> {
 
     pub fn is_defined(&self, name: &str) -> bool {
         BUILT_IN_NAMES.contains(&name)
-            || [INFINITY, FOR_MOMENTS].contains(&name)
+            || [INFINITY, FOR_MOMENTS, MOVED_CODES].contains(&name)
             || self.chosen.contains_key(name)
             || self.definition(Namespace::Value, name).is_some()
     }
@@ -397,6 +398,7 @@ impl<'a> Scope<'a> {
             ("store", _) => facts.store.into(),
             ("format", _) => facts.format.into(),
             ("optimizer", _) => facts.optimizer.into(),
+            (MOVED_CODES, _) => facts.moved_codes.clone(),
             (FOR_MOMENTS, _) => facts.for_moments.into(),
             (INFINITY, _) => marked::number(f64::INFINITY),
             _ => return Err(self.unknown_name(name, locals)),

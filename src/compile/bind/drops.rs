@@ -49,6 +49,10 @@ impl Binder<'_, '_> {
 
     pub(super) fn drop_known(&mut self, rule: usize, captures: &Captures, items: &[Item]) -> Result<()> {
         for item in items {
+            if self.observed.is_some() && self.hand == Hand::Right {
+                self.fill_omitted(item)?;
+                continue;
+            }
             // When this circuit is to be inverted, what it drops has to be computed.
             let values = if self.observed.is_some() {
                 let restored = self.restoration(rule, captures)?.map(|value| numbers(&value)).transpose()?;
@@ -66,14 +70,26 @@ impl Binder<'_, '_> {
         Ok(())
     }
 
+    /// Only a base model can give a tensor that the framework has no place for.
+    fn fill_omitted(&mut self, item: &Item) -> Result<()> {
+        if self.layout.is_some_and(|layout| layout[item.name].tied_to.is_some()) {
+            return Ok(());
+        }
+        if !self.fill.is_match(item.name) {
+            return Err(err!(Map: MissingTensor, "the config's model has {}, which such a checkpoint never holds", item.name)
+                .fact("tensor", item.name)
+                .help("take such tensors from the original model with --base and --fill, or use a config without them"));
+        }
+        self.unfilled.push((item.name.into(), item.shape.to_vec()));
+        Ok(())
+    }
+
     /// Claims what the checkpoint has of the dropped tensors or, when writing, computes them.
     pub(super) fn drop_derived(&mut self) {
-        let rules = self
-            .flat
-            .rules
-            .iter()
-            .enumerate()
-            .filter(|(_, rule)| matches!(rule.purpose, Purpose::Drop | Purpose::EmptyLayer));
+        let rules =
+            self.flat.rules.iter().enumerate().filter(|(_, rule)| {
+                matches!(rule.purpose, Purpose::Drop | Purpose::EmptyLayer) && !rule.left.is_empty()
+            });
         for (index, rule) in rules.filter(|_| self.hand == Hand::Right).collect::<Vec<_>>() {
             let Some(observed) = self.observed else {
                 if let Err(error) = self.restore(index, rule) {
