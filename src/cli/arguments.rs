@@ -37,12 +37,12 @@ pub struct Cli {
 pub enum Command {
     /// Convert a checkpoint to another framework or other degrees, by the built-in maps
     #[command(
-        after_help = "Examples:\n  mapc convert zero3-run/ --to hf --dtype bf16\n  mapc convert collie-run/ --from collie --to megatron --tp 8 -o out/"
+        after_help = "Examples:\n  mapc convert zero3-run/ --to hf --dtype bf16\n  mapc convert collie-run/ --from collie --to megatron --tp 8 -o out/\n  mapc convert hf://Qwen/Qwen3-8B --to gguf --quantize q8_0 -o qwen3.gguf"
     )]
     Convert {
-        /// A run's folder, a step's folder or one file, local or s3://
+        /// A run's folder, a step's folder or one file, local or at hf://, s3:// or az://
         checkpoint: PathBuf,
-        /// The output's framework: hf, megatron, torchtitan, litgpt, torchtune, olmo, meta, collie or colossalai
+        /// The output's framework: hf, megatron, gguf, vllm, torchtitan, litgpt, torchtune, olmo, meta, collie or colossalai
         #[arg(long, value_name = "FRAMEWORK")]
         to: String,
         #[command(flatten)]
@@ -57,7 +57,7 @@ pub enum Command {
     Apply {
         /// A .map file, a compiled .plan, or a built-in name
         map: PathBuf,
-        /// A run's folder, a step's folder or one file, local or s3://
+        /// A run's folder, a step's folder or one file, local or at hf://, s3:// or az://
         checkpoint: PathBuf,
         /// Go from the map's right side to its left
         #[arg(long)]
@@ -68,7 +68,7 @@ pub enum Command {
     /// Write the mean of several checkpoints of one model, each in any store
     #[command(after_help = "Example:\n  mapc average run/step-900 run/step-1000 --weights 1,3 -o mean/")]
     Average {
-        /// Runs' folders, steps' folders or files, local or s3://
+        /// Runs' folders, steps' folders or files, local or at hf://, s3:// or az://
         #[arg(required = true)]
         checkpoints: Vec<PathBuf>,
         /// How much each counts, in their order; by default all alike
@@ -104,7 +104,7 @@ pub enum Command {
     },
     /// Show what a checkpoint is, from its headers alone
     Inspect {
-        /// A run's folder, a step's folder or one file, local or s3://
+        /// A run's folder, a step's folder or one file, local or at hf://, s3:// or az://
         checkpoint: PathBuf,
         #[command(flatten)]
         input: Input,
@@ -322,7 +322,7 @@ pub struct Encoding {
     /// Write dense weights, in --dtype or else the config's
     #[arg(long)]
     dequantize: bool,
-    /// Quantise the linear layers: fp8, fp8-ue8m0, fp8-channel or int4
+    /// Quantise the linear layers: fp8, fp8-ue8m0, fp8-channel or int4, and for GGUF q8_0 or q4_0
     #[arg(long, value_name = "SCHEME")]
     quantize: Option<String>,
     /// Quantise as this config or model is, and write its quantization_config
@@ -341,8 +341,8 @@ pub struct Encoding {
 
 #[derive(Args)]
 pub struct Job {
-    /// By default a new folder beside the input
-    #[arg(long, short, value_name = "FOLDER", help_heading = "Output")]
+    /// A folder, or for GGUF a file; by default a new one beside the input
+    #[arg(long, short, value_name = "PATH", help_heading = "Output")]
     output: Option<PathBuf>,
     #[command(flatten)]
     shape: Shape,
@@ -352,8 +352,8 @@ pub struct Job {
     /// Cast weights to float32, float16, bfloat16 or float64
     #[arg(long, value_parser = parsed::<DType>)]
     dtype: Option<DType>,
-    /// Spare these tensors from --dtype
-    #[arg(long, value_name = "GLOB", requires = "dtype")]
+    /// Spare these tensors from --dtype, and from GGUF's --quantize
+    #[arg(long, value_name = "GLOB")]
     keep_dtype: Vec<String>,
     /// Carry Adam's moments and step too
     #[arg(long)]
@@ -423,7 +423,7 @@ fn axes(named: Vec<(String, u32)>, etp: Option<u32>) -> Result<Axes> {
 
 impl Input {
     pub fn fill(self, options: &mut Options) -> Result<()> {
-        options.config = self.config.as_ref().map(crate::read_config).transpose()?;
+        options.config = options.read_config(self.config.as_deref())?;
         (options.config_path, options.base, options.fill) = (self.config, self.base, self.fill);
         (options.from_tp, options.from_pp, options.from_ep) = (self.from_tp, self.from_pp, self.from_ep);
         options.from_axes = axes(self.from_axis, self.from_etp)?;
@@ -454,13 +454,19 @@ impl Encoding {
         (options.dequantize, options.quantize, options.quantize_like) =
             (self.dequantize, self.quantize, self.quantize_like);
         (options.lora, options.adapter_name) = (self.lora, self.adapter_name);
-        options.adapter_config = self.adapter_config.map(crate::read_config).transpose()?;
+        options.adapter_config = options.read_config(self.adapter_config.as_deref())?;
         Ok(())
     }
 }
 
 impl Job {
     pub fn fill(self, options: &mut Options) -> Result<()> {
+        let packs = self.encoding.quantize.as_deref().and_then(crate::format::gguf::blocks_named).is_some();
+        if !self.keep_dtype.is_empty() && self.dtype.is_none() && !packs {
+            return Err(
+                err!(Usage, "--keep-dtype spares tensors from --dtype, which is not given").help("leave it out")
+            );
+        }
         self.shape.fill(options)?;
         self.limits.fill(options);
         self.encoding.fill(options)?;

@@ -67,7 +67,7 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             let (inputs, map) = (Inputs::default(), Map::open(map)?);
             let config = config.map(|path| read_config_with(&path, &inputs)).transpose()?.unwrap_or_default();
             terminal.diagnostics(&inputs.warnings());
-            output::spare(&Location::parse(&output)?, &[map.files(), inputs.locations()].concat())?;
+            output::spare(&Location::of_output(&output)?, &[map.files(), inputs.locations()].concat())?;
             let plan = Plan::compile_on(&map, &config, options.mesh, &options.axes, &options.set)?;
             terminal.diagnostics(plan.warnings());
             if reverse { plan.inverse() } else { plan }.write(&output)?;
@@ -107,7 +107,7 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
                     return Ok(inference.exact);
                 }
                 (Some(map), Some(output)) => {
-                    let output = Location::parse(&output)?;
+                    let output = Location::of_output(&output)?;
                     output::spare(&output, &inference.files_read)?;
                     output.write(map.as_bytes(), true)?;
                 }
@@ -128,8 +128,8 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
                 )?;
                 let read =
                     [&map].into_iter().chain(&checkpoint).chain(&options.config_path).filter(|path| path.is_file());
-                output::spare(&Location::parse(output)?, &read.cloned().map(Location::Local).collect::<Vec<_>>())?;
-                Location::parse(output)?.write(explanation.html()?.as_bytes(), true)?;
+                output::spare(&Location::of_output(output)?, &read.cloned().map(Location::Local).collect::<Vec<_>>())?;
+                Location::of_output(output)?.write(explanation.html()?.as_bytes(), true)?;
             }
             match (element, html) {
                 (Some(element), _) => terminal.result(&explanation.trace(&element)?),

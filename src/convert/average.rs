@@ -76,7 +76,8 @@ pub fn average(inputs: &[impl AsRef<Path>], weights: &[f64], to: &str, options: 
     first.derivation.note(&weights);
     first.checkpoint.description = format!("the mean of {}", text::count(inputs.len(), "checkpoint"));
     let output = options.output.clone().or_else(|| {
-        Some(first.location.parent().join(&format!("{}-average", first.location.name())).to_string().into())
+        let extension = if to == "gguf" { crate::store::gguf::EXTENSION } else { "" };
+        Some(first.location.beside(&format!("{}-average{extension}", first.location.name())).to_string().into())
     });
     pipeline::convert(first, Way::To(to), &Options { output, ..options.after_reading() })
 }

@@ -210,7 +210,7 @@ impl Plan {
 
     /// Writes a `.plan` file, all or nothing.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        Location::parse(path.as_ref())?.write(self.to_bytes()?, true)
+        Location::of_output(path.as_ref())?.write(self.to_bytes()?, true)
     }
 
     /// Whether a path means a plan, rather than a map.

@@ -30,20 +30,25 @@ impl Inputs {
 
     pub fn open(&self, location: &Location) -> Result<Arc<dyn Blob>> {
         let file = location.open()?;
+        self.warn(location.warning());
         lock(&self.files).push((location.clone(), file.clone()));
         Ok(file)
     }
 
     pub fn read_text(&self, location: &Location, limit: u64) -> Result<String> {
         let (text, is_faulty) = text::decode(&self.open(location)?.read_all(limit)?);
-        let mut warnings = lock(&self.warnings);
-        if is_faulty && !warnings.contains(&text::invalid_bytes(location)) {
-            warnings.push(text::invalid_bytes(location));
-        }
+        self.warn(is_faulty.then(|| text::invalid_bytes(location)));
         Ok(text)
     }
 
-    /// What reading text has warned of.
+    fn warn(&self, warning: Option<Diagnostic>) {
+        let mut warnings = lock(&self.warnings);
+        if let Some(new) = warning.filter(|warning| !warnings.contains(warning)) {
+            warnings.push(new);
+        }
+    }
+
+    /// What reaching the files and reading their text has warned of.
     pub fn warnings(&self) -> Vec<Diagnostic> {
         lock(&self.warnings).clone()
     }

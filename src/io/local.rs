@@ -249,6 +249,15 @@ pub fn sync_folder(path: &Path) -> Result<()> {
     }
 }
 
+/// A path from a variable, where no shell has expanded its `~`.
+#[cfg(any(feature = "s3", feature = "hub"))]
+pub fn with_home(path: &str) -> PathBuf {
+    match path.strip_prefix("~/").zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest),
+        None => path.into(),
+    }
+}
+
 /// The folder that `path` is in.
 pub fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))

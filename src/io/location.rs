@@ -7,7 +7,7 @@ use std::sync::Arc;
 #[cfg(feature = "s3")]
 use super::objects::{Key, Service};
 use super::{Blob, File, is_hub_name, local};
-use crate::error::{Error, Result};
+use crate::error::{Diagnostic, Error, Result};
 use crate::text;
 
 #[derive(Debug, Clone)]
@@ -80,6 +80,31 @@ impl Location {
             Self::Hub(key) => Some(key.commit()),
             _ => None,
         }
+    }
+
+    /// Whether it is a model on the hub of which only the files in the local cache are known.
+    pub fn is_only_cached(&self) -> bool {
+        match self {
+            #[cfg(feature = "hub")]
+            Self::Hub(key) => key.is_only_cached(),
+            _ => false,
+        }
+    }
+
+    /// What the user should know of how it is reached.
+    pub fn warning(&self) -> Option<Diagnostic> {
+        match self {
+            Self::Local(_) => None,
+            #[cfg(feature = "s3")]
+            Self::Object(key) => key.warning(),
+            #[cfg(feature = "hub")]
+            Self::Hub(key) => key.warning(),
+        }
+    }
+
+    /// A place for an output that is made from this: next to it, or for the hub in the working folder.
+    pub fn beside(&self, name: &str) -> Self {
+        if self.commit().is_some() { Self::Local(name.into()) } else { self.parent().join(name) }
     }
 
     pub fn as_path(&self) -> Option<&Path> {

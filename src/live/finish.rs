@@ -19,7 +19,7 @@ impl Plan {
     ///
     /// Any process may call it, or all. Those that find the work done by another return nothing.
     pub fn finish(&self, path: impl AsRef<Path>, id: &SaveId, options: &Options) -> Result<Option<Report>> {
-        let (location, began) = (Location::parse(path.as_ref())?, Instant::now());
+        let (location, began) = (Location::of_output(path.as_ref())?, Instant::now());
         let prefix = id
             .name
             .as_ref()

@@ -61,8 +61,14 @@ impl Index {
         let missing: Vec<&str> =
             names.iter().zip(present).filter(|(_, present)| !present).map(|(name, _)| *name).collect();
         if !missing.is_empty() {
-            return Err(err!(Checkpoint, "{location} lists {}, which the folder lacks", text::list(missing, 6))
-                .help("the download or the save is incomplete; fetch what is missing"));
+            let help = if folder.is_only_cached() {
+                "only the local cache is used; fill it with `hf download`"
+            } else {
+                "the download or the save is incomplete; fetch what is missing"
+            };
+            return Err(
+                err!(Checkpoint, "{location} lists {}, which the folder lacks", text::list(missing, 6)).help(help)
+            );
         }
         Ok(Self { files, metadata: index["metadata"].clone(), keys: map.keys().cloned().collect(), location })
     }

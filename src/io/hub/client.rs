@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 
 pub const ATTEMPTS: u32 = 6;
 const REDIRECTS: usize = 10;
-/// The longest pause that a server may ask for. Beyond it, the user had better be told.
+/// The most that one request waits in all. Beyond it, the user had better be told.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
 pub struct Client {
@@ -35,7 +35,9 @@ pub fn pause(attempt: u32) -> Duration {
 
 /// The pause that a reply asks for. The hub's own header reads like `"resolvers";r=0;t=42`.
 fn asked_wait(response: &Response) -> Option<Duration> {
-    let of_limit = || header(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
+    // That header is on every reply, and means something only once the limit is reached.
+    let limit = header(response, "ratelimit").filter(|_| response.status() == StatusCode::TOO_MANY_REQUESTS);
+    let of_limit = || limit?.split(';').find_map(|part| part.trim().strip_prefix("t="));
     let seconds: u32 = header(response, "retry-after").or_else(of_limit)?.trim().parse().ok()?;
     Some(Duration::from_secs(seconds.into()))
 }
@@ -85,7 +87,7 @@ impl Client {
     }
 
     fn send_patiently(&self, method: &Method, url: &Url, range: Option<&str>) -> Result<Response> {
-        let mut attempt = 0;
+        let (mut attempt, mut patience) = (0, LONGEST_WAIT);
         loop {
             let mut request = self.http.request(method.clone(), url.clone());
             if let Some(token) = self.settings.token.as_ref().filter(|_| self.is_hub(url)) {
@@ -103,13 +105,14 @@ impl Client {
                 Err(_) => pause(attempt),
             };
             attempt += 1;
-            if attempt == ATTEMPTS || wait > LONGEST_WAIT {
+            if attempt == ATTEMPTS || wait > patience {
                 return outcome.map_err(|error| {
                     err!(Io, "cannot reach {}: {}", host(url), causes(error)).help(
                         "check the network, HTTPS_PROXY and HF_ENDPOINT; HF_HUB_OFFLINE=1 uses the local cache alone",
                     )
                 });
             }
+            patience -= wait;
             std::thread::sleep(wait);
         }
     }
@@ -122,6 +125,7 @@ impl Client {
         } else {
             "set HF_TOKEN, or run `hf auth login`"
         };
+        let said = header(response, "x-error-message").unwrap_or_default();
         match (header(response, "x-error-code").unwrap_or_default(), status) {
             (_, StatusCode::TOO_MANY_REQUESTS) => {
                 let wait = asked_wait(response).map_or("some minutes".into(), |wait| format!("{} s", wait.as_secs()));
@@ -134,7 +138,16 @@ impl Client {
                 err!(Io, "{model} has no revision `{revision}`").help("after the @ comes a branch, a tag or a commit")
             }
             ("EntryNotFound", _) => err!(Io, "the hub lists this file, and does not have it").help("check HF_ENDPOINT"),
-            ("DisabledRepo", _) => err!(Io, "{model} has been disabled on the hub").help("see its page there"),
+            ("EgressLimitReached", _) => {
+                err!(Io, "the hub's limit on downloads has been reached").help("see your account's usage on the hub")
+            }
+            _ if said.starts_with("Invalid credentials in Authorization header") => {
+                err!(Io, "the hub does not accept the token")
+                    .help("it may be revoked; renew HF_TOKEN, or run `hf auth login`")
+            }
+            _ if said.starts_with("Access to this resource is disabled") => {
+                err!(Io, "{model} has been disabled on the hub").help("see its page there")
+            }
             (_, StatusCode::UNAUTHORIZED | StatusCode::NOT_FOUND) if self.is_hub(response.url()) => {
                 err!(Io, "the model {model} was not found on the hub, or is private")
                     .help(format!("check the name; for a private model, {log_in}"))

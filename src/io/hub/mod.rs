@@ -13,7 +13,7 @@ use std::sync::Arc;
 use self::download::HubFile;
 use self::model::{Model, is_relative};
 use super::Listed;
-use crate::error::{Error, Result};
+use crate::error::{Diagnostic, Error, Result};
 
 const MAIN: &str = "main";
 
@@ -26,7 +26,9 @@ pub struct Key {
 
 /// The model, the revision and the path in `org/name[@revision][/path]`.
 fn split(text: &str) -> Option<(String, String, String)> {
-    let mut parts = text.trim().trim_end_matches('/').split('/');
+    let text = text.trim().trim_end_matches('/');
+    // The hub's own client may spell out the kind of repository.
+    let mut parts = text.strip_prefix("models/").unwrap_or(text).split('/');
     let (organisation, name) = (parts.next()?, parts.next()?);
     let (name, revision) = name.split_once('@').unwrap_or((name, MAIN));
     let mut revision = revision.replace("%2F", "/").replace("%2f", "/");
@@ -35,7 +37,10 @@ fn split(text: &str) -> Option<(String, String, String)> {
         revision = ["refs", parts.next()?, parts.next()?].join("/");
     }
     let (model, path) = (format!("{organisation}/{name}"), parts.collect::<Vec<_>>().join("/"));
-    let is_valid = super::is_hub_name(&model) && is_relative(&revision) && (path.is_empty() || is_relative(&path));
+    let is_valid = super::is_hub_name(&model)
+        && !["datasets", "spaces"].contains(&organisation)
+        && is_relative(&revision)
+        && (path.is_empty() || is_relative(&path));
     is_valid.then_some((model, revision, path))
 }
 
@@ -52,6 +57,14 @@ impl Key {
 
     pub fn commit(&self) -> &str {
         &self.model.commit
+    }
+
+    pub fn is_only_cached(&self) -> bool {
+        self.model.client.is_none()
+    }
+
+    pub fn warning(&self) -> Option<Diagnostic> {
+        self.model.warning.clone()
     }
 
     /// Where the local cache has it, or would.
@@ -97,9 +110,12 @@ impl Key {
 
     pub fn absent(&self) -> Error {
         let place = if self.model.client.is_some() { "that revision" } else { "the local cache" };
-        let others = self.parent().list().into_iter().map(|entry| entry.name);
-        err!(Io, "cannot open {self}: {place} has no such file or folder")
-            .help(format!("there are {}", crate::text::list(others, 12)))
+        let others = crate::text::list(self.parent().list().into_iter().map(|entry| entry.name), 12);
+        err!(Io, "cannot open {self}: {place} has no such file or folder").help(if others.is_empty() {
+            "check the name".into()
+        } else {
+            format!("there are {others}")
+        })
     }
 }
 

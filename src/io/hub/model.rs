@@ -5,13 +5,13 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
-use reqwest::Method;
+use reqwest::{Method, Url};
 use serde::Deserialize;
 
-use super::client::{Client, host};
+use super::client::{ATTEMPTS, Client, host};
 use super::download::Download;
 use super::settings::Settings;
-use crate::error::Result;
+use crate::error::{Diagnostic, Result};
 use crate::io::Location;
 use crate::io::read_ahead::ReadAhead;
 use crate::limits;
@@ -29,6 +29,8 @@ pub struct Model {
     pub files: BTreeSet<String>,
     /// Nothing, if it is offline.
     pub client: Option<Client>,
+    /// That the hub is down.
+    pub warning: Option<Diagnostic>,
     settings: Settings,
     /// Where each file that has been opened is served from.
     pub downloads: Mutex<HashMap<String, Download>>,
@@ -73,14 +75,24 @@ impl Model {
             return Ok(model);
         }
 
-        let client = if settings.is_offline { None } else { Some(Client::new(&settings)?) };
-        let (commit, files) = match &client {
-            Some(client) => on_the_hub(client, name, revision)?,
-            None => in_the_cache(&cache_of(&settings, name), revision)?,
+        let cached = || in_the_cache(&cache_of(&settings, name), revision);
+        let (mut client, mut warning) = (None, None);
+        let (commit, files) = if settings.is_offline {
+            cached()?
+        } else {
+            match on_the_hub(client.insert(Client::new(&settings)?), name, revision)? {
+                Ok(listing) => listing,
+                Err(outage) => {
+                    let listing = cached().map_err(|_| outage.clone())?;
+                    let help = format!("only the local cache's files of commit {} are used", listing.0);
+                    (client, warning) = (None, Some(outage.context(format!("hf://{name}")).help(help).into_warning()));
+                    listing
+                }
+            }
         };
         let (name, revision) = (name.into(), revision.into());
         let (downloads, read_ahead) = Default::default();
-        let model = Arc::new(Self { name, revision, commit, files, client, settings, downloads, read_ahead });
+        let model = Arc::new(Self { name, revision, commit, files, client, warning, settings, downloads, read_ahead });
         let mut open = lock(&OPEN);
         open.retain(|(_, model)| model.strong_count() > 0);
         open.push((process, Arc::downgrade(&model)));
@@ -93,21 +105,39 @@ impl Model {
     }
 }
 
-fn on_the_hub(client: &Client, name: &str, revision: &str) -> Result<(String, BTreeSet<String>)> {
+/// A commit and its files.
+type Listing = (String, BTreeSet<String>);
+
+/// The inner error is an outage, for which the cache may make up, and the outer one the hub's refusal.
+fn on_the_hub(client: &Client, name: &str, revision: &str) -> Result<Result<Listing>> {
     let url = client.url(["api", "models"].into_iter().chain(name.split('/')).chain(["revision", revision]));
-    let response = client.send(&Method::GET, &url, None)?;
-    if !response.status().is_success() {
-        return Err(client.refusal(&response, name, revision));
+    for _ in 0..ATTEMPTS {
+        let response = match client.send(&Method::GET, &url, None) {
+            Ok(response) if response.status().is_success() => response,
+            Ok(response) if response.status().is_server_error() => {
+                return Ok(Err(client.refusal(&response, name, revision)));
+            }
+            Ok(response) => return Err(client.refusal(&response, name, revision)),
+            Err(outage) => return Ok(Err(outage)),
+        };
+        let mut body = Vec::new();
+        if response.take(limits::CONFIG_BYTES).read_to_end(&mut body).is_ok() {
+            return parse(&body, &url).map(Ok);
+        }
     }
-    let info: Option<Info> = serde_json::from_reader(std::io::BufReader::new(response.take(limits::CONFIG_BYTES))).ok();
+    Ok(Err(err!(Io, "the connection to {} keeps breaking", host(&url)).help("check the network, and run again")))
+}
+
+fn parse(body: &[u8], url: &Url) -> Result<Listing> {
+    let info: Option<Info> = serde_json::from_slice(body).ok();
     match info.filter(|info| is_commit(&info.sha) && info.siblings.iter().all(|file| is_relative(&file.rfilename))) {
         Some(info) => Ok((info.sha, info.siblings.into_iter().map(|file| file.rfilename).collect())),
-        None => Err(err!(Io, "the answer of {} is not a list of a model's files", host(&url))
+        None => Err(err!(Io, "the answer of {} is not a list of a model's files", host(url))
             .help("check HF_ENDPOINT and any proxy, and run again")),
     }
 }
 
-fn in_the_cache(cache: &Path, revision: &str) -> Result<(String, BTreeSet<String>)> {
+fn in_the_cache(cache: &Path, revision: &str) -> Result<Listing> {
     let named = Location::Local(cache.join("refs").join(revision)).read_text(4096).unwrap_or(revision.into());
     let (commit, mut files) = (named.trim(), BTreeSet::new());
     let snapshot = Location::Local(cache.join("snapshots").join(commit));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::Url;
 
 use crate::error::Result;
-use crate::io::Location;
+use crate::io::{Location, local};
 
 #[derive(Clone, PartialEq)]
 pub struct Settings {
@@ -28,11 +28,7 @@ fn is_on(name: &str) -> bool {
 }
 
 fn path_in(name: &str) -> Option<PathBuf> {
-    let path = variable(name)?;
-    match path.strip_prefix("~/").zip(std::env::home_dir()) {
-        Some((rest, home)) => Some(home.join(rest)),
-        None => Some(path.into()),
-    }
+    variable(name).map(|path| local::with_home(&path))
 }
 
 impl Settings {

@@ -4,19 +4,18 @@ use std::sync::Arc;
 
 use object_store::azure::{AzureConfigKey as Setting, MicrosoftAzureBuilder};
 
-use super::bucket::{Client, TIMEOUTS, is_plain_http, retries, variables};
+use super::bucket::{Client, TIMEOUTS, Variables, is_plain_http, retries};
 use crate::error::Result;
 
 pub const ADVICE: &str = "check AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME, \
                           AZURE_STORAGE_ACCOUNT_KEY and AZURE_STORAGE_ENDPOINT";
 
-pub fn client(container: &str) -> Result<Arc<dyn Client>> {
+pub fn client(container: &str, given: &Variables) -> Result<Arc<dyn Client>> {
     let mut builder = MicrosoftAzureBuilder::new().with_retry(retries());
     for (setting, value) in TIMEOUTS {
         builder = builder.with_config(Setting::Client(setting), value);
     }
-    let given = variables("AZURE_");
-    for (name, value) in &given {
+    for (name, value) in given {
         // The first two are the names in Azure's own command.
         let setting = match name.as_str() {
             "azure_storage_account" => Some(Setting::AccountName),
@@ -32,6 +31,12 @@ pub fn client(container: &str) -> Result<Arc<dyn Client>> {
     }
     if let Some(endpoint) = builder.get_config_value(&Setting::Endpoint) {
         builder = builder.with_allow_http(is_plain_http(&endpoint, "AZURE_STORAGE_ENDPOINT")?);
+        builder = builder.with_endpoint(endpoint.trim_end_matches('/').into());
+        // The client asks for an account, though only a key is used with its name.
+        if [Setting::AccountName, Setting::AccessKey].iter().all(|setting| builder.get_config_value(setting).is_none())
+        {
+            builder = builder.with_account("unnamed");
+        }
     }
     let store = builder.with_container_name(container).build();
     Ok(Arc::new(store.map_err(|error| err!(Usage, "{error}").help(ADVICE))?))

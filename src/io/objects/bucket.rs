@@ -8,9 +8,9 @@ use object_store::multipart::MultipartStore;
 use object_store::{BackoffConfig, ClientConfigKey, ObjectStore, RetryConfig};
 use tokio::runtime::Runtime;
 
-use super::azure;
 use super::s3::{self, StatedRegion};
-use crate::error::Result;
+use super::{azure, profile};
+use crate::error::{Diagnostic, Result};
 use crate::io::read_ahead::ReadAhead;
 use crate::threads::{self, lock};
 
@@ -32,7 +32,7 @@ impl<T: ObjectStore + MultipartStore> Client for T {}
 pub type Variables = BTreeMap<String, String>;
 
 /// Those of the environment that begin with `prefix` and are not blank.
-pub fn variables(prefix: &str) -> Variables {
+fn variables(prefix: &str) -> Variables {
     let mut found = Variables::new();
     for (name, value) in std::env::vars_os() {
         if let Some((name, value)) = name.to_str().zip(value.to_str().map(str::trim))
@@ -75,6 +75,8 @@ impl Service {
 pub struct Bucket {
     pub service: Service,
     pub name: String,
+    settings: Variables,
+    pub warning: Option<Diagnostic>,
     /// With the region that it was made for, if the server stated that.
     client: Mutex<(Arc<dyn Client>, Option<String>)>,
     region: StatedRegion,
@@ -90,15 +92,17 @@ impl Bucket {
             return Err(err!(Usage, "that is not a bucket's name").help(help));
         }
         let region = StatedRegion::default();
+        let mut settings = variables(if service == Service::S3 { "AWS_" } else { "AZURE_" });
+        let warning = profile::complete(&mut settings)?;
         let client = match service {
-            Service::S3 => s3::client(name, &region)?,
-            Service::Azure => azure::client(name)?,
+            Service::S3 => s3::client(name, &settings, &region)?,
+            Service::Azure => azure::client(name, &settings)?,
         };
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(threads::cores().min(4)).enable_all().build();
         let runtime = runtime.map_err(|error| err!(Io, "cannot start the client: {error}"))?;
         let (client, read_ahead) = (Mutex::new((client, None)), ReadAhead::default());
-        Ok(Self { service, name: name.into(), client, region, runtime, read_ahead })
+        Ok(Self { service, name: name.into(), settings, warning, client, region, runtime, read_ahead })
     }
 
     /// Makes a request, and once more if the server answers that the bucket is in another region.
@@ -112,7 +116,7 @@ impl Bucket {
         if outcome.is_ok() || stated == region {
             return Ok(outcome);
         }
-        let client = s3::client(&self.name, &self.region)?;
+        let client = s3::client(&self.name, &self.settings, &self.region)?;
         *lock(&self.client) = (client.clone(), stated);
         Ok(self.runtime.block_on(request(&*client)))
     }

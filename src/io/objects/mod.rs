@@ -16,7 +16,7 @@ use object_store::{GetOptions, ObjectStoreExt, PutMode, PutPayload};
 pub use self::bucket::Service;
 use self::bucket::{Bucket, Client, RETRIES};
 use super::{Blob, File, Listed, changed};
-use crate::error::{Error, Result};
+use crate::error::{Diagnostic, Error, Result};
 use crate::threads::lock;
 
 #[derive(Clone)]
@@ -44,6 +44,10 @@ impl Key {
 
     pub fn name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
+    }
+
+    pub fn warning(&self) -> Option<Diagnostic> {
+        self.bucket.warning.clone()
     }
 
     fn call<T>(

@@ -1,13 +1,12 @@
 //! What the profile in `AWS_PROFILE` sets. Without it, the client would go on as the machine's own role.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 
 use configparser::ini::Ini;
 
 use super::bucket::Variables;
-use crate::error::Result;
-use crate::io::Location;
+use crate::error::{Diagnostic, Result};
+use crate::io::{Location, local};
 use crate::limits;
 
 const KEYS: [&str; 3] = ["aws_access_key_id", "aws_secret_access_key", "aws_session_token"];
@@ -15,13 +14,16 @@ const KEYS: [&str; 3] = ["aws_access_key_id", "aws_secret_access_key", "aws_sess
 const INDIRECT: [&str; 4] = ["role_arn", "sso_session", "sso_start_url", "credential_process"];
 const EXPORT: &str = "run `eval \"$(aws configure export-credentials --format env)\"`, or unset AWS_PROFILE";
 
-/// Those that the variables in `given` leave open, under the variables' names.
-pub fn settings(given: &Variables) -> Result<Variables> {
-    let Some(name) = given.get("aws_profile") else { return Ok(Variables::new()) };
+/// Fills in the variables that are not `given`. It warns of a profile that is not there and not needed.
+pub fn complete(given: &mut Variables) -> Result<Option<Diagnostic>> {
+    let Some(name) = given.get("aws_profile") else { return Ok(None) };
     let in_config = if name == "default" { name.clone() } else { format!("profile {name}") };
     let mut profile = section(given, "aws_config_file", "config", &in_config)?;
     profile.extend(section(given, "aws_shared_credentials_file", "credentials", name)?);
 
+    let warning =
+        err!(Usage, "AWS_PROFILE names `{name}`, which is in none of AWS's files, so only the variables count");
+    let warning = profile.is_empty().then(|| warning.into_warning());
     let has_any = |names: &[&str]| names.iter().any(|name| given.contains_key(*name));
     let mut settings = Variables::new();
     if !has_any(&["aws_access_key_id", "aws_skip_signature"]) {
@@ -43,17 +45,27 @@ pub fn settings(given: &Variables) -> Result<Variables> {
         }
         settings.extend(profile.remove("endpoint_url").map(|url| ("aws_endpoint_url".into(), url)));
     }
-    Ok(settings)
+    // A token belongs to the keys that it was issued with.
+    if settings.contains_key(KEYS[0]) {
+        given.retain(|name, _| !["aws_session_token", "aws_token"].contains(&name.as_str()));
+    }
+    given.extend(settings);
+    Ok(warning)
 }
 
 /// A section of the file that `variable` names, or else of the one in `~/.aws`.
 fn section(given: &Variables, variable: &str, usual: &str, name: &str) -> Result<HashMap<String, String>> {
     let usual = || Some(std::env::home_dir()?.join(".aws").join(usual));
-    let Some(path) = given.get(variable).map(PathBuf::from).or_else(usual).filter(|path| path.is_file()) else {
+    let Some(path) =
+        given.get(variable).map(|path| local::with_home(path)).or_else(usual).filter(|path| path.is_file())
+    else {
         return Ok(HashMap::new());
     };
     let file = Location::Local(path);
-    let mut sections = Ini::new_cs()
+    // Indented lines are the settings of one service, and not the profile's own.
+    let mut parser = Ini::new_cs();
+    parser.set_multiline(true);
+    let mut sections = parser
         .read(file.read_text(limits::CONFIG_BYTES)?)
         .map_err(|cause| err!(Usage, "cannot read {file} for AWS_PROFILE: {cause}").help(EXPORT))?;
     let fields = sections.remove(name).unwrap_or_default().into_iter();

@@ -8,8 +8,7 @@ use object_store::client::{
 };
 use object_store::{ClientOptions, Error as ClientError};
 
-use super::bucket::{Client, TIMEOUTS, is_plain_http, retries, variables};
-use super::profile;
+use super::bucket::{Client, TIMEOUTS, Variables, is_plain_http, retries};
 use crate::error::Result;
 use crate::threads::lock;
 
@@ -56,13 +55,12 @@ impl HttpService for RegionWatcher {
     }
 }
 
-pub fn client(bucket: &str, region: &StatedRegion) -> Result<Arc<dyn Client>> {
+pub fn client(bucket: &str, settings: &Variables, region: &StatedRegion) -> Result<Arc<dyn Client>> {
     let mut builder = AmazonS3Builder::new().with_retry(retries()).with_http_connector(region.clone());
     for (setting, value) in TIMEOUTS {
         builder = builder.with_config(Setting::Client(setting), value);
     }
-    let given = variables("AWS_");
-    for (name, value) in profile::settings(&given)?.iter().chain(&given) {
+    for (name, value) in settings {
         if let Ok(setting) = name.parse() {
             builder = builder.with_config(setting, value);
         }
