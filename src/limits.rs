@@ -9,6 +9,11 @@ pub const PICKLE_BYTES: u64 = 1 << 30;
 pub const PICKLE_OBJECTS: usize = 40_000_000;
 pub const PICKLE_STACK: usize = 4_000_000;
 pub const SAFETENSORS_HEADER_BYTES: u64 = 100_000_000;
+pub const GGUF_HEADER_BYTES: u64 = 100_000_000;
+pub const GGUF_KEYS: u64 = 1 << 16;
+/// In all arrays of a header together.
+pub const GGUF_VALUES: u64 = 8_000_000;
+pub const GGUF_TOKENS: u64 = 1 << 20;
 pub const NAME_BYTES: usize = 4096;
 /// Brackets, indentation, imports, definitions that use others, and containers in a pickle.
 pub const NESTING: usize = 48;

@@ -1,12 +1,14 @@
 //! Lays a route's results out as files, and has them written.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use super::{Input, LargestError, Lowered, Options, Report, Route, casting, encoding, lora, reading};
+use super::{Input, LargestError, Lowered, Options, Report, Route, casting, encoding, gguf, lora, reading};
 use crate::error::Result;
 use crate::format::Part;
+use crate::format::gguf::Keys;
 use crate::io::Location;
 use crate::mesh::Grid;
 use crate::output::{self, Job, Losses, Replace};
@@ -28,16 +30,28 @@ impl Delivery {
         input: &Input,
         route: &Route,
         mut lowered: Lowered,
-        companions: Companions,
+        mut companions: Companions,
         options: &Options,
     ) -> Result<Self> {
         let destination = match &options.output {
             Some(path) => Location::of_output(path)?,
             None => default_output(input, route, options),
         };
+        let (mut own, mut tokenizer) = (Vec::new(), None);
+        let is_one_file = route.store.traits().is_one_file;
+        if is_one_file {
+            tokenizer = Some(gguf::tokenizer_keys(input, route, &mut lowered, &mut companions)?);
+            companions.left.extend(std::mem::take(&mut companions.carried).into_keys());
+        } else {
+            own = gguf::tokenizer_files(input, &mut lowered, &mut companions);
+        }
         let mut report = Report::new(input, route, &lowered, &destination, options);
         report.files_left = companions.left;
-        let mut own = stores_files(input, route, &mut lowered, options)?;
+        report.warnings.extend(destination.warning().filter(|warning| !route.warnings.contains(warning)));
+        own.extend(stores_files(input, route, &mut lowered, tokenizer, options)?);
+        if is_one_file {
+            own[0].name = destination.name();
+        }
         if let Some(config) = &input.derivation.adapter_config {
             own.insert(0, OutputFile::json(lora::CONFIG_FILE, config));
         }
@@ -64,7 +78,12 @@ impl Delivery {
     pub fn deliver(self, input: &Input, route: &Route, replace: Replace, options: &Options) -> Result<Report> {
         let Self { destination, files, lowered, mut report } = self;
         let read = [input.files.locations(), input.protected.clone(), vec![input.location.clone()]].concat();
-        let earlier = output::check(&destination, &read, &files, replace)?;
+        let is_one_file = route.store.traits().is_one_file;
+        let earlier = if is_one_file {
+            output::check_file(&destination, &read, replace)?
+        } else {
+            output::check(&destination, &read, &files, replace)?
+        };
         let encoded = lowered.encoded.as_ref().or(input.derivation.encoded.as_ref());
         let losses = Losses::new(encoded.map_or(&[], |encoded| &encoded.nodes));
         if !options.dry_run {
@@ -73,6 +92,7 @@ impl Delivery {
                 files: &files,
                 inputs: &input.files,
                 losses: &losses,
+                is_one_file,
                 replace,
                 earlier: &earlier,
                 sync: options.sync,
@@ -90,7 +110,13 @@ impl Delivery {
 }
 
 /// The files of the route's store. They take the tensors out of `lowered`.
-fn stores_files(input: &Input, route: &Route, lowered: &mut Lowered, options: &Options) -> Result<Vec<OutputFile>> {
+fn stores_files(
+    input: &Input,
+    route: &Route,
+    lowered: &mut Lowered,
+    tokenizer: Option<Arc<Keys>>,
+    options: &Options,
+) -> Result<Vec<OutputFile>> {
     let mut config = route.config.clone();
     if let Some(fields) = config.as_object_mut() {
         fields.shift_remove(WEIGHTS_FIELD);
@@ -110,6 +136,7 @@ fn stores_files(input: &Input, route: &Route, lowered: &mut Lowered, options: &O
         if config["_diffusers_version"].is_string() { Library::Diffusers } else { route.checkpoint.library };
     content.config = config;
     content.args = route.args.clone();
+    content.tokenizer = tokenizer;
     content.step = route.checkpoint.step;
     content.optimizer = lowered.optimizer.take();
 
@@ -131,8 +158,12 @@ fn default_output(input: &Input, route: &Route, options: &Options) -> Location {
     let degrees = options.degrees().unwrap_or_default();
     let degrees =
         if degrees == Grid::WHOLE { String::new() } else { format!("-{degrees}").replace(", ", "-").replace(' ', "") };
-    let folder = if input.location.commit().is_some() { Location::Local("".into()) } else { input.location.parent() };
-    folder.join(&format!("{stem}-{}{degrees}", reading::framework(&route.target)))
+    if route.store.traits().is_one_file {
+        let kind = options.quantize.clone().or(options.dtype.map(|dtype| dtype.to_string()));
+        let kind = kind.map_or(String::new(), |kind| format!("-{}", kind.to_lowercase()));
+        return input.location.beside(&format!("{stem}{kind}{}", store::gguf::EXTENSION));
+    }
+    input.location.beside(&format!("{stem}-{}{degrees}", reading::framework(&route.target)))
 }
 
 /// A digest of all that the output's bytes depend on.

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::casting::Wanted;
 use super::pipeline::{self, Way};
 use super::quantised::{self, ADVICE};
-use super::{Input, Lowered, Map, Options, Route, encoded, identify};
+use super::{Input, Lowered, Map, Options, Route, encoded, gguf, identify};
 use crate::compile::{Hand, IDENTITY, Program};
 use crate::error::{Code, Diagnostic, Error, Result};
 use crate::mesh::Grid;
@@ -40,6 +40,11 @@ pub fn prepare(input: &mut Input, way: Way, options: &Options) -> Result<Options
         }
         return Ok(options.clone());
     }
+    let packed = input.checkpoint.packings.values().map(|(kind, _)| kind).min();
+    if let Some(kind) = packed.filter(|_| !options.dequantize) {
+        return Err(err!(Usage, "the input is quantised already ({kind}), and quantising it again would lose more")
+            .help("start from the original weights, or add --dequantize"));
+    }
     if let Some(how) = how {
         return Err(err!(Usage, "the input is quantised already ({how}), and quantising it again would lose more")
             .help("without that option, its codes are moved as they are; to quantise again, add --dequantize"));
@@ -50,6 +55,7 @@ pub fn prepare(input: &mut Input, way: Way, options: &Options) -> Result<Options
     }
     // Weights are quantised under their layout's names, so on the way to others that comes first.
     let options = match way {
+        _ if gguf::blocks(options).is_some() => return Ok(options.clone()),
         Way::To(to) if to == IDENTITY || to.starts_with("hf.") => return Ok(options.clone()),
         Way::To(_) => {
             pipeline::bring_to_layout(input, options)?;
@@ -64,7 +70,8 @@ pub fn prepare(input: &mut Input, way: Way, options: &Options) -> Result<Options
             options.clone()
         }
     };
-    input.derivation.moving = quantised::decode(&mut input.checkpoint, &Wanted::default())?;
+    let decoded = quantised::decode(&mut input.checkpoint, &Wanted::default())?;
+    move_codes(input, decoded);
     Ok(Options { quantize: None, quantize_like: None, ..options })
 }
 
@@ -122,13 +129,30 @@ fn decode_to_move(input: &mut Input, way: Way, options: &Options) -> Result<()> 
     if options.optimizer {
         return Err(err!(Usage, "quantised weights have no optimizer state").help("leave out --optimizer"));
     }
-    input.derivation.moving = decoded?;
+    move_codes(input, decoded?);
     Ok(())
+}
+
+fn move_codes(input: &mut Input, decoded: Option<quantised::Decoded>) {
+    // Some quantisers leave the config as it was.
+    let stated = decoded.as_ref().map(|decoded| decoded.stated.clone().unwrap_or(serde_json::json!({})));
+    input.checkpoint.moved_codes = stated.unwrap_or_default();
+    input.derivation.moving = decoded;
 }
 
 /// Turns the route's dense outputs into codes and scales, if they are to be quantised or were.
 pub fn finish(input: &Input, route: &Route, lowered: &mut Lowered, options: &Options) -> Result<()> {
-    if options.quantises() {
+    let is_gguf = route.store.traits().is_one_file;
+    if let Some(blocks) = gguf::blocks(options) {
+        if !is_gguf {
+            return Err(err!(Usage, "{blocks:?} is a type of GGUF, and the output is not that")
+                .help("use --to gguf, or another scheme"));
+        }
+        lowered.encoded = Some(gguf::pack(lowered, route, blocks, options)?);
+    } else if is_gguf && (options.quantises() || input.derivation.moving.is_some()) {
+        return Err(err!(Usage, "GGUF has no place for the codes and scales of another scheme")
+            .help("--quantize takes q8_0 or q4_0 here, and a quantised input needs --dequantize"));
+    } else if options.quantises() {
         let encoded =
             quantised::encode(&mut lowered.outputs, route.layout.as_ref(), &route.config, &input.files, options)?;
         lowered.quantization_config = Some(encoded.stated.clone());
@@ -138,7 +162,7 @@ pub fn finish(input: &Input, route: &Route, lowered: &mut Lowered, options: &Opt
         lowered.equalities.extend(decoded.equalities.iter().cloned());
         lowered.quantization_config = decoded.stated.clone();
         let framework = super::reading::framework(&route.target);
-        if route.layout.is_some() && framework != IDENTITY {
+        if route.layout.is_some() && framework != IDENTITY && !route.expects_codes {
             let warning = err!(Usage, "the output has codes and scales, which {framework}'s own loader may not read");
             lowered.warnings.push(warning.help(format!("to train on it, {ADVICE}")).into_warning());
         }

@@ -188,6 +188,11 @@ fn unmapped(
             Err(err!(Usage, "there is no framework `{from}`").help(text::suggest(from, frameworks)))
         }
         Some(compile::IDENTITY) => Ok(()),
+        // Such a file is its own config, so no other would help.
+        None | Some("gguf") if checkpoint.store.traits().is_one_file && checkpoint.config.is_null() => {
+            let architecture = &checkpoint.args["general"]["architecture"];
+            Err(no_map("gguf", &serde_json::json!({"model_type": architecture}), for_model))
+        }
         Some(from) if checkpoint.config.is_null() && !checkpoint.args.is_object() => {
             Err(needs_config(format!("--from {from}")))
         }

@@ -67,13 +67,14 @@ impl Input {
     pub fn open(path: &Path, options: &Options, files: Inputs) -> Result<Self> {
         let (mut input, leftovers) = (Self::open_as_it_is(path, options, files)?, options.leftovers()?);
         input.read_plan()?;
+        input.derivation.dequantised = input.checkpoint.packings.len();
         if let Some(wanted) = lora::asked_for(&input.checkpoint, options)? {
             lora::apply(&mut input, wanted, options)?;
             return Ok(input);
         }
         // These explain more than the misfit of shapes that they would cause.
         Error::all(input.checkpoint.faults(|name| !leftovers.drop.is_match(name) && !leftovers.keep.is_match(name)))?;
-        if options.dequantize {
+        if options.dequantize && input.checkpoint.packings.is_empty() {
             encoding::dequantise(&mut input, options)?;
         }
         Ok(input)
@@ -81,11 +82,11 @@ impl Input {
 
     /// Goes on with these whole tensors, under Hugging Face's names, in place of those that its store has.
     pub fn restart(&mut self, tensors: IndexMap<Slot, Stored>) {
-        let Checkpoint { description, step, config, surroundings, library, unused, base, warnings, .. } =
+        let Checkpoint { description, step, config, surroundings, library, unused, base, warnings, tokenizer, .. } =
             std::mem::take(&mut self.checkpoint);
         let whole = Checkpoint::in_memory(Grid::WHOLE, tensors);
         self.checkpoint =
-            Checkpoint { description, step, config, surroundings, library, unused, base, warnings, ..whole };
+            Checkpoint { description, step, config, surroundings, library, unused, base, warnings, tokenizer, ..whole };
         self.saved_with = None;
         self.derivation.is_restarted = true;
     }

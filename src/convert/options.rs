@@ -11,7 +11,7 @@ use super::{Lora, quantised};
 use crate::compile::{IDENTITY, Leftovers, Settings};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::io::Inputs;
+use crate::io::{Inputs, Location};
 use crate::mesh::{Grid, Mesh};
 use crate::output::Worker;
 use crate::runtime::Resources;
@@ -21,7 +21,7 @@ use crate::store::Request;
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Options {
-    /// By default a new folder beside the input.
+    /// A folder, or for GGUF a file. By default it is a new one beside the input.
     pub output: Option<PathBuf>,
     /// Applies a map from its right side to its left.
     pub reverse: bool,
@@ -67,7 +67,7 @@ pub struct Options {
     pub keep_dtype: Vec<String>,
     /// Writes dense weights in place of quantised ones.
     pub dequantize: bool,
-    /// The scheme to quantise by: `fp8`, `fp8-ue8m0`, `fp8-channel` or `int4`.
+    /// The scheme to quantise by: `fp8`, `fp8-ue8m0`, `fp8-channel` or `int4`, and for GGUF `q8_0` or `q4_0`.
     pub quantize: Option<String>,
     /// A config or a model whose scheme, sizes and exempt modules to quantise by.
     pub quantize_like: Option<PathBuf>,
@@ -93,6 +93,8 @@ pub struct Options {
     pub timeout: Duration,
     /// Memory, threads and device.
     pub resources: Resources,
+    /// What has been read for these options. Holding it keeps a model on the hub at one commit for the whole job.
+    pub(crate) opened: Vec<Location>,
 }
 
 impl Default for Options {
@@ -134,6 +136,7 @@ impl Default for Options {
             worker: Worker::ALONE,
             timeout: Duration::from_secs(120),
             resources: Resources::default(),
+            opened: vec![],
         }
     }
 }
@@ -160,6 +163,14 @@ impl Options {
         Grid::stated(Mesh::WHOLE, &self.from_axes)?;
         self.worker.checked()?;
         self.resources.check()
+    }
+
+    /// Reads a config that is to become one of the options.
+    pub(crate) fn read_config(&mut self, path: Option<&Path>) -> Result<Option<Value>> {
+        let inputs = Inputs::default();
+        let config = path.map(|path| super::read_config_with(path, &inputs)).transpose()?;
+        self.opened.extend(inputs.locations());
+        Ok(config)
     }
 
     pub(crate) fn quantises(&self) -> bool {

@@ -91,8 +91,14 @@ impl Report {
     pub(super) fn new(input: &Input, route: &Route, lowered: &Lowered, output: &Location, options: &Options) -> Self {
         let derivation = &input.derivation;
         let encoded = lowered.encoded.as_ref().or(derivation.encoded.as_ref());
-        let dropped: indexmap::IndexSet<&String> =
-            route.circuit.dropped().map(|slot| &slot.name).chain(&route.left_out).chain(&derivation.dropped).collect();
+        let dropped: indexmap::IndexSet<&String> = route
+            .circuit
+            .dropped()
+            .map(|slot| &slot.name)
+            .chain(&route.left_out)
+            .chain(&route.omitted)
+            .chain(&derivation.dropped)
+            .collect();
         Self {
             input: route.checkpoint.description.clone(),
             from: derivation.read_as.as_ref().unwrap_or(&route.source).clone(),

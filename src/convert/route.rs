@@ -43,6 +43,10 @@ pub struct Route<'a> {
     pub choices: Settings,
     /// Unclaimed tensors that were left out on request.
     pub left_out: Vec<String>,
+    /// The layout's tensors that the output has no place for.
+    pub omitted: Vec<String>,
+    /// The output's map judges for itself whether its framework reads quantised weights.
+    pub expects_codes: bool,
     pub warnings: Vec<Diagnostic>,
 }
 
@@ -157,6 +161,7 @@ impl<'a> Route<'a> {
             args,
             args_are_borrowed: reading.checkpoint.args_are_borrowed,
             settings: &settings,
+            moved_codes: &reading.checkpoint.moved_codes,
             degrees: options.degrees()?,
             format: options.format.as_deref(),
             ..Facts::default()
@@ -166,11 +171,19 @@ impl<'a> Route<'a> {
 
         let Reading { program, mut checkpoint, compiled: mut read, config: input_config } = reading;
         base::fill(&mut checkpoint, &mut read.circuit, &read.unfilled)?;
+        let omitted = written.circuit.dropped().map(|slot| slot.name.clone()).collect();
         let (circuit, warnings) = (read.circuit.then(written.circuit)?, [read.warnings, written.warnings].concat());
         let both = Compiled { circuit, warnings, config: written.config, args: written.args, ..read };
         let route = Self::new(checkpoint, [program.name(), writer.name()], store, both);
-        Self { vocabulary: vocabulary::size(&input_config), moments_circuit, layout: Some(program), ..route }
-            .completed(options)
+        Self {
+            vocabulary: vocabulary::size(&input_config),
+            moments_circuit,
+            omitted,
+            expects_codes: writer.looks_at_codes(),
+            layout: Some(program),
+            ..route
+        }
+        .completed(options)
     }
 
     fn new(checkpoint: Cow<'a, Checkpoint>, sides: [&str; 2], store: &'static dyn Store, compiled: Compiled) -> Self {
@@ -191,6 +204,8 @@ impl<'a> Route<'a> {
             filled: compiled.unfilled.into_iter().map(|(name, _)| name).collect(),
             choices: compiled.choices,
             left_out: compiled.leftovers,
+            omitted: vec![],
+            expects_codes: false,
             warnings: compiled.warnings,
         }
     }

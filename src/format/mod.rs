@@ -1,6 +1,7 @@
-//! Single files: safetensors, torch archives, pickles and configs. What a set of files means is for `store`.
+//! Single files: safetensors, torch archives, GGUF, pickles and configs. What a set of files means is for `store`.
 
 pub mod config;
+pub mod gguf;
 pub mod pickle;
 pub mod safetensors;
 pub mod tokenizer;
@@ -103,13 +104,11 @@ pub fn not_a_checkpoint(name: &str, start: &[u8]) -> Error {
         _ if start.iter().all(|byte| *byte == 0) => {
             ("begins with zeros", "it was allocated and never written; save or copy it again")
         }
-        [b'G', b'G', b'U', b'F', ..] => {
-            ("is a GGUF file, which mapc does not read", "start from the model's original weights")
-        }
+        [b'G', b'G', b'U', b'F', ..] => ("is a GGUF file, among files of another format", "give that file alone"),
         [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => ("is compressed", "unpack it first"),
         [0x80, 2..=5, ..] => ("is a plain pickle", "save the weights with torch.save or as safetensors"),
         _ => (
-            "is neither a safetensors file nor a torch.save file",
+            "is neither a safetensors file nor a torch.save file, nor GGUF",
             "check the path, and that the file was copied whole",
         ),
     };

@@ -6,8 +6,8 @@ use super::{Earlier, Job, Replace};
 use crate::error::Result;
 use crate::format::Part;
 use crate::io::Location;
-use crate::store::OutputFile;
 use crate::store::names::{Library, POINTERS, is_hugging_face_weights};
+use crate::store::{OutputFile, gguf};
 use crate::text;
 
 /// Refuses an output that is, or holds, any of the files that the command has `read`.
@@ -53,10 +53,50 @@ pub fn check(destination: &Location, read: &[Location], new: &[OutputFile], repl
     Ok(earlier)
 }
 
+/// The same for an output that is one GGUF file, which replaces only another.
+pub fn check_file(destination: &Location, read: &[Location], replace: Replace) -> Result<Earlier> {
+    if !destination.is_file()? {
+        let is_folder = match destination.as_path() {
+            Some(path) => {
+                path.exists() || path.as_os_str().as_encoded_bytes().ends_with(b"/") || path.file_name().is_none()
+            }
+            None => destination.name().is_empty() || !destination.list()?.is_empty(),
+        };
+        if is_folder {
+            return Err(err!(Usage, "the output is one file, and {destination} does not name one")
+                .help(format!("name it, as in -o {}", destination.join("model.gguf"))));
+        }
+        return Ok(Earlier::default());
+    }
+    spare(destination, read)?;
+    let file = destination.open()?;
+    if file.size() > 0 && !gguf::has_magic(destination)? {
+        return Err(err!(Usage, "{destination} exists, and is not a GGUF file")
+            .help("not even --force replaces it; choose another name with -o"));
+    }
+    if replace == Replace::Nothing && file.size() > 0 {
+        return Err(
+            err!(Usage, "{destination} exists").help("add --force to replace it, or choose another name with -o")
+        );
+    }
+    Ok(Earlier { own: [(String::new(), file.stamp().into())].into(), foreign: vec![] })
+}
+
 /// Refuses if anything has arrived at the destination, or changed there, since it was checked.
 pub fn check_again(destination: &Location, job: Job) -> Result<()> {
     if job.replace == Replace::Weights {
         return Ok(());
+    }
+    if job.is_one_file {
+        if check_file(destination, &[], Replace::Checkpoint)?
+            .own
+            .iter()
+            .all(|(name, stamp)| job.earlier.own.get(name) == Some(stamp))
+        {
+            return Ok(());
+        }
+        return Err(err!(Usage, "{destination} has changed while the output was being written")
+            .help("it was not replaced; move it away, and run again"));
     }
     let now = Earlier::survey(destination, job.files)?;
     let changed = now.own.iter().filter(|(path, stamp)| job.earlier.own.get(*path) != Some(stamp));
@@ -70,6 +110,9 @@ pub fn check_again(destination: &Location, job: Job) -> Result<()> {
 
 /// Where files replace old ones one by one: removes what the job has no successor for.
 pub fn remove_stale(destination: &Location, job: Job) -> Result<()> {
+    if job.is_one_file {
+        return Ok(());
+    }
     let new: HashSet<&str> = job.files.iter().map(|file| file.name.as_str()).collect();
     if job.replace != Replace::Weights {
         return job.earlier.remove(destination, |path| new.contains(path));
@@ -84,7 +127,8 @@ pub fn remove_stale(destination: &Location, job: Job) -> Result<()> {
 
 /// Removes the old files that make the destination loadable, unless replacing one of them is all that changes.
 pub fn unpublish(destination: &Location, job: Job) -> Result<()> {
-    let Some((last, others)) = job.files.split_last().filter(|_| job.replace != Replace::Nothing) else {
+    let Some((last, others)) = job.files.split_last().filter(|_| job.replace != Replace::Nothing && !job.is_one_file)
+    else {
         return Ok(());
     };
     let is_unchanged = |file: &OutputFile| match &file.parts[..] {

@@ -13,7 +13,7 @@ mod write;
 use std::time::Duration;
 
 pub use earlier::{Earlier, manifest};
-pub use guard::{check, spare};
+pub use guard::{check, check_file, spare};
 pub use losses::Losses;
 pub use team::Worker;
 pub use write::write_file;
@@ -43,6 +43,8 @@ pub struct Job<'a> {
     pub id: &'a str,
     /// The last makes the checkpoint loadable.
     pub files: &'a [OutputFile],
+    /// The destination is that of the one file, and no folder for it.
+    pub is_one_file: bool,
     pub inputs: &'a Inputs,
     pub losses: &'a Losses<'a>,
     pub replace: Replace,

@@ -155,6 +155,20 @@ impl<'a> Staging<'a> {
         Ok(())
     }
 
+    fn rename_file(&self) -> Result<()> {
+        let new = self.folder("files").join(&self.job.files[0].name);
+        if self.output.exists() {
+            folder::copy_access(&self.output, &new)?;
+        }
+        rename(&new, &self.output)?;
+        self.sync_outer()
+    }
+
+    fn sync_outer(&self) -> Result<()> {
+        self.sync(parent(&self.output))
+            .map_err(|error| error.note("the output is whole, but may not survive a power failure"))
+    }
+
     fn rename_folder(&self) -> Result<()> {
         // It leaves the job's folder first, so that what it replaces is never taken for finished files.
         let (new, replaced) = (self.root.join("new"), self.root.join("replaced"));
@@ -170,8 +184,7 @@ impl<'a> Staging<'a> {
             rename(&new, &self.output).inspect_err(|_| drop(rename(&replaced, &self.output)))?;
             self.rescue(&replaced)?;
         }
-        self.sync(parent(&self.output))
-            .map_err(|error| error.note("the output is whole, but may not survive a power failure"))
+        self.sync_outer()
     }
 }
 
@@ -185,7 +198,7 @@ impl Destination for Staging<'_> {
         if rank == 0 {
             self.recover()?;
             // Files take their group from their folder, and none may show to others what a private one hides.
-            if !self.is_inside && self.output.exists() {
+            if !self.is_inside && self.output.is_dir() {
                 create_folder(&self.folder("files"))?;
                 folder::copy_access(&self.output, &self.root)?;
                 folder::copy_access(&self.output, &self.folder("files"))?;
@@ -239,6 +252,9 @@ impl Destination for Staging<'_> {
         if let Some(file) = self.job.files.iter().find(|file| size(&file.name).ok() != Some(file.size())) {
             return Err(err!(Io, "{} is missing from {}, or cut short", file.name, self.root.display())
                 .help("all workers must see the same storage"));
+        }
+        if self.job.is_one_file {
+            return self.rename_file();
         }
         if self.is_inside { self.move_files_in() } else { self.rename_folder() }
     }

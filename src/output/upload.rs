@@ -19,15 +19,20 @@ const MOST_PARTS: u64 = 10_000;
 
 pub struct Uploads<'a> {
     job: Job<'a>,
-    folder: Key,
+    /// The output's folder, or its one file.
+    destination: Key,
     /// By index of file. Dropping one aborts it.
     open: Vec<(usize, Upload)>,
     completed: Vec<usize>,
 }
 
 impl<'a> Uploads<'a> {
-    pub fn new(job: Job<'a>, folder: Key) -> Self {
-        Self { job, folder, open: vec![], completed: vec![] }
+    pub fn new(job: Job<'a>, destination: Key) -> Self {
+        Self { job, destination, open: vec![], completed: vec![] }
+    }
+
+    fn key_of(&self, file: usize) -> Key {
+        if self.job.is_one_file { self.destination.clone() } else { self.destination.join(&self.job.files[file].name) }
     }
 
     fn complete(&mut self, count: usize) -> Result<()> {
@@ -37,22 +42,22 @@ impl<'a> Uploads<'a> {
 
 impl Destination for Uploads<'_> {
     fn board(&self) -> Location {
-        Location::Object(self.folder.join(PARTIAL))
+        if self.job.is_one_file {
+            return Location::Object(self.destination.parent().join(&format!(".{}{PARTIAL}", self.destination.name())));
+        }
+        Location::Object(self.destination.join(PARTIAL))
     }
 
     fn write(&mut self, files: &[usize], checks: Vec<Task>) -> Result<usize> {
         self.job.resources.progress.expect(checks.iter().map(Task::bytes).sum());
         runtime::run(&checks, self.job.resources)?;
-        let named = files
-            .iter()
-            .map(|&index| &self.job.files[index])
-            .map(|file| (self.folder.join(&file.name), file.parts.as_slice()));
+        let named = files.iter().map(|&index| (self.key_of(index), self.job.files[index].parts.as_slice()));
         self.open = files.iter().copied().zip(send(&named.collect::<Vec<_>>(), self.job.resources)?).collect();
         Ok(0)
     }
 
     fn make_way(&mut self) -> Result<()> {
-        let folder = Location::Object(self.folder.clone());
+        let folder = Location::Object(self.destination.clone());
         guard::check_again(&folder, self.job)?;
         guard::unpublish(&folder, self.job)
     }
@@ -64,14 +69,14 @@ impl Destination for Uploads<'_> {
     fn publish(&mut self) -> Result<()> {
         self.complete(self.open.len())?;
         self.completed.clear();
-        guard::remove_stale(&Location::Object(self.folder.clone()), self.job)
+        guard::remove_stale(&Location::Object(self.destination.clone()), self.job)
     }
 
     fn clean_up(&mut self, _: bool) -> Option<String> {
         self.open.clear();
         // A worker that lost touch with the leader cannot know that its files were not published.
         if self.job.worker.rank == 0 && self.job.replace == super::Replace::Nothing {
-            self.completed.iter().for_each(|&index| drop(self.folder.join(&self.job.files[index].name).remove()));
+            self.completed.iter().for_each(|&index| drop(self.key_of(index).remove()));
         }
         None
     }

@@ -2,7 +2,7 @@
 
 use super::names::{self, ARGS_FILE, Library, POINTERS};
 use super::ranks::Series;
-use super::{ALL, Checkpoint, OLMO_WEIGHTS, Request, folder, is_stores_file, is_stores_folder, rivals, save};
+use super::{ALL, Checkpoint, OLMO_WEIGHTS, Request, folder, gguf, is_stores_file, is_stores_folder, rivals, save};
 use crate::error::Result;
 use crate::format::config;
 use crate::io::{Inputs, Listed, Location};
@@ -23,7 +23,13 @@ pub fn open(location: &Location, request: Request) -> Result<(Checkpoint, Locati
 }
 
 fn open_at(location: &Location, request: Request, depth: usize) -> Result<(Checkpoint, Location)> {
-    if location.is_file()? { open_file(location, request, depth) } else { open_folder(location, request, depth) }
+    if !location.is_file()? {
+        return open_folder(location, request, depth);
+    }
+    if gguf::is_gguf(location)? {
+        return Ok((gguf::open(location, request)?, location.parent()));
+    }
+    open_file(location, request, depth)
 }
 
 /// Files that may hold weights, as opposed to a trainer's other state.
@@ -148,9 +154,29 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
             folder::open_files(&[folder.join(Library::Peft.file_names()[0])], request)?
         }
         (_, _, [_, ..]) => return Err(several(folder, if indexes.is_empty() { &names } else { &indexes })),
-        _ => return open_only_subfolder(folder, &entries, request, depth),
+        _ => match only_gguf(folder, &entries)? {
+            Some(file) => gguf::open(&file, request)?,
+            None => return open_only_subfolder(folder, &entries, request, depth),
+        },
     };
     Ok((checkpoint, folder.clone()))
+}
+
+/// The file of the one GGUF model in `folder`, unless a subfolder has weights that it may have been made from.
+fn only_gguf(folder: &Location, entries: &[Listed]) -> Result<Option<Location>> {
+    let files = entries.iter().filter(|entry| !entry.is_folder).map(|entry| entry.name.as_str());
+    let mut models: Vec<&str> =
+        files.filter(|name| name.ends_with(gguf::EXTENSION) && !name.starts_with('.')).collect();
+    models.dedup_by_key(|name| names::whole_of(name));
+    if models.is_empty() {
+        return Ok(None);
+    }
+    for name in subfolders(entries) {
+        if leads_to_weights(&folder.join(name), 1, &mut 64)? {
+            return Ok(None);
+        }
+    }
+    if let [only] = models[..] { Ok(Some(folder.join(only))) } else { Err(several(folder, &models)) }
 }
 
 /// No example is given, because whichever came first would be taken for advice.
@@ -254,6 +280,6 @@ fn open_only_subfolder(
             } else {
                 format!("it has {}", text::list(entries.iter().map(|entry| &entry.name), 6))
             })
-            .help("give a folder that a trainer saved, or one safetensors or torch.save file")),
+            .help("give a folder that a trainer saved, or one safetensors, torch.save or GGUF file")),
     }
 }

@@ -3,6 +3,7 @@
 use super::dcp::{DcpStore, Olmo, Torchtitan};
 use super::deepspeed::DeepSpeed;
 use super::folder::Folder;
+use super::gguf::Gguf;
 use super::megatron::{MegatronRanks, TorchDist};
 use super::meta::Meta;
 use super::names::ARGS_FILE;
@@ -18,7 +19,7 @@ use crate::mesh::Grid;
 use crate::text;
 
 /// A folder is offered to them in this order, so a special kind of store comes before the general one.
-pub const ALL: [&dyn Store; 14] = [
+pub const ALL: [&dyn Store; 15] = [
     &TorchDist,
     &Olmo,
     &DcpStore,
@@ -27,6 +28,7 @@ pub const ALL: [&dyn Store; 14] = [
     &MegatronRanks,
     &Meta,
     &Vllm,
+    &Gguf,
     &LITGPT,
     &TORCHTUNE,
     &Ranks(Container::Torch),
@@ -100,6 +102,8 @@ pub struct Traits {
     pub is_nested: bool,
     /// Each of its files is a state dict that a library loads as it is.
     pub is_plain: bool,
+    /// It is a file and no folder, and has the config and the tokenizer inside.
+    pub is_one_file: bool,
 }
 
 impl Traits {
@@ -116,6 +120,7 @@ impl Traits {
             has_step_folders: false,
             is_nested: false,
             is_plain: false,
+            is_one_file: false,
         }
     }
 

@@ -6,6 +6,7 @@ mod dcp;
 mod deepspeed;
 mod detect;
 mod folder;
+pub mod gguf;
 mod interface;
 mod megatron;
 mod meta;
@@ -71,6 +72,12 @@ pub struct Checkpoint {
     pub args_are_borrowed: bool,
     /// Where its config, tokenizer and other files are.
     pub surroundings: Surroundings,
+    /// The keys of a tokenizer that is inside its file.
+    pub tokenizer: Option<std::sync::Arc<format::gguf::Keys>>,
+    /// The tensors that its store has decoded, each with the name of its type and its bytes in the file.
+    pub packings: std::collections::HashMap<String, (String, u64)>,
+    /// The `quantization_config` of the weights that its dense ones stand for, if their codes are to be moved.
+    pub moved_codes: Value,
     pub library: names::Library,
     /// The keys of what its files of weights hold besides those.
     pub unused: IndexSet<String>,
@@ -109,6 +116,10 @@ impl Checkpoint {
         if checkpoint.weights.tensors.is_empty() {
             return Err(err!(Checkpoint, "{location} holds no tensors")
                 .help("check the path, or name the weights' key with --select"));
+        }
+        // What lies beside such a file is another model's as often as not.
+        if checkpoint.store.traits().is_one_file {
+            return checkpoint.check_stated(request).map(|()| checkpoint);
         }
         if request.optimizer && checkpoint.optimizer.is_none() {
             checkpoint.optimizer = Some(optimizer::beside(&folder, &checkpoint, request)?);

@@ -70,6 +70,14 @@ pub fn files(store: &dyn Store, content: &Content, largest: u64) -> Result<Vec<O
         return Err(err!(Usage, "{} cannot hold {}", traits.description, content.mesh)
             .help("leave out those degrees, or --format"));
     }
+    if traits.is_one_file {
+        if content.optimizer.is_some() {
+            return Err(
+                err!(Usage, "{} has no place for an optimizer", traits.description).help("leave out --optimizer")
+            );
+        }
+        return store.lay_out(content, largest);
+    }
     let mut files = Vec::new();
     if content.config.is_object() {
         files.push(OutputFile::json(traits.config_file, &content.config));
@@ -135,6 +143,8 @@ pub struct Content {
     pub step: Option<u64>,
     pub optimizer: Option<Optimizer>,
     pub library: Library,
+    /// For a store that has it inside.
+    pub tokenizer: Option<std::sync::Arc<format::gguf::Keys>>,
 }
 
 impl Content {

@@ -11,10 +11,11 @@ use super::arrangement::{self, Repair};
 use super::compare::{Distance, Tolerance, distance};
 use crate::convert::casting::Wanted;
 use crate::convert::{Equality, Input, Lowered, Map, Options, Way, encoded, encoding, pipeline, quantised};
+use crate::dtype::DType;
 use crate::error::{Diagnostic, Result, printable};
 use crate::format::Stored;
 use crate::io::Inputs;
-use crate::mesh::Slot;
+use crate::mesh::{Grid, Slot};
 use crate::runtime;
 use crate::runtime::sample::{RELATED, sampled_similarity};
 use crate::text;
@@ -81,6 +82,9 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
     if !map.is_some_and(encoding::has_rules_for_codes) {
         see_through_quantisation([&mut a, &mut b]);
     }
+    if map.is_none() {
+        see_through_gguf([&mut a, &mut b], options)?;
+    }
     let way = map.map_or(Way::To(crate::compile::IDENTITY), Way::Map);
     let options = &pipeline::prepare(&mut a, way, &options.with_degrees(b.checkpoint.mesh))?;
     let is_converted = map.is_some() || options.from.is_some() || options.base.is_some() || a.saved_with.is_some();
@@ -145,6 +149,34 @@ fn see_through_quantisation(inputs: [&mut Input; 2]) {
             }
         }
     }
+}
+
+/// Gives a GGUF file Hugging Face's names and row order, unless it is compared with another as they are stored.
+fn see_through_gguf(inputs: [&mut Input; 2], options: &Options) -> Result<()> {
+    let are_gguf = inputs.each_ref().map(|input| input.checkpoint.store.traits().is_one_file);
+    if are_gguf == [true; 2] && options.from.is_none() && options.base.is_none() {
+        return Ok(());
+    }
+    let [a, b] = inputs;
+    if are_gguf[0] {
+        pipeline::bring_to_layout(a, options)?;
+    }
+    if are_gguf[1] {
+        pipeline::bring_to_layout(b, &Options::default())?;
+    }
+    let (gguf, other) = match are_gguf {
+        [true, false] => (a, b),
+        [false, true] => (b, a),
+        _ => return Ok(()),
+    };
+    // GGUF's norms and decoded blocks are float32 whatever the model was. Widening the other side hides nothing.
+    for (slot, tensor) in &mut other.checkpoint.weights.tensors {
+        let is_widened = gguf.checkpoint.weights.tensors.get(slot).is_some_and(|own| own.dtype == DType::F32);
+        if is_widened && DType::F32.holds_all_of(tensor.dtype) && other.checkpoint.mesh == Grid::WHOLE {
+            *tensor = tensor.clone().cast(DType::F32);
+        }
+    }
+    Ok(())
 }
 
 /// Refuses a checkpoint whose own copies of a tensor differ, as a conversion would, and returns its warnings.

@@ -28,7 +28,7 @@ pub struct Inspection {
     elements: u64,
     bytes: u64,
     /// Bytes of each.
-    dtypes: BTreeMap<DType, u64>,
+    dtypes: IndexMap<String, u64>,
     tensors: Vec<Kind>,
     /// The built-in maps that fit.
     maps: Vec<String>,
@@ -39,7 +39,8 @@ pub struct Inspection {
 #[derive(Serialize)]
 struct Kind {
     name: String,
-    dtype: DType,
+    /// For GGUF's blocks, the name of their type.
+    dtype: String,
     shape: Vec<u64>,
     names: usize,
     copies: usize,
@@ -49,13 +50,18 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
     let mut input = Input::open_as_it_is(path, options, Inputs::default())?;
     input.read_plan()?;
     let (checkpoint, listing) = (&input.checkpoint, input.checkpoint.listing());
-    let (mut kinds, mut dtypes) = (IndexMap::<_, (IndexSet<&str>, usize)>::new(), BTreeMap::<DType, u64>::new());
+    let (mut kinds, mut dtypes) =
+        (IndexMap::<_, (IndexSet<&str>, usize)>::new(), BTreeMap::<(DType, String), u64>::new());
+    let mut elements = 0u64;
     for (slot, tensor) in &checkpoint.weights.tensors {
-        let (names, copies) = kinds.entry((text::folded(&slot.name), tensor.dtype, tensor.shape())).or_default();
+        let (dtype, stored) =
+            checkpoint.packings.get(&slot.name).cloned().unwrap_or((tensor.dtype.to_string(), tensor.bytes()));
+        let (names, copies) = kinds.entry((text::folded(&slot.name), dtype.clone(), tensor.shape())).or_default();
         names.insert(&slot.name);
         *copies += 1;
-        let bytes = dtypes.entry(tensor.dtype).or_default();
-        *bytes = bytes.saturating_add(tensor.bytes());
+        let bytes = dtypes.entry((tensor.dtype, dtype)).or_default();
+        *bytes = bytes.saturating_add(stored);
+        elements = elements.saturating_add(tensor.view.elements());
     }
     let tensors = kinds.into_iter().map(|((folded, dtype, shape), (names, copies))| Kind {
         name: if names.len() == 1 { names[0].into() } else { folded },
@@ -84,10 +90,10 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
         model_type: fits.first().map_or(&checkpoint.config, |reading| &reading.config)["model_type"]
             .as_str()
             .map(String::from),
-        elements: dtypes.iter().fold(0, |sum, (dtype, bytes)| sum.saturating_add(bytes / dtype.size())),
+        elements,
         bytes: dtypes.values().fold(0, |sum, bytes| sum.saturating_add(*bytes)),
         tensors: tensors.collect(),
-        dtypes,
+        dtypes: dtypes.into_iter().map(|((_, name), bytes)| (name, bytes)).collect(),
         maps: input.saved_with.as_ref().map_or_else(
             || fits.iter().map(|reading| reading.program.name().into()).collect(),
             |plan| vec![plan.map.name.clone()],
@@ -115,7 +121,7 @@ impl fmt::Display for Inspection {
             let ranks = (kind.copies > kind.names).then(|| format!("on {} ranks", kind.copies.div_ceil(kind.names)));
             vec![
                 kind.name.clone(),
-                kind.dtype.to_string(),
+                kind.dtype.clone(),
                 format!("{:?}", kind.shape),
                 names.into_iter().chain(ranks).collect::<Vec<_>>().join(" "),
             ]

@@ -44,6 +44,16 @@ fn configs() {
 }
 
 #[test]
+fn gguf() {
+    fuzz("gguf");
+}
+
+#[test]
+fn tokenizers() {
+    fuzz("tokenizers");
+}
+
+#[test]
 fn maps() {
     fuzz("maps");
 }

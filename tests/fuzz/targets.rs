@@ -28,9 +28,11 @@ impl Target {
             "archives" => in_files(&["torch-views", "mishap-deflated", "dcp-llama-fsdp3", "torch-legacy"], records),
             "headers" => in_files(&["hf-safetensors-sharded", "mishap-trainer-clutter"], header),
             "configs" => in_files(&["hf-safetensors-sharded", "meta-llama2-tp2", "megatron-mixtral-ep2"], json),
+            "gguf" => gguf_files(scratch.path()),
+            "tokenizers" => tokenizers(scratch.path()),
             "maps" => maps(),
             "plans" => plans(),
-            _ => panic!("the targets are pickles, archives, headers, configs, maps and plans"),
+            _ => panic!("the targets are pickles, archives, headers, configs, gguf, tokenizers, maps and plans"),
         };
         Self { scratch, samples }
     }
@@ -154,6 +156,53 @@ fn parts_of_files(scratch: &Path, cases: &[&str], find: fn(&[u8]) -> Vec<Part>) 
                     let _restore = Restore(&file, &original);
                     fs::write(&file, remake(&original, range.clone(), new)).unwrap();
                     converts_case(&case, flags, options)
+                };
+                samples.push((sample, Box::new(attempt)));
+            }
+        }
+    }
+    samples
+}
+
+const GGUF_CASES: [&str; 3] = ["gguf-llama3-q8_0", "gguf-gemma3-bf16", "gguf-qwen3moe-f16"];
+
+/// The model's keys, the tokenizer's and the tensors' records, each on its own, since the tokens outweigh the rest.
+fn gguf_files(scratch: &Path) -> Vec<Sample> {
+    let mut samples = Vec::<Sample>::new();
+    for case in GGUF_CASES {
+        let original = fs::read(format!("tests/corpus/{case}/expected/model.gguf")).unwrap();
+        let tokens = positions(&original, b"tokenizer.ggml.tokens").next().unwrap();
+        let ids = positions(&original, b"_token_id").next().unwrap();
+        let end = positions(&original, b".weight").next_back().unwrap() + 40;
+        for range in [0..tokens + 200, tokens..ids, ids..end] {
+            let (sample, original, file) = (original[range.clone()].to_vec(), original.clone(), scratch.join("m.gguf"));
+            let attempt = move |flags: u8, new: &[u8], mut options: Options| {
+                fs::write(&file, spliced(&original, range.clone(), new)).unwrap();
+                let to = if flags & 1 == 0 { "hf" } else { "gguf" };
+                options.output = Some(file.with_file_name(to));
+                converts(options, |options| mapc::convert(&file, to, options))
+            };
+            samples.push((sample, Box::new(attempt)));
+        }
+    }
+    samples
+}
+
+/// The files that go into a GGUF file.
+fn tokenizers(scratch: &Path) -> Vec<Sample> {
+    let mut samples = Vec::<Sample>::new();
+    for case in GGUF_CASES {
+        let (source, folder) = (Path::new("tests/corpus").join(case).join("input"), scratch.join(case));
+        fs::create_dir(&folder).unwrap();
+        for path in files_in(&source) {
+            let (file, original) = (folder.join(path.file_name().unwrap()), fs::read(&path).unwrap());
+            fs::write(&file, &original).unwrap();
+            if path.extension().unwrap() != "safetensors" {
+                let (sample, folder) = (original.clone(), folder.clone());
+                let attempt = move |_: u8, new: &[u8], options: Options| {
+                    let _restore = Restore(&file, &original);
+                    fs::write(&file, new).unwrap();
+                    converts(options, |options| mapc::convert(&folder, "gguf", options))
                 };
                 samples.push((sample, Box::new(attempt)));
             }

@@ -125,7 +125,8 @@ def inferable():
         name
         for name, case in cases.items()
         if case["expect"] == "convert"
-        and not case.keys() & {"args", "job"}
+        and not case.keys() & {"args", "job", "to"}
+        and case["source"] != "vllm"
         and all(case["parallel"].get(axis, 1) == 1 for axis in ("pp", "ep"))
     ]
 

@@ -1,5 +1,6 @@
 """Readers and comparisons for check_corpus.py. They need only the standard library, and share no code with mapc."""
 
+import io
 import itertools
 import json
 import math
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 STORAGES = {"FloatStorage": ("F32", 4), "HalfStorage": ("F16", 2), "BFloat16Storage": ("BF16", 2)}
+GGUF_SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+# A type's name, the values in a block, and that block's bytes.
+GGUF_TYPES = {0: ("F32", 1, 4), 1: ("F16", 1, 2), 2: ("Q4_0", 32, 18), 8: ("Q8_0", 32, 34), 30: ("BF16", 1, 2)}
 MANTISSA_BITS = {"F32": 23, "F16": 10, "BF16": 7}
 
 
@@ -79,6 +83,37 @@ def read_torch(path: Path) -> dict[str, Tensor]:
     saved = Reader(archive.open(f"{folder}/data.pkl")).load()
     state = saved.get("module") or saved.get("model") or saved
     return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def read_gguf(path: Path) -> tuple[dict[str, tuple[int, Any]], dict[str, Tensor]]:
+    """Its keys, each with its type, and its tensors."""
+    raw = path.read_bytes()
+    stream = io.BytesIO(raw)
+
+    def take(form: str) -> Any:
+        return struct.unpack("<" + form, stream.read(struct.calcsize(form)))[0]
+
+    def value(kind: int) -> Any:
+        if kind == 8:
+            return stream.read(take("Q")).decode(errors="surrogateescape")
+        if kind == 9:
+            inner = take("I")
+            return inner, [value(inner) for _ in range(take("Q"))]
+        return take(GGUF_SCALARS[kind])
+
+    if (take("4s"), take("I")) != (b"GGUF", 3):
+        raise Shortfall(f"{path.name} is not GGUF version 3")
+    tensor_count, key_count = take("Q"), take("Q")
+    keys = {}
+    for _ in range(key_count):
+        name, kind = value(8), take("I")
+        keys[name] = kind, value(kind)
+    records = [(value(8), [take("Q") for _ in range(take("I"))], take("I"), take("Q")) for _ in range(tensor_count)]
+    start, tensors = -(-stream.tell() // 32) * 32, {}
+    for name, sizes, kind, offset in records:
+        dtype, block, size = GGUF_TYPES[kind]
+        tensors[name] = Tensor(dtype, tuple(sizes), raw[start + offset :][: math.prod(sizes) // block * size])
+    return keys, tensors
 
 
 def numbers(tensor: Tensor) -> list[float]:

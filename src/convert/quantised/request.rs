@@ -11,6 +11,7 @@ use super::scheme::{self, Group, Scheme};
 use crate::convert::base;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
+use crate::format::gguf;
 use crate::io::{Inputs, Location};
 use crate::runtime::node::{Cell, Recipe, WHOLE};
 use crate::store::Checkpoint;
@@ -27,8 +28,17 @@ pub struct Method {
 }
 
 pub fn check_name(name: &str) -> Result<()> {
-    let error = || err!(Usage, "--quantize has no scheme `{name}`").help(format!("it takes {}", NAMES.join(", ")));
-    Error::all((!NAMES.contains(&name)).then(error))
+    if NAMES.contains(&name) || gguf::blocks_named(name).is_some() {
+        return Ok(());
+    }
+    let is_llama_cpps = name.to_lowercase().trim_start_matches(['i', 't']).starts_with('q');
+    let advice = match name.parse::<DType>() {
+        Ok(dtype) if dtype.is_castable() => format!("; that is --dtype {dtype}"),
+        _ if is_llama_cpps => "; llama-quantize makes its other types from a file in bf16".into(),
+        _ => String::new(),
+    };
+    Err(err!(Usage, "--quantize has no scheme `{name}`")
+        .help(format!("it takes {}, and for GGUF q8_0 and q4_0{advice}", NAMES.join(", "))))
 }
 
 /// The `quantization_config` of one of [`NAMES`], with blocks or groups of `size` and these modules left dense.

@@ -1,0 +1,99 @@
+//! What a conversion to or from GGUF needs besides its map: the blocks, and the tokenizer inside the file.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::options::{glob_set, idle_globs};
+use super::quantised::Encoded;
+use super::{Input, Lowered, Options, Route};
+use crate::dtype::DType;
+use crate::error::{Diagnostic, Result};
+use crate::format::gguf::tokenizer::{self, Files};
+use crate::format::gguf::{self, Keys};
+use crate::runtime::node::{BLOCK, Blocks};
+use crate::store::{Companions, OutputFile, names};
+use crate::text;
+
+const EMBEDDING: &str = "token_embd.weight";
+
+/// The blocks that `--quantize` asks for, if its scheme is one of GGUF's.
+pub fn blocks(options: &Options) -> Option<Blocks> {
+    options.quantize.as_deref().and_then(gguf::blocks_named)
+}
+
+/// Packs every matrix but those that the map gives a dtype and those that `--keep-dtype` names.
+pub fn pack(lowered: &mut Lowered, route: &Route, blocks: Blocks, options: &Options) -> Result<Encoded> {
+    let (spared, mut nodes, mut uneven) = (glob_set(&options.keep_dtype)?, Vec::new(), Vec::new());
+    for (slot, tensor) in &mut lowered.outputs {
+        let name = slot.name.as_str();
+        let is_weight = tensor.shape().len() > 1 && tensor.dtype.is_castable();
+        if !is_weight || route.circuit.own_dtypes.contains_key(name) || spared.is_match(name) {
+            continue;
+        }
+        if let Some((bytes, node)) = gguf::packed(name, tensor, blocks)? {
+            *tensor = bytes;
+            nodes.push(node);
+        } else {
+            *tensor = tensor.clone().cast_weight(DType::F16, name);
+            uneven.push(name.to_owned());
+        }
+    }
+    let mut warnings = Vec::new();
+    if !uneven.is_empty() {
+        let names = text::list_folded(uneven.iter().map(String::as_str), 4);
+        warnings
+            .push(Diagnostic::warning(format!("{names} is float16, since its rows are no multiple of {BLOCK} long")));
+    }
+    for glob in idle_globs(&options.keep_dtype, &spared, lowered.outputs.iter().map(|(slot, _)| &slot.name)) {
+        warnings.push(Diagnostic::warning(format!(
+            "--keep-dtype '{glob}' matches none of GGUF's names, so it spares nothing from quantising"
+        )));
+    }
+    Ok(Encoded { stated: Value::Null, weights: nodes.len(), nodes, warnings })
+}
+
+/// The keys of the output's tokenizer. It takes the files that went into them out of `companions`.
+pub fn tokenizer_keys(
+    input: &Input,
+    route: &Route,
+    lowered: &mut Lowered,
+    companions: &mut Companions,
+) -> Result<Arc<Keys>> {
+    if let Some(keys) = &input.checkpoint.tokenizer {
+        return Ok(keys.clone());
+    }
+    let embedding = lowered.outputs.iter().find(|(slot, _)| slot.name == EMBEDDING);
+    let Some(&rows) = embedding.and_then(|(_, tensor)| tensor.shape().first()) else {
+        return Err(err!(Map, "a GGUF file needs {EMBEDDING}").help("give the map a rule for it"));
+    };
+    let stated = &route.args["tokenizer"]["ggml"]["pre"];
+    if !stated.is_null() && stated.as_str().is_none_or(str::is_empty) {
+        return Err(
+            err!(Usage, "{stated} is not the name of a pre-tokenizer").help("write it like --set pre_tokenizer=gpt-2")
+        );
+    }
+    let files = Files::new(&companions.carried, &input.files);
+    let (keys, warnings) = tokenizer::to_keys(&files, &route.config, rows, stated.as_str())?;
+    lowered.warnings.extend(warnings);
+    lowered.warnings.extend(input.files.warnings().into_iter().filter(|warning| !route.warnings.contains(warning)));
+    let used = files.used();
+    companions.carried.retain(|name, _| !used.contains(name) && !names::is_tokenizer(name));
+    Ok(Arc::new(keys))
+}
+
+/// transformers' files for the tokenizer inside the input. They take the place of any among `companions`.
+pub fn tokenizer_files(input: &Input, lowered: &mut Lowered, companions: &mut Companions) -> Vec<OutputFile> {
+    let Some(keys) = &input.checkpoint.tokenizer else { return vec![] };
+    match tokenizer::to_files(keys) {
+        Ok(files) => {
+            companions.carried.retain(|name, _| !names::is_tokenizer(name) && !names::is_chat_template(name));
+            files.into_iter().map(|(name, bytes)| OutputFile::bytes(name, bytes)).collect()
+        }
+        Err(error) => {
+            let error = error.context("the tokenizer inside the file is left out");
+            lowered.warnings.push(error.help("--base takes that of the original model").into_warning());
+            vec![]
+        }
+    }
+}
