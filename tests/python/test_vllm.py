@@ -160,7 +160,7 @@ def test_vllm_gets_the_same_parameters_from_other_sources(tmp_path):
     convert(source(case), trained / "written", *job.options())
 
     Job("deepseek_v3", dict(num_nextn_predict_layers=1)).save_model(predicting / "original")
-    convert(predicting / "original", predicting / "written", *job.options(), "--from-set", "num_nextn_predict_layers=0")
+    convert(predicting / "original", predicting / "written", *job.options())
 
     job.save_model(bare / "original")
     Job("deepseek_v3", dict.fromkeys(ROUTER, ABSENT)).save_model(bare / "source")
@@ -189,7 +189,7 @@ def test_vllm_gets_the_same_fp8_codes_and_scales(tmp_path):
     folders = [tmp_path / job.model_type for job in jobs]
     for folder, job in zip(folders, jobs, strict=True):
         convert(job.save_model(folder / "dense"), folder / "original", "--to", "hf", "--quantize", "fp8")
-        convert(folder / "original", folder / "written", *job.options(), "--set", "fp8=true")
+        convert(folder / "original", folder / "written", *job.options())
         job.describe(folder)
     assert_loads(folders)
 
@@ -288,10 +288,12 @@ def test_deepseek_gets_the_router_fields_that_transformers_assumes(tmp_path, out
     assert ROUTER.items() <= config_of(out).items()
 
 
-def test_prediction_layers_are_left_out_only_on_request(out):
-    request = ["--from-set", "num_nextn_predict_layers=0"]
-    refused("convert", answer(PREDICTING), "--to", "vllm", "-o", out, mentions=" ".join(request))
-    assert "left out" in convert(answer(PREDICTING), out, "--to", "vllm", *request)
+def test_a_scheme_that_vllm_would_not_load_is_refused(out):
+    refused("convert", source("dequant-ct-fp8-channel-llama"), "--to", "vllm", "-o", out, mentions="--dequantize")
+
+
+def test_prediction_layers_are_left_out_with_a_warning(out):
+    assert "no place for the prediction layers" in convert(source(PREDICTING), out, "--to", "vllm")
     assert config_of(out)["num_nextn_predict_layers"] == 0
 
 
