@@ -38,9 +38,15 @@ def once(command: Command, statuses: Sequence[int] = (0,)) -> Measurement:
     )
 
 
+def remove(output: Path) -> None:
+    if output.is_file():
+        output.unlink()
+    shutil.rmtree(output, ignore_errors=True)
+
+
 def prepare(output: Path, inputs: Sequence[Path]) -> None:
     """The same start for every run: no output, nothing dirty, inputs cached, free pages backed by the host."""
-    shutil.rmtree(output, ignore_errors=True)
+    remove(output)
     os.sync()
     files = [file for path in inputs for file in path.rglob("*") if file.is_file()]
     if files:

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from encoding_jobs import measure_encodings
-from measure import Command, Measurement, once, paired, prepare
+from gguf_jobs import measure_gguf
+from measure import Command, Measurement, once, paired, prepare, remove
 
 HERE = Path(__file__).parent
 PYTHON = sys.executable
@@ -147,6 +148,10 @@ class Bench:
         print(JOB_HEADER)
         measure_encodings(self)
 
+    def gguf(self) -> None:
+        print(JOB_HEADER)
+        measure_gguf(self)
+
     def row(self, title: str, result: Measurement) -> None:
         print(f"| {title} | {result.seconds:.2f} | {result.rss_mib:.0f} |", flush=True)
 
@@ -165,7 +170,7 @@ class Bench:
 
     def planning(self) -> None:
         print("| Planning, under `ulimit -n 256` | Seconds | Peak RSS, MiB |\n|---|--:|--:|")
-        shutil.rmtree(self.out, ignore_errors=True)
+        remove(self.out)
         to_megatron = ["--to", "megatron", "--pp", 2, "--ep", 32]
         for title, kind, size, options in [
             ("30,000 tensors (0.9 TB) to Megatron at pp 2, ep 32", "experts", 38, to_megatron),
@@ -214,7 +219,7 @@ class Bench:
 
 def main() -> None:
     # The largest comes first, while the disk is empty.
-    groups = ["large", "merge", "others", "encodings", "planning", "limits", "tools", "trainer"]
+    groups = ["large", "merge", "others", "encodings", "gguf", "planning", "limits", "tools", "trainer"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")
     parser.add_argument("--mapc", type=Path, default=HERE.parent / "target/release/mapc")
@@ -230,7 +235,7 @@ def main() -> None:
         for group in args.groups or groups:
             getattr(bench, group)()
             print()
-        shutil.rmtree(bench.out, ignore_errors=True)
+        remove(bench.out)
 
 
 if __name__ == "__main__":
