@@ -49,6 +49,24 @@ def test_a_fault_at_every_call_in_turn(tmp_path, out, fault, kind, before):
     assert at > 50
 
 
+@pytest.mark.parametrize("kind", FAULTS)
+def test_a_fault_at_every_call_leaves_one_whole_gguf_file(tmp_path, out, fault, kind):
+    to_gguf = ["convert", source("gguf-qwen3moe-f16"), "--to", "gguf", "--threads", 1, "--force", "-o", out]
+    cli(*to_gguf)
+    new = out.read_bytes()
+    old = (answer("gguf-qwen3moe-f16") / "model.gguf").read_bytes()
+    # The calls between the first and the last few are the writes of one tensor each.
+    for at in itertools.chain(range(1, 6), itertools.count(28)):
+        out.write_bytes(old)
+        done = cli(*to_gguf, env=fault(at=at, **FAULTS[kind]), status=None)
+        if not fault.struck():
+            break
+        assert out.read_bytes() in ([new] if done.returncode == 0 else [old, new]), f"call {at}: {done.stderr}"
+        cli(*to_gguf, "--no-sync")
+        assert out.read_bytes() == new and list(tmp_path.iterdir()) == [out], at
+    assert at > 30
+
+
 def test_short_reads_and_writes(out, fault):
     cli(*command(out), env=fault(short=1))
     assert_same(out, answer(CASE))

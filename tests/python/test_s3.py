@@ -375,3 +375,15 @@ def test_a_missing_profile_is_not_ignored_beside_keys(bucket, profile):
     profile(f"[profile wrok]\nendpoint_url = {bucket.endpoint}\n")
     keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
     assert "AWS_PROFILE" in cli("inspect", bucket.upload(source("hf-tied"), "in"), env=keys, status=None).stderr
+
+
+def test_a_gguf_file_is_one_object(bucket, tmp_path):
+    to_gguf = ["convert", source("gguf-llama3-q8_0"), "--to", "gguf", "--quantize", "q8_0", "-o"]
+    cli(*to_gguf, local := tmp_path / "model.gguf")
+    url = bucket.url("models/model.gguf")
+    cli("convert", source("gguf-qwen3-tied-bf16"), "--to", "gguf", "-o", url)
+    assert "--force" in cli(*to_gguf, url, status=2).stderr
+    assert "does not name one" in cli(*to_gguf, bucket.url("models"), "--force", status=2).stderr
+    cli(*to_gguf, url, "--force")
+    assert bucket.contents("models") == {"model.gguf": local.read_bytes()} and not bucket.open_uploads()
+    assert "no differences" in cli("diff", url, local).stdout
