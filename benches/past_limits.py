@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import struct
 import sys
 import zipfile
 from collections.abc import Callable
@@ -30,6 +31,11 @@ def with_map(title: str, mentions: str, text: Callable[[], str]) -> None:
 
 def with_config(title: str, mentions: str, name: str, text: Callable[[], str], size: int | None = None) -> None:
     CASES[title] = mentions, lambda folder: convert(EXAMPLE, "--config", written(folder / name, text(), size))
+
+
+def with_gguf(title: str, mentions: str, count: int, keys: bytes) -> None:
+    header = b"GGUF" + struct.pack("<IQQ", 3, 0, count) + keys
+    CASES[title] = mentions, lambda folder: convert(written(folder / "a.gguf", header, 200_000_000))
 
 
 def with_header(title: str, mentions: str, shapes: Callable[[], dict[str, list[int]]]) -> None:
@@ -133,6 +139,9 @@ with_header("tensors in a header", "too many", lambda: {f"t{n}": [0] for n in ra
 with_header("a name's length", "too long", lambda: {"x" * 4097: [0]})
 with_header("axes", "limit is 16", lambda: {"x": [0] * 17})
 with_header("elements", "2^48", lambda: {"x": [0, 1 << 30, 1 << 30]})
+with_gguf("a GGUF header's size", "for a header", 1, struct.pack("<Q1sIQ", 1, b"k", 8, 100_000_000))
+with_gguf("keys in GGUF", "65536 keys", 65_537, b"")
+with_gguf("values in GGUF", "values in all arrays", 1, struct.pack("<Q1sIIQ", 1, b"k", 9, 0, 8_000_001))
 with_pickle("objects in a pickle", "40000000", lambda: b"]" + (b"(" + b"}" * 1000 + b"e") * 40_001)
 with_pickle("a pickle's stack", "stack", lambda: b"N" * 40_000_000)
 with_pickle("open groups in a pickle", "stack", lambda: b"(" * 40_000_000)
