@@ -121,6 +121,9 @@ impl FromStr for DType {
             "f32" | "fp32" | "float" => Ok(Self::F32),
             "f16" | "fp16" | "half" => Ok(Self::F16),
             "bf16" => Ok(Self::BF16),
+            "q8_0" | "q4_0" => {
+                Err(err!(Usage, "`{name}` is no dtype").help(format!("for GGUF, use --quantize {name}")))
+            }
             other => Self::from_torch(other).ok_or_else(|| {
                 err!(Usage, "unknown dtype `{name}`")
                     .help(crate::text::suggest(other, TABLE.iter().map(|row| row.torch)))

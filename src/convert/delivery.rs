@@ -43,7 +43,7 @@ impl Delivery {
             tokenizer = Some(gguf::tokenizer_keys(input, route, &mut lowered, &mut companions)?);
             companions.left.extend(std::mem::take(&mut companions.carried).into_keys());
         } else {
-            own = gguf::tokenizer_files(input, &mut lowered, &mut companions);
+            own = gguf::tokenizer_files(input, &mut lowered, &mut companions)?;
         }
         let mut report = Report::new(input, route, &lowered, &destination, options);
         report.files_left = companions.left;

@@ -8,7 +8,7 @@ use super::options::{glob_set, idle_globs};
 use super::quantised::Encoded;
 use super::{Input, Lowered, Options, Route};
 use crate::dtype::DType;
-use crate::error::{Diagnostic, Result};
+use crate::error::{Diagnostic, ErrorKind, Result};
 use crate::format::gguf::tokenizer::{self, Files};
 use crate::format::gguf::{self, Keys};
 use crate::runtime::node::{BLOCK, Blocks};
@@ -82,18 +82,42 @@ pub fn tokenizer_keys(
     Ok(Arc::new(keys))
 }
 
-/// transformers' files for the tokenizer inside the input. They take the place of any among `companions`.
-pub fn tokenizer_files(input: &Input, lowered: &mut Lowered, companions: &mut Companions) -> Vec<OutputFile> {
-    let Some(keys) = &input.checkpoint.tokenizer else { return vec![] };
-    match tokenizer::to_files(keys) {
-        Ok(files) => {
-            companions.carried.retain(|name, _| !names::is_tokenizer(name) && !names::is_chat_template(name));
-            files.into_iter().map(|(name, bytes)| OutputFile::bytes(name, bytes)).collect()
-        }
+/// transformers' files for the tokenizer inside the input. They take the place of any among `companions`, unless
+/// those hold the same tokenizer: the original has settings that GGUF has lost.
+pub fn tokenizer_files(input: &Input, lowered: &mut Lowered, companions: &mut Companions) -> Result<Vec<OutputFile>> {
+    let Some(keys) = &input.checkpoint.tokenizer else { return Ok(vec![]) };
+    let has_lent = companions.carried.keys().any(|name| names::is_vocabulary(name));
+    if has_lent {
+        let Some(difference) = difference_from_lent(input, keys, companions)? else { return Ok(vec![]) };
+        let message =
+            format!("the tokenizer of --base or --config differs from the one inside the file in its {difference}");
+        lowered.warnings.push(Diagnostic::warning(message));
+    }
+    let mut files = match tokenizer::to_files(keys) {
+        Ok(files) => files,
         Err(error) => {
             let error = error.context("the tokenizer inside the file is left out");
-            lowered.warnings.push(error.help("--base takes that of the original model").into_warning());
-            vec![]
+            let help = if has_lent {
+                "see that the other one suits the model"
+            } else {
+                "--base takes that of the original model"
+            };
+            lowered.warnings.push(error.help(help).into_warning());
+            return Ok(vec![]);
         }
+    };
+    companions.carried.retain(|name, _| !names::is_tokenizer(name) && !names::is_chat_template(name));
+    files.retain(|(name, _)| !companions.carried.contains_key(*name));
+    Ok(files.into_iter().map(|(name, bytes)| OutputFile::bytes(name, bytes)).collect())
+}
+
+fn difference_from_lent(input: &Input, own: &Keys, companions: &Companions) -> Result<Option<&'static str>> {
+    let rows = if let Some(gguf::Value::Texts(tokens)) = own.get(tokenizer::TOKENS) { tokens.count() } else { 0 };
+    let files = Files::new(&companions.carried, &input.files);
+    // The rules for splitting are not compared, so any name will do.
+    match tokenizer::to_keys(&files, &input.checkpoint.config, rows as u64, Some("any")) {
+        Ok((lent, _)) => Ok(tokenizer::difference(own, &lent)),
+        Err(error) if error.kind() == ErrorKind::Io => Err(error),
+        Err(_) => Ok(Some("kind or its size")),
     }
 }

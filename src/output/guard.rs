@@ -58,7 +58,9 @@ pub fn check_file(destination: &Location, read: &[Location], replace: Replace) -
     if !destination.is_file()? {
         let is_folder = match destination.as_path() {
             Some(path) => {
-                path.exists() || path.as_os_str().as_encoded_bytes().ends_with(b"/") || path.file_name().is_none()
+                // `Path` does not tell `new/` or `new/.` from `new`.
+                let spelled = path.as_os_str().as_encoded_bytes();
+                path.exists() || path.file_name().is_none_or(|name| !spelled.ends_with(name.as_encoded_bytes()))
             }
             None => destination.name().is_empty() || !destination.list()?.is_empty(),
         };

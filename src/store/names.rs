@@ -199,6 +199,11 @@ pub fn is_tokenizer(name: &str) -> bool {
         || [".model", ".tiktoken", ".spm"].iter().any(|end| name.ends_with(end))
 }
 
+/// Whether it is such a part, and holds more than settings.
+pub fn is_vocabulary(name: &str) -> bool {
+    is_tokenizer(name) && !name.ends_with("_config.json")
+}
+
 pub fn is_chat_template(name: &str) -> bool {
     name.starts_with("chat_template.") || name.starts_with("additional_chat_templates")
 }

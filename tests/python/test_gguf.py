@@ -2,13 +2,14 @@
 
 import json
 import struct
+from operator import methodcaller
 
 import gguf
 import mapc
 import numpy as np
 import pytest
 import torch
-from llama_cpp_cases import TOKENS, model_with_tokenizer, pieces
+from llama_cpp_cases import TEMPLATE, TOKENS, model_with_tokenizer, pieces
 from support import answer, assert_same, cli, cli_json, copy, edit_config, refused, source, weights, write_files
 from test_workers import workers
 
@@ -170,6 +171,9 @@ def test_a_tokenizer_that_is_missing_or_not_the_models_is_refused(tmp_path, file
         refused(*command, mentions=cause)
     for name in ["tokenizer.model", "tokenizer_config.json"]:
         (original / name).unlink()
+    write_files(original, {"special_tokens_map.json": "{}"})
+    refused(*command, "--base", source(GEMMA), mentions="beside special_tokens_map.json")
+    (original / "special_tokens_map.json").unlink()
     refused(*command, mentions="--base")
     cli(*command, "--base", source(GEMMA))
     assert keys_of(file)["tokenizer.ggml.tokens"] == keys_of(theirs(GEMMA))["tokenizer.ggml.tokens"]
@@ -201,6 +205,61 @@ def test_files_as_windows_saves_them_give_the_same_keys_and_other_files_are_name
     ]
 
 
+def test_the_template_is_the_one_that_the_tokenizer_uses(tmp_path, file):
+    original = copy(source(QWEN), tmp_path / "hf")
+    (original / "chat_template.jinja").unlink(missing_ok=True)
+    write_files(original, {"chat_template.json": json.dumps(dict(chat_template="of the processor"))})
+    command = ["convert", original, "--to", "gguf", "--force", "-o", file]
+    for stated, wanted in [("edited", "edited"), (dict(default="named"), "named"), (None, "of the processor")]:
+        edit_json(original / "tokenizer_config.json", methodcaller("update", chat_template=stated))
+        cli(*command)
+        assert keys_of(file)["tokenizer.chat_template"] == wanted
+    write_files(original, {"chat_template.jinja": "version https://git-lfs.github.com/spec/v1\n"})
+    refused(*command, mentions="Git LFS pointer")
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        (lambda fields: fields["added_tokens"][-1].update(rstrip=True), "rstrip"),
+        (lambda fields: fields["model"]["merges"].__delitem__(slice(40, None)), "never gives"),
+        (lambda fields: fields["model"]["vocab"].update({"▁the▁the": TOKENS}), "never gives: ▁the▁the"),
+    ],
+)
+@pytest.mark.parametrize("has_pieces", [False, True])
+def test_what_llama_cpp_tokenizes_otherwise_is_named(tmp_path, file, change, warning, has_pieces):
+    model_with_tokenizer(original := tmp_path / "hf", "llama", "LlamaTokenizer+json")
+    if has_pieces:
+        (original / "tokenizer.model").write_bytes(pieces(add_dummy_prefix=True, user_defined_symbols="<turn>"))
+    command = ["convert", original, "--to", "gguf", "--force", "-o", file]
+    assert messages(*command) == ""
+    edit_json(original / "tokenizer.json", change)
+    assert warning in messages(*command)
+
+
+def test_tokens_across_the_spaces_that_metaspace_splits_at_are_named(tmp_path, file):
+    model_with_tokenizer(original := tmp_path / "hf", "llama", "LlamaTokenizer+json")
+    fields = json.loads((original / "tokenizer.json").read_text())
+    fields["model"]["vocab"]["▁▁"] = TOKENS
+    fields["model"]["merges"].append(["▁", "▁"])
+    for splits in (False, True):
+        steps = dict(normalizer=None, pre_tokenizer=dict(type="Metaspace", prepend_scheme="first", split=splits))
+        (original / "tokenizer.json").write_text(json.dumps(fields | steps))
+        assert ("never gives: ▁▁" in messages("convert", original, "--to", "gguf", "--force", "-o", file)) == splits
+
+
+def test_the_bases_tokenizer_is_kept_only_if_it_is_the_one_inside(tmp_path, file, out):
+    model_with_tokenizer(original := tmp_path / "hf", "llama", "LlamaTokenizer+json")
+    cli("convert", original, "--to", "gguf", "-o", file)
+    back = ["convert", file, "--to", "hf", "--base", original, "--force", "-o", out]
+    assert messages(*back) == ""
+    assert (out / "tokenizer.json").read_bytes() == (original / "tokenizer.json").read_bytes()
+    write_files(original, {"chat_template.jinja": "from before tuning"})
+    assert "in its chat template" in messages(*back)
+    assert not (out / "chat_template.jinja").exists()
+    assert json.loads((out / "tokenizer_config.json").read_text())["chat_template"] == TEMPLATE
+
+
 def test_the_output_is_one_file_that_replaces_only_its_like(tmp_path, file):
     original = copy(source(QWEN), tmp_path / "qwen")
     command = ["convert", original, "--to", "gguf"]
@@ -217,7 +276,8 @@ def test_the_output_is_one_file_that_replaces_only_its_like(tmp_path, file):
     (notes := tmp_path / "notes.txt").write_text("mine")
     refused(*command, "--force", "-o", notes, mentions="is not a GGUF file")
     refused(*command, "--force", "-o", original, mentions="model.gguf")
-    refused(*command, "-o", f"{tmp_path}/new/", mentions="model.gguf")
+    for folder in ("new/", "new/."):
+        refused(*command, "-o", f"{tmp_path}/{folder}", mentions="model.gguf")
     # Beside the weights that it was made from, it does not take their place.
     cli(*command, "-o", original / "model.gguf")
     assert (cli_json("inspect", original)["store"], cli_json("inspect", original / "model.gguf")["store"]) == (
@@ -253,6 +313,7 @@ def test_options_that_do_not_go_with_gguf_are_refused_with_the_way_to_go(tmp_pat
         (["--quantize", "f16"], "--dtype float16"),
         (["--quantize", "fp8"], "q8_0 or q4_0"),
         (["--dtype", "f64"], "float32, float16 or bfloat16"),
+        (["--dtype", "q8_0"], "--quantize q8_0"),
         (["--tp", 2], "takes no degrees"),
     ]:
         refused(*to_gguf, *options, mentions=advice)

@@ -25,7 +25,7 @@ const ARRAY: u32 = 9;
 pub type Keys = IndexMap<String, Value>;
 
 /// A number is written in the type that llama.cpp expects of its kind: u32 or f32 alone, and i32 or f32 in an array.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Value {
     Flag(bool),
     Integer(i64),
@@ -37,7 +37,7 @@ pub enum Value {
 }
 
 /// Strings in one allocation, since a tokenizer has hundreds of thousands.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Texts {
     joined: String,
     ends: Vec<usize>,

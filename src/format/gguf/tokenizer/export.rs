@@ -6,13 +6,11 @@ use serde_json::{Value as Json, json};
 
 use super::pre::Rules;
 use super::{ADD_BOS, ADD_EOS, BY_MERGES, BY_SCORES, MERGES, MODEL, NFC, PRE, ROLES, SCORES, SPACE, SPACE_PREFIX};
+use super::{BOS, EOS, GENERATION_CONFIG, LONGEST_PIECE, PAD, UNK, stops};
 use super::{CONTROL, NORMAL, TEMPLATE, TOKENS, TYPES, UNKNOWN, UNUSED, USER_DEFINED};
 use crate::error::Result;
 use crate::format::config;
 use crate::format::gguf::{Keys, Texts, Value};
-
-/// In bytes. SentencePiece merges no longer piece, and finding the merges of one takes the square of its length.
-const LONGEST_PIECE: usize = 256;
 
 #[derive(Serialize)]
 struct TokenizerJson<'k> {
@@ -53,7 +51,15 @@ pub fn to_files(keys: &Keys) -> Result<Vec<(&'static str, Vec<u8>)>> {
     let (added_tokens, post_processor) = (tokenizer.added(), tokenizer.post_processor());
     let fast = serde_json::to_vec(&TokenizerJson { version: "1.0", added_tokens, steps, post_processor, model });
     let fast = fast.map_err(|error| err!(Checkpoint, "{error}"))?;
-    Ok(vec![("tokenizer.json", fast), ("tokenizer_config.json", config::to_bytes(&tokenizer.settings()))])
+    let mut files = vec![("tokenizer.json", fast), ("tokenizer_config.json", config::to_bytes(&tokenizer.settings()))];
+    // The model's config has only the first of them.
+    let stops = Vec::from_iter(stops::of_keys(keys, tokens));
+    if stops.len() > 1 {
+        let [first, pad] = [BOS, PAD].map(|role| tokenizer.token(role.key).map(|(_, id)| id));
+        let generation = json!({"bos_token_id": first, "eos_token_id": stops, "pad_token_id": pad});
+        files.push((GENERATION_CONFIG, config::to_bytes(&generation)));
+    }
+    Ok(files)
 }
 
 impl<'k> Tokenizer<'k> {
@@ -119,7 +125,7 @@ impl<'k> Tokenizer<'k> {
             "decoder": {"type": "Sequence", "decoders": decoders},
         });
         let unknown = self.types.iter().position(|kind| *kind == UNKNOWN).and_then(|id| self.tokens.get(id));
-        let unknown = self.token(ROLES[2].1).map(|(token, _)| token).or(unknown);
+        let unknown = self.token(UNK.key).map(|(token, _)| token).or(unknown);
         let settings = json!({"type": "BPE", "byte_fallback": true, "fuse_unk": true, "unk_token": unknown});
         Ok((steps, Model { settings, vocab, merges }))
     }
@@ -141,8 +147,9 @@ impl<'k> Tokenizer<'k> {
     fn ends(&self) -> [Option<(&'k str, i64)>; 2] {
         let is_usual =
             self.text(MODEL) == BY_SCORES || Rules::named(self.text(PRE)).is_some_and(|rules| rules.adds_bos);
-        let are_added = [self.flag(ADD_BOS).unwrap_or(is_usual), self.flag(ADD_EOS).unwrap_or(false)];
-        [0, 1].map(|end| self.token(ROLES[end].1).filter(|_| are_added[end]))
+        let first = if self.flag(ADD_BOS).unwrap_or(is_usual) { self.token(BOS.key) } else { None };
+        let last = if self.flag(ADD_EOS).unwrap_or(false) { self.token(EOS.key) } else { None };
+        [first, last]
     }
 
     fn post_processor(&self) -> Json {
@@ -165,9 +172,9 @@ impl<'k> Tokenizer<'k> {
 
     fn settings(&self) -> Json {
         let mut settings = json!({"tokenizer_class": "PreTrainedTokenizerFast"});
-        for (role, key) in ROLES {
-            if let Some((token, _)) = self.token(key) {
-                settings[format!("{role}_token")] = token.into();
+        for role in ROLES {
+            if let Some((token, _)) = self.token(role.key) {
+                settings[format!("{}_token", role.name)] = token.into();
             }
         }
         let mut templates = Vec::new();

@@ -10,6 +10,7 @@ use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value as Json;
 
+use super::GENERATION_CONFIG;
 use crate::error::Result;
 use crate::format::gguf::Texts;
 use crate::format::{config, not_a_checkpoint};
@@ -50,18 +51,23 @@ impl<'a> Files<'a> {
         self.take(name).map_or(Ok(Json::Null), |file| config::read(file, self.inputs))
     }
 
+    /// It does not count as used, since most of it has no place in the file.
+    pub(super) fn generation_config(&self) -> Result<Json> {
+        self.all.get(GENERATION_CONFIG).map_or(Ok(Json::Null), |file| config::read(file, self.inputs))
+    }
+
     /// With line ends as Python reads them.
     pub(super) fn text(&self, name: &str) -> Result<Option<String>> {
-        let text = self.take(name).map(|file| self.inputs.read_text(file, LARGEST)).transpose()?;
-        Ok(text.map(|text| text.replace("\r\n", "\n")))
+        let Some(file) = self.take(name) else { return Ok(None) };
+        let text = self.inputs.read_text(file, LARGEST)?;
+        check_content(file, text.as_bytes())?;
+        Ok(Some(text.replace("\r\n", "\n")))
     }
 
     fn parse<T>(&self, name: &str, parse: impl Fn(&[u8]) -> Result<T, String>) -> Result<Option<T>> {
         let Some(file) = self.take(name) else { return Ok(None) };
         let bytes = self.inputs.open(file)?.read_all(LARGEST)?;
-        if bytes.is_empty() || bytes.starts_with(b"version https://git-lfs") {
-            return Err(not_a_checkpoint(&file.to_string(), &bytes));
-        }
+        check_content(file, &bytes)?;
         let help = "GGUF needs a BPE tokenizer, as transformers' save_pretrained writes it";
         parse(&bytes).map(Some).map_err(|cause| err!(Checkpoint, "cannot read {file}: {cause}").help(help))
     }
@@ -91,6 +97,13 @@ impl<'a> Files<'a> {
     }
 }
 
+fn check_content(file: &Location, bytes: &[u8]) -> Result<()> {
+    if bytes.is_empty() || bytes.starts_with(b"version https://git-lfs") {
+        return Err(not_a_checkpoint(&file.to_string(), bytes));
+    }
+    Ok(())
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct TokenizerJson {
@@ -101,12 +114,18 @@ pub struct TokenizerJson {
     pub model: Model,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Added {
     pub id: u32,
     pub content: String,
     #[serde(default)]
     pub special: bool,
+    #[serde(default)]
+    pub lstrip: bool,
+    #[serde(default)]
+    pub rstrip: bool,
+    #[serde(default)]
+    pub single_word: bool,
 }
 
 #[derive(Default, Deserialize)]

@@ -6,10 +6,17 @@ mod import;
 mod pre;
 mod spaces;
 mod special;
+mod stops;
+mod table;
+mod templates;
 
 pub use export::to_files;
 pub use files::Files;
 pub use import::to_keys;
+
+use super::Keys;
+
+pub const GENERATION_CONFIG: &str = "generation_config.json";
 
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
 const PRE: &str = "tokenizer.ggml.pre";
@@ -38,15 +45,30 @@ const BYTE: i64 = 6;
 /// What SentencePiece writes for a space.
 const SPACE: &str = "\u{2581}";
 
-/// The roles of tokens, under transformers' names and under the keys of their ids.
-const ROLES: [(&str, &str); 6] = [
-    ("bos", "tokenizer.ggml.bos_token_id"),
-    ("eos", "tokenizer.ggml.eos_token_id"),
-    ("unk", "tokenizer.ggml.unknown_token_id"),
-    ("pad", "tokenizer.ggml.padding_token_id"),
-    ("sep", "tokenizer.ggml.seperator_token_id"),
-    ("mask", "tokenizer.ggml.mask_token_id"),
-];
+/// In bytes. SentencePiece merges no longer piece, and finding the merges of one takes the square of its length.
+const LONGEST_PIECE: usize = 256;
+
+/// What a token is for, under transformers' name and under the key of its id.
+#[derive(Clone, Copy, PartialEq)]
+struct Role {
+    name: &'static str,
+    key: &'static str,
+}
+
+const BOS: Role = Role { name: "bos", key: "tokenizer.ggml.bos_token_id" };
+const EOS: Role = Role { name: "eos", key: "tokenizer.ggml.eos_token_id" };
+const UNK: Role = Role { name: "unk", key: "tokenizer.ggml.unknown_token_id" };
+const PAD: Role = Role { name: "pad", key: "tokenizer.ggml.padding_token_id" };
+const SEP: Role = Role { name: "sep", key: "tokenizer.ggml.seperator_token_id" };
+const MASK: Role = Role { name: "mask", key: "tokenizer.ggml.mask_token_id" };
+const ROLES: [Role; 6] = [BOS, EOS, UNK, PAD, SEP, MASK];
+
+/// What fine-tuning has changed between two tokenizers, if anything.
+pub fn difference(one: &Keys, other: &Keys) -> Option<&'static str> {
+    let compared =
+        [(TOKENS, "tokens"), (MERGES, "merges"), (EOS.key, "last token of a text"), (TEMPLATE, "chat template")];
+    compared.into_iter().find(|(key, _)| one.get(*key) != other.get(*key)).map(|(_, what)| what)
+}
 
 fn unlike_llama_cpp(why: &str) -> crate::Error {
     err!(Usage, "llama.cpp would not tokenize as this tokenizer does")

@@ -12,6 +12,8 @@ pub struct Spaces {
     pub has_prefix: bool,
     /// Runs of spaces become one, which llama.cpp cannot do.
     are_collapsed: bool,
+    /// Nothing is merged across a space, which llama.cpp does not prevent.
+    are_boundaries: bool,
     /// The pieces that are cut out before merging, though they are no added tokens.
     pub kept_whole: Vec<String>,
 }
@@ -19,10 +21,10 @@ pub struct Spaces {
 impl Spaces {
     pub fn of_pieces(model: &SentencePiece, settings: &Json) -> Self {
         let has_prefix = settings["add_prefix_space"].as_bool().unwrap_or(model.normalizer.adds_space_prefix());
-        Self { has_prefix, are_collapsed: model.normalizer.collapses_spaces(), kept_whole: vec![] }
+        Self { has_prefix, are_collapsed: model.normalizer.collapses_spaces(), ..Self::default() }
     }
 
-    pub fn of_steps(fast: &TokenizerJson) -> Result<Self> {
+    pub fn of_steps(fast: &TokenizerJson, settings: &Json) -> Result<Self> {
         let mut spaces = Self::default();
         let normalizers = pre::steps(&fast.normalizer, "normalizers");
         for step in normalizers.iter().chain(&pre::steps(&fast.pre_tokenizer, "pretokenizers")) {
@@ -31,6 +33,7 @@ impl Spaces {
                 ("Prepend", _) if step["prepend"] == SPACE => spaces.has_prefix = true,
                 ("Metaspace", _) => {
                     spaces.has_prefix |= step["prepend_scheme"] != "never" && step["add_prefix_space"] != false;
+                    spaces.are_boundaries = step["split"] != false;
                 }
                 ("Replace", " ") if step["content"] == SPACE => {}
                 // This makes up for Metaspace, which puts no prefix before a space.
@@ -47,7 +50,16 @@ impl Spaces {
                 _ => return Err(unlike_llama_cpp(&format!("tokenizer.json has the step {step}"))),
             }
         }
+        // Llama's class builds its steps anew from this setting.
+        if settings["tokenizer_class"].as_str().is_some_and(|class| class.starts_with("LlamaTokenizer")) {
+            spaces.has_prefix = settings["add_prefix_space"].as_bool().unwrap_or(spaces.has_prefix);
+        }
         Ok(spaces)
+    }
+
+    /// Whether the text of `piece` is cut apart before it could be merged.
+    pub fn splits(&self, piece: &str) -> bool {
+        self.are_boundaries && piece.rfind(SPACE).is_some_and(|at| at > 0)
     }
 
     pub fn warning(&self) -> Option<Diagnostic> {
