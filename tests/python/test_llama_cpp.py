@@ -1,6 +1,7 @@
 """llama.cpp runs what mapc writes, and transformers runs what mapc reads from llama.cpp's files."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -33,12 +34,18 @@ MODELS = {
     "llama3": ("llama", "llama-bpe", dict(rope_parameters=LLAMA3 | dict(original_max_position_embeddings=48))),
     "llama-biases": ("llama", "LlamaTokenizer", dict(attention_bias=True, mlp_bias=True, head_dim=12)),
     "llama-linear": ("llama", "dbrx", dict(rope_parameters=dict(rope_type="linear", factor=4))),
-    "llama-tied": ("llama", "smollm", dict(tie_word_embeddings=True)),
+    # The field at the top counts, and a factor that is left out follows from it.
+    "llama-yarn": (
+        "llama",
+        "dbrx",
+        dict(rope_parameters=YARN | dict(factor=None), original_max_position_embeddings=32),
+    ),
+    "llama-tied": ("llama", "smollm", dict(tie_word_embeddings=True, hidden_act="swish")),
     "mistral": ("mistral", "tekken", dict(sliding_window=None)),
     "mixtral": ("mixtral", "LlamaTokenizer+json", dict(num_local_experts=3)),
     "qwen2-yarn": ("qwen2", "qwen2", dict(rope_parameters=YARN)),
     "qwen2-moe": ("qwen2_moe", "qwen2", EXPERTS | dict(shared_expert_intermediate_size=64, tie_word_embeddings=True)),
-    "qwen3": ("qwen3", "gpt-2", dict(head_dim=24)),
+    "qwen3": ("qwen3", "gpt-2", dict(head_dim=24, use_sliding_window=True, sliding_window=256, max_window_layers=1)),
     "qwen3-moe": ("qwen3_moe", "qwen2", EXPERTS | dict(norm_topk_prob=True)),
     "gemma3": ("gemma3_text", "GemmaTokenizer", GEMMA | dict(rope_parameters=GEMMA_ROPE)),
     "gemma3-capped": ("gemma3_text", "GemmaTokenizer+json", GEMMA | dict(final_logit_softcapping=2.0)),
@@ -72,6 +79,29 @@ def test_added_tokens_stay_whole_in_llama_cpp(tmp_path, tokenizer):
     cli("convert", tmp_path / "hf", "--to", "gguf", "-o", file := tmp_path / "model.gguf")
     prompt = "the<turn>fox</s><think> and<|end|> dog"
     assert tokenized(file, prompt) == transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")(prompt).input_ids
+
+
+def test_llamas_class_takes_its_space_prefix_from_its_config(tmp_path):
+    model_with_tokenizer(original := tmp_path / "hf", "llama", "LlamaTokenizer+json")
+    settings = json.loads((original / "tokenizer_config.json").read_text())
+    (original / "tokenizer_config.json").write_text(json.dumps(settings | dict(add_prefix_space=False)))
+    cli("convert", original, "--to", "gguf", "-o", file := tmp_path / "model.gguf")
+    assert tokenized(file, "the fox") == transformers.AutoTokenizer.from_pretrained(original)("the fox").input_ids
+
+
+def test_generation_ends_at_the_same_tokens_in_llama_cpp_and_back(tmp_path, out):
+    model_with_tokenizer(original := tmp_path / "hf", "llama", "qwen2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(original)
+    tokenizer.add_special_tokens(dict(additional_special_tokens=["<|im_end|>", "<|a|>", "<|b|>", "<|c|>"]))
+    tokenizer.save_pretrained(original)
+    stops = tokenizer.convert_tokens_to_ids(["<|a|>", "<|end|>", "<|im_end|>", "<|b|>", "<|c|>"])
+    transformers.GenerationConfig(eos_token_id=stops).save_pretrained(original)
+    (warning,) = cli_json("convert", original, "--to", "gguf", "-o", file := tmp_path / "model.gguf")["warnings"]
+    assert warning["message"].endswith("and not <|c|>")
+    log = run(PROGRAMS / "llama-tokenize", "-m", file, "-p", "a", errors="replace").stderr
+    assert {int(id) for id in re.findall(r"EOG token\s*= (\d+)", log)} == set(stops[:-1])
+    cli("convert", file, "--to", "hf", "-o", out)
+    assert set(transformers.GenerationConfig.from_pretrained(out).eos_token_id) == set(stops[:-1])
 
 
 def test_gemma_with_vision_gives_its_text_model_and_gets_its_tower_back_from_the_base(tmp_path, out):
