@@ -16,6 +16,7 @@ import boto3
 import mapc
 import pytest
 import torch
+from hub_server import Handler, Server
 from moto.server import ThreadedMotoServer
 from safetensors.torch import save_file
 from support import answer, assert_same, cli, contents, source, weights, write_files
@@ -369,6 +370,41 @@ def test_a_profile_that_cannot_be_followed_is_refused(bucket, profile, config, w
     message = " ".join(cli("inspect", bucket.url("in"), status=2).stderr.split())
     assert words in message and "AWS_PROFILE" in message and "export-credentials" in message
     assert "se/cr" not in message and bucket.proxy.requests == []
+
+
+@pytest.mark.parametrize(("name", "header"), [("default", "profile default"), ("my work", 'profile  "my work"')])
+def test_a_profiles_header_is_read_as_aws_reads_it(bucket, profile, name, header):
+    profile(f"[{header}]\n{PROFILE_KEYS}")
+    assert signers(bucket, AWS_PROFILE=name) == {("profiled", "us-east-1", None)}
+
+
+def test_a_line_that_continues_a_token_is_refused(bucket, profile):
+    profile(credentials=f"[work]\n{PROFILE_KEYS}aws_session_token = a\n  region = eu-west-3\n")
+    assert "aws_session_token has a line break" in cli("inspect", bucket.url("in"), status=2).stderr
+
+
+def test_a_refusal_does_not_repeat_the_token():
+    class Refuser(Handler):
+        def do_GET(self):
+            # S3 sends back the request that it has signed.
+            body = (
+                "<?xml version='1.0'?><Error><Code>SignatureDoesNotMatch</Code><Message>Check your key.</Message>"
+                f"<CanonicalRequest>{self.headers['x-amz-security-token']}</CanonicalRequest></Error>"
+            )
+            self.send_response(403)
+            self.send_header("Content-Length", len(body))
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        def do_HEAD(self):
+            self.send_error(404)
+
+    server = Server(Refuser)
+    env = dict(AWS_ACCESS_KEY_ID="a", AWS_SECRET_ACCESS_KEY="b", AWS_SESSION_TOKEN="hidden", AWS_PROFILE="")
+    env |= dict(AWS_ENDPOINT_URL=server.url, AWS_ENDPOINT_URL_S3=server.url)
+    message = " ".join(cli("inspect", "s3://bucket/in", env=env, status=2).stderr.split())
+    server.close()
+    assert "SignatureDoesNotMatch: Check your key." in message and "hidden" not in message
 
 
 def test_a_missing_profile_is_not_ignored_beside_keys(bucket, profile):

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use object_store::azure::{AzureConfigKey as Setting, MicrosoftAzureBuilder};
 
-use super::bucket::{Client, TIMEOUTS, Variables, is_plain_http, retries};
+use super::bucket::{Client, TIMEOUTS, Variables, is_plain_http, one_line, retries};
 use crate::error::Result;
 
 pub const ADVICE: &str = "check AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME, \
@@ -22,12 +22,15 @@ pub fn client(container: &str, given: &Variables) -> Result<Arc<dyn Client>> {
             "azure_storage_key" => Some(Setting::AccessKey),
             name => name.parse().ok(),
         };
-        if let Some(setting) = setting {
-            builder = builder.with_config(setting, value);
-        }
+        builder = match setting {
+            // One of these is a certificate.
+            Some(setting @ Setting::Client(_)) => builder.with_config(setting, value),
+            Some(setting) => builder.with_config(setting, one_line(name, value)?),
+            None => builder,
+        };
     }
     if let Some(connection) = given.get("azure_storage_connection_string") {
-        builder = with_connection_string(builder, connection);
+        builder = with_connection_string(builder, connection)?;
     }
     if let Some(endpoint) = builder.get_config_value(&Setting::Endpoint) {
         builder = builder.with_allow_http(is_plain_http(&endpoint, "AZURE_STORAGE_ENDPOINT")?);
@@ -43,7 +46,7 @@ pub fn client(container: &str, given: &Variables) -> Result<Arc<dyn Client>> {
 }
 
 /// It has the form `AccountName=...;AccountKey=...`.
-fn with_connection_string(mut builder: MicrosoftAzureBuilder, text: &str) -> MicrosoftAzureBuilder {
+fn with_connection_string(mut builder: MicrosoftAzureBuilder, text: &str) -> Result<MicrosoftAzureBuilder> {
     let field = |wanted: &str| {
         let mut fields = text.split(';').filter_map(|field| field.trim().split_once('='));
         fields.find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map(|(_, value)| value)
@@ -59,8 +62,8 @@ fn with_connection_string(mut builder: MicrosoftAzureBuilder, text: &str) -> Mic
         ("UseDevelopmentStorage", Setting::UseEmulator),
     ] {
         if let Some(value) = field(name) {
-            builder = builder.with_config(setting, value);
+            builder = builder.with_config(setting, one_line(name, value)?);
         }
     }
-    builder
+    Ok(builder)
 }

@@ -45,6 +45,15 @@ fn variables(prefix: &str) -> Variables {
     found
 }
 
+/// The client puts a setting into a header or a URL, and panics if it does not fit there.
+pub fn one_line<'v>(name: &str, value: &'v str) -> Result<&'v str> {
+    if value.contains(char::is_control) {
+        return Err(err!(Usage, "the setting {name} has a line break or a control character in it")
+            .help("correct its variable; in a profile, an indented line continues the line above"));
+    }
+    Ok(value)
+}
+
 /// Naming a plain HTTP endpoint is consent to use it, as it is for other clients.
 pub fn is_plain_http(endpoint: &str, variable: &str) -> Result<bool> {
     let url = url::Url::parse(endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
@@ -93,10 +102,9 @@ impl Bucket {
         }
         let region = StatedRegion::default();
         let mut settings = variables(if service == Service::S3 { "AWS_" } else { "AZURE_" });
-        let warning = profile::complete(&mut settings)?;
-        let client = match service {
-            Service::S3 => s3::client(name, &settings, &region)?,
-            Service::Azure => azure::client(name, &settings)?,
+        let (warning, client) = match service {
+            Service::S3 => (profile::complete(&mut settings)?, s3::client(name, &settings, &region)?),
+            Service::Azure => (None, azure::client(name, &settings)?),
         };
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(threads::cores().min(4)).enable_all().build();
@@ -105,7 +113,7 @@ impl Bucket {
         Ok(Self { service, name: name.into(), settings, warning, client, region, runtime, read_ahead })
     }
 
-    /// Makes a request, and once more if the server answers that the bucket is in another region.
+    /// Makes a request, and once more if S3 answers that the bucket is in another region.
     pub fn request<T>(
         &self,
         mut request: impl AsyncFnMut(&dyn Client) -> object_store::Result<T>,

@@ -25,6 +25,17 @@ pub struct Key {
     path: String,
 }
 
+/// The error with only the code and the message of the server's XML, whose other fields repeat the request's token.
+fn without_details(error: &object_store::Error) -> String {
+    let whole = error.to_string();
+    let Some(start) = whole.find("<?xml").or(whole.find("<Error")) else { return whole };
+    let field = |name: &str| {
+        let rest = whole.split_once(&format!("<{name}>")).map_or("", |(_, rest)| rest);
+        rest.split(['<', '\n']).next().unwrap_or_default()
+    };
+    format!("{}{}: {}", &whole[..start], field("Code"), field("Message"))
+}
+
 impl Key {
     /// From `bucket/path`.
     pub fn parse(service: Service, text: &str) -> Result<Self> {
@@ -65,7 +76,9 @@ impl Key {
             object_store::Error::NotFound { .. } => {
                 err!(Io, "cannot {action} {self}: it does not exist").help("check the bucket and the key")
             }
-            _ => err!(Io, "cannot {action} {self}: {error}").help(self.bucket.service.advice()),
+            _ => err!(Io, "cannot {action} {self}: {}", without_details(error))
+                .help(self.bucket.service.advice())
+                .with(self.warning()),
         }
     }
 

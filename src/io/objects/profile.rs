@@ -17,9 +17,12 @@ const EXPORT: &str = "run `eval \"$(aws configure export-credentials --format en
 /// Fills in the variables that are not `given`. It warns of a profile that is not there and not needed.
 pub fn complete(given: &mut Variables) -> Result<Option<Diagnostic>> {
     let Some(name) = given.get("aws_profile") else { return Ok(None) };
-    let in_config = if name == "default" { name.clone() } else { format!("profile {name}") };
-    let mut profile = section(given, "aws_config_file", "config", &in_config)?;
-    profile.extend(section(given, "aws_shared_credentials_file", "credentials", name)?);
+    let is_in_config = |header: &str| match header.strip_prefix("profile ") {
+        Some(own) => own.trim().trim_matches(['"', '\'']) == name,
+        None => header == "default" && name == "default",
+    };
+    let mut profile = section(given, "aws_config_file", "config", is_in_config)?;
+    profile.extend(section(given, "aws_shared_credentials_file", "credentials", |header| header == name)?);
 
     let warning =
         err!(Usage, "AWS_PROFILE names `{name}`, which is in none of AWS's files, so only the variables count");
@@ -54,7 +57,12 @@ pub fn complete(given: &mut Variables) -> Result<Option<Diagnostic>> {
 }
 
 /// A section of the file that `variable` names, or else of the one in `~/.aws`.
-fn section(given: &Variables, variable: &str, usual: &str, name: &str) -> Result<HashMap<String, String>> {
+fn section(
+    given: &Variables,
+    variable: &str,
+    usual: &str,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<HashMap<String, String>> {
     let usual = || Some(std::env::home_dir()?.join(".aws").join(usual));
     let Some(path) =
         given.get(variable).map(|path| local::with_home(path)).or_else(usual).filter(|path| path.is_file())
@@ -65,9 +73,9 @@ fn section(given: &Variables, variable: &str, usual: &str, name: &str) -> Result
     // Indented lines are the settings of one service, and not the profile's own.
     let mut parser = Ini::new_cs();
     parser.set_multiline(true);
-    let mut sections = parser
+    let sections = parser
         .read(file.read_text(limits::CONFIG_BYTES)?)
         .map_err(|cause| err!(Usage, "cannot read {file} for AWS_PROFILE: {cause}").help(EXPORT))?;
-    let fields = sections.remove(name).unwrap_or_default().into_iter();
+    let fields = sections.into_iter().filter(|(header, _)| is_wanted(header)).flat_map(|(_, fields)| fields);
     Ok(fields.filter_map(|(key, value)| Some((key.to_lowercase(), value?))).collect())
 }

@@ -8,7 +8,7 @@ use object_store::client::{
 };
 use object_store::{ClientOptions, Error as ClientError};
 
-use super::bucket::{Client, TIMEOUTS, Variables, is_plain_http, retries};
+use super::bucket::{Client, TIMEOUTS, Variables, is_plain_http, one_line, retries};
 use crate::error::Result;
 use crate::threads::lock;
 
@@ -61,9 +61,12 @@ pub fn client(bucket: &str, settings: &Variables, region: &StatedRegion) -> Resu
         builder = builder.with_config(Setting::Client(setting), value);
     }
     for (name, value) in settings {
-        if let Ok(setting) = name.parse() {
-            builder = builder.with_config(setting, value);
-        }
+        builder = match name.parse() {
+            // One of these is a certificate.
+            Ok(setting @ Setting::Client(_)) => builder.with_config(setting, value),
+            Ok(setting) => builder.with_config(setting, one_line(name, value)?),
+            Err(_) => builder,
+        };
     }
     if let Some(region) = region.get() {
         builder = builder.with_region(region);
