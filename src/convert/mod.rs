@@ -76,6 +76,6 @@ pub fn read_config(path: impl AsRef<Path>) -> Result<serde_json::Value> {
 /// The same, with the file and any warnings noted in `inputs`.
 pub(crate) fn read_config_with(path: &Path, inputs: &Inputs) -> Result<serde_json::Value> {
     let location = Location::of_input(path)?;
-    let is_folder = !location.is_file()? && (location.commit().is_some() || location.join("config.json").is_file()?);
+    let is_folder = !location.is_file()? && (location.is_on_hub() || location.join("config.json").is_file()?);
     crate::format::config::read(&if is_folder { location.join("config.json") } else { location }, inputs)
 }

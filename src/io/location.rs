@@ -56,6 +56,8 @@ impl Location {
             return Err(key.absent());
         }
         let name = path.to_str().unwrap_or_default();
+        // Python's `Path` makes `hf:/` of `hf://`.
+        let name = name.strip_prefix("hf:/").unwrap_or(name);
         let is_bare_name = is_hub_name(name.split('@').next().unwrap_or(name)) && !local::parent(path).exists();
         if is_bare_name && let Err(error) = path.metadata() {
             return Err(Error::io("open", path, error).help(format!("for the model on the hub, write hf://{name}")));
@@ -102,9 +104,13 @@ impl Location {
         }
     }
 
+    pub fn is_on_hub(&self) -> bool {
+        self.commit().is_some()
+    }
+
     /// A place for an output that is made from this: next to it, or for the hub in the working folder.
     pub fn beside(&self, name: &str) -> Self {
-        if self.commit().is_some() { Self::Local(name.into()) } else { self.parent().join(name) }
+        if self.is_on_hub() { Self::Local(name.into()) } else { self.parent().join(name) }
     }
 
     pub fn as_path(&self) -> Option<&Path> {

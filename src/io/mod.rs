@@ -94,7 +94,7 @@ pub fn check_range(blob: &(impl Blob + ?Sized), offset: u64, length: u64) -> Res
 }
 
 /// Whether it has the form `org/name`, in the characters that the hub allows.
-fn is_hub_name(text: &str) -> bool {
+pub fn is_hub_name(text: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
             && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))

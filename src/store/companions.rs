@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::names::{self, ARGS_FILE, Library, POINTERS};
 use super::{Checkpoint, dcp, deepspeed, is_stores_file, is_stores_folder, save};
-use crate::error::{Diagnostic, Result};
+use crate::error::{Diagnostic, ErrorKind, Result};
 use crate::io::{Inputs, Listed, Location};
 
 const CONFIGS: [&str; 3] = ["config.json", "config.yaml", "config.yml"];
@@ -179,8 +179,7 @@ impl Companions {
 
     /// Takes those of `files` that are new, and returns the names of the others. Two tokenizers are never mixed.
     pub fn add(&mut self, files: IndexMap<String, Location>) -> Vec<String> {
-        let is_vocabulary = |name: &str| names::is_tokenizer(name) && !name.ends_with("_config.json");
-        let has_tokenizer = self.carried.keys().any(|name| is_vocabulary(name));
+        let has_tokenizer = self.carried.keys().any(|name| names::is_vocabulary(name));
         // A template in a file of its own would override the one in the tokenizer's config.
         let has_template = has_tokenizer || self.carried.contains_key("tokenizer_config.json");
         let mut unused = Vec::new();
@@ -231,10 +230,12 @@ impl Sorter<'_> {
         if is_needed {
             into.carried.extend(files_in(entry, location, usize::MAX)?);
         } else if !names::is_clutter(name) {
-            // What cannot be read is named like the rest, since nothing shows that the model needs it.
-            match self.harmless(entry, location).unwrap_or_default() {
-                Some(files) => into.carried.extend(files),
-                None => into.left.push(format!("{name}{}", if entry.is_folder { "/" } else { "" })),
+            match self.harmless(entry, location) {
+                Ok(Some(files)) => into.carried.extend(files),
+                // The hub serves all files of a model alike, so this would have been read on another day.
+                Err(error) if self.place.folder.is_on_hub() && error.kind() == ErrorKind::Io => return Err(error),
+                // What cannot be read is named like the rest, since nothing shows that the model needs it.
+                Ok(None) | Err(_) => into.left.push(format!("{name}{}", if entry.is_folder { "/" } else { "" })),
             }
         }
         Ok(())

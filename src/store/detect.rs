@@ -2,8 +2,11 @@
 
 use super::names::{self, ARGS_FILE, Library, POINTERS};
 use super::ranks::Series;
-use super::{ALL, Checkpoint, OLMO_WEIGHTS, Request, folder, gguf, is_stores_file, is_stores_folder, rivals, save};
-use crate::error::Result;
+use super::vllm::Vllm;
+use super::{
+    ALL, Checkpoint, OLMO_WEIGHTS, Request, Store, folder, gguf, is_stores_file, is_stores_folder, rivals, save,
+};
+use crate::error::{ErrorKind, Result};
 use crate::format::config;
 use crate::io::{Inputs, Listed, Location};
 use crate::text;
@@ -104,15 +107,18 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
         save::Found::Unfinished(warning) => Some(warning),
         save::Found::Nothing => None,
     };
-    let config = folder.join("config.json");
-    if let Some(Ok(fields)) = has("config.json").then(|| config::read(&config, request.inputs))
-        && let Some(name) = fields[WEIGHTS_FIELD].as_str()
+    if has("config.json")
+        && let Some(file) = stated_weights(folder, request)?
     {
-        return open_file(&folder.join_untrusted(name, &config)?, request, depth);
+        return open_file(&file, request, depth);
     }
     let pointer = POINTERS.into_iter().find(|name| has(name) && depth < DEPTH);
     let libraries = Library::ALL.into_iter().filter(|library| *library != Library::Peft);
-    if let Some(name) = libraries.flat_map(Library::loadable_names).find(|name| has(name)) {
+    // vLLM's script for saving copies the original model's index, though not the files that it lists.
+    let has_foreign_index = entries.iter().any(|entry| Vllm.has_file(&entry.name))
+        && entries.iter().all(|entry| names::shard_of(&entry.name).is_none());
+    let is_loadable = |name: &String| has(name) && !(has_foreign_index && names::is_index(name));
+    if let Some(name) = libraries.flat_map(Library::loadable_names).find(is_loadable) {
         let (file, shards) = (folder.join(&name), shards_among(folder, &entries).filter(|_| depth < DEPTH));
         // Beside the shards, the Hugging Face Trainer saves the weights but not the moments.
         let has_moments = pointer.is_some() || has("optimizer_0");
@@ -160,6 +166,19 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
         },
     };
     Ok((checkpoint, folder.clone()))
+}
+
+/// The file that the folder's config names as its weights.
+fn stated_weights(folder: &Location, request: Request) -> Result<Option<Location>> {
+    let config = folder.join("config.json");
+    let fields = match config::read(&config, request.inputs) {
+        Ok(fields) => fields,
+        // A later request may succeed, and other weights would then have been taken in silence.
+        Err(error) if error.kind() == ErrorKind::Io && folder.as_path().is_none() => return Err(error),
+        // A faulty file is reported where it is needed, and `--config` may replace it.
+        Err(_) => return Ok(None),
+    };
+    fields[WEIGHTS_FIELD].as_str().map(|name| folder.join_untrusted(name, &config)).transpose()
 }
 
 /// The file of the one GGUF model in `folder`, unless a subfolder has weights that it may have been made from.
@@ -274,6 +293,9 @@ fn open_only_subfolder(
     match (preferred, &candidates[..]) {
         (Some(name), _) => open_folder(&folder.join(name), request, depth + 1),
         (None, [_, ..]) => Err(several(folder, &candidates)),
+        (None, []) if folder.is_only_cached() => Err(err!(Io, "the local cache has no weights of {folder}")
+            .help("fetch them with `hf download`, or run again when the hub can be used")
+            .with(folder.warning())),
         (None, []) => Err(err!(Checkpoint, "there is no checkpoint in {folder}")
             .note(if entries.is_empty() {
                 "it is empty".into()

@@ -366,7 +366,7 @@ def test_the_cache_of_an_older_commit_is_not_used(hub, snapshot, out):
 @pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
 def test_offline_the_cache_alone_is_used(hub, snapshot, out, monkeypatch, variable):
     monkeypatch.setenv(variable, "1")
-    converts(MODEL, out)
+    assert "only the local cache's files" in converts(MODEL, out).stderr
     converts(f"{MODEL}@{hub.commit}", out)
     for model in (f"{MODEL}@v2", "hf://org/other"):
         assert "HF_HUB_OFFLINE is set" in said("inspect", model)
@@ -376,11 +376,15 @@ def test_offline_the_cache_alone_is_used(hub, snapshot, out, monkeypatch, variab
 def test_offline_a_file_that_the_cache_lacks_is_blamed_on_the_cache(hub, snapshot, out):
     (snapshot / SHARD).unlink()
     refused("convert", MODEL, "--to", "hf", "-o", out, env={"HF_HUB_OFFLINE": 1}, mentions=[SHARD, "cache"])
+    for file in snapshot.glob("model*"):
+        file.unlink()
+    assert "the local cache has no weights" in said("inspect", MODEL, env={"HF_HUB_OFFLINE": 1})
     assert hub.requests == []
 
 
-def test_a_cached_model_is_used_while_the_hub_is_down(hub, snapshot, out):
-    hub.trouble = lambda request, reply: Reply(503, {"Retry-After": 0})
+@pytest.mark.parametrize("answer", [Reply(503, {"Retry-After": 0}), rate_limit(200)], ids=["down", "limit"])
+def test_a_cached_model_is_used_while_the_hub_cannot_be(hub, snapshot, out, answer):
+    hub.trouble = lambda request, reply: answer
     converts(f"{MODEL}@{hub.commit}", out)
 
 
@@ -504,6 +508,14 @@ def test_a_long_rate_limit_is_told_and_not_waited_for(hub, out, host):
     refused("convert", MODEL, "--to", "hf", "-o", out, mentions=["rate limit", "287 s", "HF_TOKEN"])
 
 
+@pytest.mark.parametrize("file", ["config.json", "prompt_format.json"])
+def test_a_file_whose_request_fails_once_is_not_passed_over(hub, out, file):
+    hub.publish(NAME, contents(source(CASE)) | {"prompt_format.json": b"{}"})
+    failures = [rate_limit(200)]
+    hub.trouble = lambda request, reply: failures.pop() if failures and request.path.endswith(file) else None
+    refused("convert", MODEL, "--to", "hf", "-o", out, mentions="rate limit")
+
+
 def test_a_server_error_does_not_wait_for_a_limit_that_is_not_reached(hub, out):
     # The hub puts this header on every reply.
     hub.trouble = lambda request, reply: None if hub.requests else Reply(502, {"RateLimit": '"api";r=499;t=287'})
@@ -517,6 +529,7 @@ def test_a_bare_name_gets_a_hint_and_no_request(hub, tmp_path, option):
 
     for name in (NAME, f"{NAME}@v1"):
         assert f"write hf://{name}" in said(*arguments(name), cwd=tmp_path)
+    assert f"write hf://{NAME}" in said(*arguments(f"hf:/{NAME}"), cwd=tmp_path)
     assert "hf://org/name" in said(*arguments(f"https://huggingface.co/{NAME}"))
     assert hub.requests == []
 

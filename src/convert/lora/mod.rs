@@ -22,6 +22,7 @@ pub use settings::FILE as CONFIG_FILE;
 use super::casting::Wanted;
 use super::{Equality, Input, Options, encoded, quantised, vocabulary};
 use crate::error::{Error, Result};
+use crate::io::is_hub_name;
 use crate::mesh::{Grid, Slot};
 use crate::store::names::Library;
 use crate::store::save::SavedAdapter;
@@ -206,9 +207,11 @@ fn merged(input: &mut Input, mut adapter: Adapter, settings: &Settings, options:
                 return Err(err!(Usage, "the base has no weights in Hugging Face's files to merge the adapter into")
                     .help("download them, or convert that model with --to hf first"));
             }
-            let named = settings.stated["base_model_name_or_path"]
-                .as_str()
-                .map(|name| format!(", which its config calls `{name}`"));
+            let named = settings.stated["base_model_name_or_path"].as_str().map(|name| {
+                let on_hub =
+                    if is_hub_name(name) { format!("; from the hub, that is --base hf://{name}") } else { "".into() };
+                format!(", which its config calls `{name}`{on_hub}")
+            });
             return Err(err!(Usage, "the input has an adapter, and not the model to merge it into")
                 .help(format!("give that model's folder with --base{}", named.unwrap_or_default())));
         };

@@ -29,6 +29,11 @@ pub fn redirection(response: &Response) -> Option<Url> {
     response.url().join(location).ok()
 }
 
+/// Whether the same request may succeed later.
+pub fn is_passing(status: StatusCode) -> bool {
+    status.is_server_error() || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status)
+}
+
 pub fn pause(attempt: u32) -> Duration {
     Duration::from_millis(100 << attempt)
 }
@@ -90,20 +95,19 @@ impl Client {
         let (mut attempt, mut patience) = (0, LONGEST_WAIT);
         loop {
             let mut request = self.http.request(method.clone(), url.clone());
-            if let Some(token) = self.settings.token.as_ref().filter(|_| self.is_hub(url)) {
+            if let Some(token) = &self.settings.token
+                && self.is_hub(url)
+            {
                 request = request.bearer_auth(token);
             }
             if let Some(range) = range {
                 request = request.header(RANGE, range);
             }
-            let outcome = request.send();
-            let wait = match &outcome {
-                Ok(reply) if reply.status().is_server_error() || [408, 429].contains(&reply.status().as_u16()) => {
-                    asked_wait(reply).unwrap_or(pause(attempt))
-                }
-                Ok(_) => Duration::MAX,
-                Err(_) => pause(attempt),
+            let outcome = match request.send() {
+                Ok(reply) if !is_passing(reply.status()) => return Ok(reply),
+                failure => failure,
             };
+            let wait = outcome.as_ref().ok().and_then(asked_wait).unwrap_or(pause(attempt));
             attempt += 1;
             if attempt == ATTEMPTS || wait > patience {
                 return outcome.map_err(|error| {

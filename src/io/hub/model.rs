@@ -8,14 +8,14 @@ use std::sync::{Arc, Mutex, Weak};
 use reqwest::{Method, Url};
 use serde::Deserialize;
 
-use super::client::{ATTEMPTS, Client, host};
+use super::client::{ATTEMPTS, Client, host, is_passing};
 use super::download::Download;
 use super::settings::Settings;
-use crate::error::{Diagnostic, Result};
+use crate::error::{Diagnostic, Error, Result};
 use crate::io::Location;
 use crate::io::read_ahead::ReadAhead;
-use crate::limits;
 use crate::threads::lock;
+use crate::{limits, text};
 
 /// The models that are open, with the process that opened them. A job that names one twice gets one commit.
 static OPEN: Mutex<Vec<(u32, Weak<Model>)>> = Mutex::new(Vec::new());
@@ -29,7 +29,7 @@ pub struct Model {
     pub files: BTreeSet<String>,
     /// Nothing, if it is offline.
     pub client: Option<Client>,
-    /// That the hub is down.
+    /// That only the cache is used, and why.
     pub warning: Option<Diagnostic>,
     settings: Settings,
     /// Where each file that has been opened is served from.
@@ -78,14 +78,15 @@ impl Model {
         let cached = || in_the_cache(&cache_of(&settings, name), revision);
         let (mut client, mut warning) = (None, None);
         let (commit, files) = if settings.is_offline {
-            cached()?
+            let listing = cached()?;
+            warning = Some(only_cached(err!(Io, "HF_HUB_OFFLINE is set"), name, &listing));
+            listing
         } else {
             match on_the_hub(client.insert(Client::new(&settings)?), name, revision)? {
                 Ok(listing) => listing,
                 Err(outage) => {
                     let listing = cached().map_err(|_| outage.clone())?;
-                    let help = format!("only the local cache's files of commit {} are used", listing.0);
-                    (client, warning) = (None, Some(outage.context(format!("hf://{name}")).help(help).into_warning()));
+                    (client, warning) = (None, Some(only_cached(outage, name, &listing)));
                     listing
                 }
             }
@@ -108,13 +109,19 @@ impl Model {
 /// A commit and its files.
 type Listing = (String, BTreeSet<String>);
 
+/// The cache does not show whether it has all of a model, and a tokenizer or a template is easily missing.
+fn only_cached(cause: Error, name: &str, (commit, files): &Listing) -> Diagnostic {
+    let help = format!("only the local cache's files of commit {commit} are used: {}", text::list(files, 12));
+    cause.context(format!("hf://{name}")).help(help).into_warning()
+}
+
 /// The inner error is an outage, for which the cache may make up, and the outer one the hub's refusal.
 fn on_the_hub(client: &Client, name: &str, revision: &str) -> Result<Result<Listing>> {
     let url = client.url(["api", "models"].into_iter().chain(name.split('/')).chain(["revision", revision]));
     for _ in 0..ATTEMPTS {
         let response = match client.send(&Method::GET, &url, None) {
             Ok(response) if response.status().is_success() => response,
-            Ok(response) if response.status().is_server_error() => {
+            Ok(response) if is_passing(response.status()) => {
                 return Ok(Err(client.refusal(&response, name, revision)));
             }
             Ok(response) => return Err(client.refusal(&response, name, revision)),
