@@ -240,6 +240,24 @@ def test_ep_is_refused_with_the_way_to_get_it(out):
     refused("convert", answer(EXPERTS), "--to", "vllm", "--ep", 5, "-o", out, mentions="enable_expert_parallel=true")
 
 
+@pytest.mark.parametrize("options", [["[1,1,1]"], ["[5,1]", "--pp", 2]])
+def test_a_partition_that_does_not_fit_is_refused(out, options):
+    partition, *degrees = options
+    command = ["convert", answer(QWEN2), "--to", "vllm", "--set", f"pp_layer_partition={partition}", *degrees]
+    refused(*command, "-o", out, mentions="a list like [30,31]")
+
+
+def test_another_format_is_not_taken_for_vllms(out):
+    assert "vLLM does not load it" in convert(answer(QWEN2), out, "--to", "vllm", "--format", "torch")
+
+
+def test_the_index_that_vllms_script_copies_from_the_original_is_passed_over(tmp_path, out):
+    save, index = copy(source(QWEN2), tmp_path / "save"), "model.safetensors.index.json"
+    (save / index).write_bytes((source("hf-safetensors-sharded") / index).read_bytes())
+    assert cli_json("convert", save, "--to", "hf", "-o", out)["files_left"] == [index]
+    assert_same(out, answer(QWEN2))
+
+
 def test_resharding_keeps_expert_parallelism_unless_told_otherwise(tmp_path):
     def expert_shapes(folder):
         name = "model.layers.0.mlp.experts.routed_experts.w2_weight"
