@@ -8,7 +8,7 @@ use super::options::{glob_set, idle_globs};
 use super::quantised::Encoded;
 use super::{Input, Lowered, Options, Route};
 use crate::dtype::DType;
-use crate::error::{Diagnostic, ErrorKind, Result};
+use crate::error::{Diagnostic, Error, ErrorKind, Result};
 use crate::format::gguf::tokenizer::{self, Files};
 use crate::format::gguf::{self, Keys};
 use crate::runtime::node::{BLOCK, Blocks};
@@ -74,12 +74,25 @@ pub fn tokenizer_keys(
         );
     }
     let files = Files::new(&companions.carried, &input.files);
-    let (keys, warnings) = tokenizer::to_keys(&files, &route.config, rows, stated.as_str())?;
+    let Some((keys, warnings)) = tokenizer::to_keys(&files, &route.config, rows, stated.as_str())? else {
+        return Err(no_tokenizer(companions));
+    };
     lowered.warnings.extend(warnings);
     lowered.warnings.extend(input.files.warnings().into_iter().filter(|warning| !route.warnings.contains(warning)));
     let used = files.used();
     companions.carried.retain(|name, _| !used.contains(name) && !names::is_tokenizer(name));
     Ok(Arc::new(keys))
+}
+
+fn no_tokenizer(companions: &Companions) -> Error {
+    let error = err!(Usage, "a GGUF file has its tokenizer inside, and none was found");
+    let parts = text::list(companions.carried.keys().filter(|name| names::is_vocabulary(name)), 4);
+    if parts.is_empty() {
+        return error.help(
+            "put tokenizer.json beside the checkpoint, or name the model that training started from with --base",
+        );
+    }
+    error.help(format!("put tokenizer.json beside {parts}; that of --base is used only if there is no such file"))
 }
 
 /// transformers' files for the tokenizer inside the input. They take the place of any among `companions`, unless
@@ -116,8 +129,8 @@ fn difference_from_lent(input: &Input, own: &Keys, companions: &Companions) -> R
     let files = Files::new(&companions.carried, &input.files);
     // The rules for splitting are not compared, so any name will do.
     match tokenizer::to_keys(&files, &input.checkpoint.config, rows as u64, Some("any")) {
-        Ok((lent, _)) => Ok(tokenizer::difference(own, &lent)),
+        Ok(Some((lent, _))) => Ok(tokenizer::difference(own, &lent)),
         Err(error) if error.kind() == ErrorKind::Io => Err(error),
-        Err(_) => Ok(Some("kind or its size")),
+        Ok(None) | Err(_) => Ok(Some("kind or its size")),
     }
 }

@@ -10,13 +10,13 @@ use super::pre::{self, Rules};
 use super::spaces::Spaces;
 use super::table::Table;
 use super::{BY_MERGES, BY_SCORES, MERGES, MODEL, NFC, PRE, SPACE_PREFIX, TOKENS, special, templates};
-use crate::error::{Diagnostic, Error, Result};
+use crate::error::{Diagnostic, Result};
 use crate::format::gguf::{Keys, Texts, Value};
-use crate::store::names;
 use crate::{limits, text};
 
 /// `rows` are the embedding's, and `pre` is the name that the user gives the rules for splitting.
-pub fn to_keys(files: &Files, config: &Json, rows: u64, pre: Option<&str>) -> Result<(Keys, Vec<Diagnostic>)> {
+/// Nothing, if no file has a vocabulary.
+pub fn to_keys(files: &Files, config: &Json, rows: u64, pre: Option<&str>) -> Result<Option<(Keys, Vec<Diagnostic>)>> {
     if rows > limits::GGUF_TOKENS {
         bail!(Usage: TooLarge, "a vocabulary of {rows} is over the limit of {} for GGUF", limits::GGUF_TOKENS);
     }
@@ -26,7 +26,8 @@ pub fn to_keys(files: &Files, config: &Json, rows: u64, pre: Option<&str>) -> Re
     let pieces = if is_byte_level { None } else { files.sentence_piece()? };
     let has_fast = fast.is_some();
     if !has_fast && pieces.is_none() {
-        fast = Some(files.vocab_and_merges()?.ok_or_else(|| no_tokenizer(files))?);
+        let Some(older) = files.vocab_and_merges()? else { return Ok(None) };
+        fast = Some(older);
     }
     let mut fast = fast.unwrap_or_default();
     let merges = std::mem::take(&mut fast.model.merges.0);
@@ -63,19 +64,7 @@ pub fn to_keys(files: &Files, config: &Json, rows: u64, pre: Option<&str>) -> Re
     warnings.extend(sources.add_to(&mut keys)?);
     keys.extend(templates::to_keys(files, &settings)?);
     keys.insert(TOKENS.into(), Value::Texts(tokens));
-    Ok((keys, warnings))
-}
-
-fn no_tokenizer(files: &Files) -> Error {
-    let error = err!(Usage, "a GGUF file has its tokenizer inside, and none was found");
-    let parts: Vec<&str> = files.names().filter(|name| names::is_vocabulary(name)).collect();
-    if parts.is_empty() {
-        return error.help(
-            "put tokenizer.json beside the checkpoint, or name the model that training started from with --base",
-        );
-    }
-    let parts = text::list(parts, 4);
-    error.help(format!("put tokenizer.json beside {parts}; that of --base is used only if there is no such file"))
+    Ok(Some((keys, warnings)))
 }
 
 /// transformers reads `tokenizer.json`, so a `tokenizer.model` that has fallen behind it does not count.
