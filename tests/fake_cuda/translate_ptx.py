@@ -32,6 +32,7 @@ EXPRESSIONS = {
     "fma.rn": "canonical(std::fma({0}, {1}, {2}))",
     "rcp.rn": "canonical(1 / {0})",
     "div": "{0} / {1}",
+    "rem": "{0} % {1}",
     "and": "{0} & {1}",
     "or": "{0} | {1}",
     "xor": "{0} ^ {1}",
