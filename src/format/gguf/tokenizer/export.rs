@@ -6,7 +6,7 @@ use serde_json::{Value as Json, json};
 
 use super::pre::Rules;
 use super::{ADD_BOS, ADD_EOS, BY_MERGES, BY_SCORES, MERGES, MODEL, NFC, PRE, ROLES, SCORES, SPACE, SPACE_PREFIX};
-use super::{BOS, EOS, GENERATION_CONFIG, LONGEST_PIECE, PAD, UNK, stops};
+use super::{BOS, EOS, GENERATION_CONFIG, PAD, UNK, halves, stops};
 use super::{CONTROL, NORMAL, TEMPLATE, TOKENS, TYPES, UNKNOWN, UNUSED, USER_DEFINED};
 use crate::error::Result;
 use crate::format::config;
@@ -105,12 +105,11 @@ impl<'k> Tokenizer<'k> {
         };
         let vocab = self.vocab();
         let mut pieces: Vec<(&str, usize)> = vocab.iter().map(|(piece, id)| (*piece, *id)).collect();
-        pieces.retain(|(piece, id)| self.types[*id] == NORMAL && piece.len() <= LONGEST_PIECE);
+        pieces.retain(|(_, id)| self.types[*id] == NORMAL);
         pieces.sort_by(|a, b| scores[b.1].total_cmp(&scores[a.1]));
         let mut merges = Vec::new();
         for (piece, _) in pieces {
-            let splits = piece.char_indices().skip(1).map(|(at, _)| piece.split_at(at));
-            merges.extend(splits.filter(|(left, right)| vocab.contains_key(left) && vocab.contains_key(right)));
+            merges.extend(halves(piece).filter(|(left, right)| vocab.contains_key(left) && vocab.contains_key(right)));
         }
 
         let mut normalizers = vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE})];

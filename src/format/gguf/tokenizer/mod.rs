@@ -48,6 +48,12 @@ const SPACE: &str = "\u{2581}";
 /// In bytes. SentencePiece merges no longer piece, and finding the merges of one takes the square of its length.
 const LONGEST_PIECE: usize = 256;
 
+/// Each way to cut a piece in two, unless it is too long to have been merged.
+fn halves(piece: &str) -> impl Iterator<Item = (&str, &str)> {
+    let piece = if piece.len() <= LONGEST_PIECE { piece } else { "" };
+    piece.char_indices().skip(1).map(move |(at, _)| piece.split_at(at))
+}
+
 /// What a token is for, under transformers' name and under the key of its id.
 #[derive(Clone, Copy, PartialEq)]
 struct Role {

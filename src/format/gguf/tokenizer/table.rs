@@ -5,9 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::files::{Added, SentencePiece, TokenizerJson};
 use super::spaces::Spaces;
-use super::{
-    BYTE, CONTROL, LONGEST_PIECE, NORMAL, SCORES, SPACE, TYPES, UNKNOWN, UNUSED, USER_DEFINED, unlike_llama_cpp,
-};
+use super::{BYTE, CONTROL, NORMAL, SCORES, SPACE, TYPES, UNKNOWN, UNUSED, USER_DEFINED, halves, unlike_llama_cpp};
 use crate::error::{Diagnostic, Result};
 use crate::format::gguf::{Keys, Texts, Value};
 use crate::text;
@@ -85,8 +83,8 @@ impl<'t> Table<'t> {
     }
 
     /// For each id, the rank of the first merge that makes its token.
-    fn first_merges(&self, merges: &Texts) -> Vec<Option<u32>> {
-        let (ids, mut ranks) = (self.ids(), vec![None; self.0.len()]);
+    fn first_merges(&self, ids: &HashMap<&str, usize>, merges: &Texts) -> Vec<Option<u32>> {
+        let mut ranks = vec![None; self.0.len()];
         for (rank, merge) in (0..).zip(merges.iter()) {
             if let Some(&id) = ids.get(&*merge.replacen(' ', "", 1)) {
                 ranks[id].get_or_insert(rank);
@@ -98,7 +96,7 @@ impl<'t> Table<'t> {
     /// llama.cpp first joins the pair whose token scores highest, so a token's score falls with its first merge.
     pub fn score_by(&mut self, merges: &Texts, unknown: Option<&str>, kept_whole: &[String]) {
         let kept_whole: HashSet<&str> = kept_whole.iter().map(String::as_str).collect();
-        let ranks = self.first_merges(merges);
+        let ranks = self.first_merges(&self.ids(), merges);
         for (place, rank) in self.0.iter_mut().zip(ranks) {
             let Some(token) = place else { continue };
             let is_byte = token.text.len() == 6 && token.text.starts_with("<0x") && token.text.ends_with('>');
@@ -117,15 +115,12 @@ impl<'t> Table<'t> {
 
     /// By scores, llama.cpp joins any two tokens that spell a third. This warns of those that `merges` never give.
     pub fn unmerged(&self, merges: &Texts, spaces: &Spaces) -> Option<Diagnostic> {
-        let (ranks, mut found) = (self.first_merges(merges), Vec::new());
         let ids = self.ids();
+        let (ranks, mut found) = (self.first_merges(&ids, merges), Vec::new());
         for (place, rank) in self.0.iter().zip(ranks) {
             let Some(Token { text, kind: NORMAL, .. }) = place else { continue };
-            if text.len() > LONGEST_PIECE || rank.is_some() && !spaces.splits(text) {
-                continue;
-            }
-            let mut halves = text.char_indices().skip(1).map(|(at, _)| text.split_at(at));
-            if halves.any(|(left, right)| ids.contains_key(left) && ids.contains_key(right)) {
+            let is_made = rank.is_some() && !spaces.splits(text);
+            if !is_made && halves(text).any(|(left, right)| ids.contains_key(left) && ids.contains_key(right)) {
                 found.push(text);
             }
         }
