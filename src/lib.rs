@@ -45,7 +45,10 @@ pub use cli::run_command;
 pub use convert::{LargestError, Lora, Map, Options, Plan, Report, average, convert, read_config};
 pub use dtype::DType;
 pub use error::{Code, Diagnostic, Error, ErrorKind, Label, Result};
-pub use live::{Element, Holding, Live, Message, Process, Reshard, SaveId, Snapshot, Transform};
+pub use live::{
+    Adam, Element, Holding, Live, Message, ParameterGroup, Process, Reshard, Resumed, SaveId, Snapshot, Training,
+    Transform, Wanted,
+};
 pub use mesh::{Mesh, Rank, Slot};
 pub use output::Worker;
 pub use runtime::{Device, Progress, Resources, release_gpu_buffers};

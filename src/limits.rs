@@ -5,6 +5,8 @@ use crate::error::Result;
 pub const MAP_BYTES: u64 = 4 << 20;
 pub const CONFIG_BYTES: u64 = 64 << 20;
 pub const PLAN_BYTES: u64 = 1 << 30;
+/// One entry of a trainer's further state.
+pub const STATE_BYTES: u64 = 1 << 30;
 pub const PICKLE_BYTES: u64 = 1 << 30;
 pub const PICKLE_OBJECTS: usize = 40_000_000;
 pub const PICKLE_STACK: usize = 4_000_000;

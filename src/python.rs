@@ -1,5 +1,6 @@
 //! `mapc._native`. Arguments and results cross as JSON, and `python/mapc` gives them their types.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
@@ -13,7 +14,7 @@ use crate::compile::Settings;
 use crate::live::Description;
 use crate::mesh::Axes;
 use crate::threads::lock;
-use crate::{Device, Error, Holding, Live, Map, Mesh, Options, Progress, Result};
+use crate::{Adam, Device, Error, Holding, Live, Map, Mesh, Options, ParameterGroup, Progress, Result, Wanted};
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -156,6 +157,43 @@ impl Tensors {
     }
 }
 
+/// An optimizer's tensors and a trainer's further state, to save or to fill.
+#[pyclass(frozen)]
+struct Training {
+    tensors: Option<Py<Tensors>>,
+    state: BTreeMap<String, Vec<u8>>,
+    facts: TrainingFacts,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct TrainingFacts {
+    groups: Vec<ParameterGroup>,
+    step: Option<u64>,
+    copies: Option<u32>,
+    required: Option<Vec<String>>,
+}
+
+#[pymethods]
+impl Training {
+    #[new]
+    fn new(tensors: Option<Py<Tensors>>, state: BTreeMap<String, Vec<u8>>, facts: &str) -> PyResult<Self> {
+        Ok(Self { tensors, state, facts: parse(facts)? })
+    }
+}
+
+impl Training {
+    fn to_save<T>(&self, save: impl FnOnce(&crate::Training) -> T) -> T {
+        let (lives, facts) = (self.tensors.as_ref().map(|tensors| lock(&tensors.get().0)), &self.facts);
+        let optimizer = lives.as_ref().map(|tensors| Adam { tensors, groups: facts.groups.clone(), step: facts.step });
+        save(&crate::Training { optimizer, state: self.state.clone(), copies: facts.copies })
+    }
+}
+
+/// What a process saves, then its place and the save's id.
+#[derive(FromPyObject)]
+struct Part(Py<Tensors>, Py<Training>, String, String);
+
 #[pyclass(frozen)]
 struct Plan(crate::Plan);
 
@@ -215,37 +253,45 @@ impl Plan {
         Ok(json!(self.0.tensors(parse(rank)?)).to_string())
     }
 
-    fn load(&self, py: Python, path: PathBuf, tensors: &Tensors, rank: &str, given: &str) -> PyResult<String> {
-        let options = &options(given)?;
-        let load = || self.0.load(path, &mut lock(&tensors.0), parse(rank)?, options);
-        interruptibly(py, &options.resources.progress, load).map(|warnings| json!(warnings).to_string())
-    }
-
-    fn save(
+    /// Returns what was found, and apart from that the state's entries.
+    fn load(
         &self,
         py: Python,
         path: PathBuf,
         tensors: &Tensors,
+        training: &Training,
         process: &str,
-        id: &str,
         given: &str,
-    ) -> PyResult<String> {
+    ) -> PyResult<(String, BTreeMap<String, Vec<u8>>)> {
         let options = &options(given)?;
-        let save = || self.0.save(path, &lock(&tensors.0), parse(process)?, &parse(id)?, options);
+        let load = || {
+            let mut lives = training.tensors.as_ref().map(|tensors| lock(&tensors.get().0));
+            let optimizer = lives.as_mut().map(|lives| &mut lives[..]);
+            let wanted = Wanted { optimizer, state: training.facts.required.clone(), copies: training.facts.copies };
+            self.0.load_training(path, &mut lock(&tensors.0), wanted, parse(process)?, options)
+        };
+        interruptibly(py, &options.resources.progress, load).map(|resumed| (json!(resumed).to_string(), resumed.state))
+    }
+
+    fn save(&self, py: Python, path: PathBuf, part: Part, given: &str) -> PyResult<String> {
+        let (options, Part(tensors, training, process, id)) = (&options(given)?, part);
+        let (tensors, training) = (tensors.get(), training.get());
+        let save = || {
+            training.to_save(|training| {
+                self.0.save_training(path, &lock(&tensors.0), training, parse(&process)?, &parse(&id)?, options)
+            })
+        };
         interruptibly(py, &options.resources.progress, save).map(|warnings| json!(warnings).to_string())
     }
 
-    fn snapshot(
-        &self,
-        py: Python,
-        path: PathBuf,
-        tensors: &Tensors,
-        process: &str,
-        id: &str,
-        given: &str,
-    ) -> PyResult<Snapshot> {
-        let options = &options(given)?;
-        let take = || self.0.snapshot(path, &lock(&tensors.0), parse(process)?, &parse(id)?, options);
+    fn snapshot(&self, py: Python, path: PathBuf, part: Part, given: &str) -> PyResult<Snapshot> {
+        let (options, Part(tensors, training, process, id)) = (&options(given)?, part);
+        let (tensors, training) = (tensors.get(), training.get());
+        let take = || {
+            training.to_save(|training| {
+                self.0.snapshot_training(path, &lock(&tensors.0), training, parse(&process)?, &parse(&id)?, options)
+            })
+        };
         interruptibly(py, &options.resources.progress, take).map(|snapshot| Snapshot(Some(snapshot).into()))
     }
 
@@ -369,7 +415,9 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use super::{Plan, Reshard, Snapshot, Tensors, average, convert, read_config, release_gpu_buffers, run_command};
+    use super::{
+        Plan, Reshard, Snapshot, Tensors, Training, average, convert, read_config, release_gpu_buffers, run_command,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -9,8 +9,8 @@ from . import _memory, _native
 from .errors import UsageError
 
 AXES = ("tp", "pp", "ep", "vp")
-# Which data-parallel copy a process is, and under ZeRO-3 or FSDP which shard of how many it has.
-PLACE_KEYS = ("tp", "pp", "ep", "etp", "dp", "shard", "shards")
+# Which of how many data-parallel copies a process is, and under ZeRO-3 or FSDP which shard of how many it has.
+PLACE_KEYS = ("tp", "pp", "ep", "etp", "dp", "copies", "shard", "shards")
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Held:
     rank: dict[str, int] = field(default_factory=dict)
     is_optional: bool = False
     identity: int | None = None  # The same for the several names of a tied tensor.
+    parameter: Any = None  # The object by which an optimizer knows it.
 
 
 @dataclass

@@ -174,6 +174,11 @@ def _of_dlpack(name: str, value: Any) -> Memory:
     )
 
 
+def bytes_of(tensor: Any) -> bytes:
+    """Of a contiguous torch tensor on the CPU."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
 def current_stream(gpu: int) -> int:
     torch = sys.modules.get("torch")
     return int(torch.cuda.current_stream(gpu).cuda_stream) if torch and torch.cuda.is_initialized() else 0

@@ -1,14 +1,17 @@
 """Compiled plans: loading, saving and converting a trainer's live tensors."""
 
+import functools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from . import _launch, _memory, _native, adapters
+from ._adam import LiveAdam
 from ._holding import AXES, Bound, Held, Holding, stream_of
-from .adapters import peft
+from ._training import Training
+from .adapters import megatron, optimizers, peft
 from .errors import UsageError, warn
 
 Path = str | os.PathLike[str]
@@ -215,11 +218,37 @@ class Plan:
         processes = [dict.fromkeys(AXES, 0) | rank for rank in json.loads(self._native.ranks())]
         return [rank | {"vp": vp} for vp in range(self.mesh["vp"]) for rank in processes]
 
+    def _training(self, model: Any, holding: Holding, optimizer: Any, state: StateDict | None) -> Training:
+        place = holding.place or {}
+        if optimizer is None and state is None:
+            return Training(None, {}, None, 1)
+        copies = place.get("copies")
+        if copies is None:
+            world = _launch.distributed().get_world_size() if _launch.distributed() else 1
+            copies = max(1, world // (len(self._ranks()) // self.mesh["vp"] * place.get("shards", 1)))
+        if optimizer is None:
+            return Training(None, {}, state, copies)
+        is_shared_out = any(map(megatron.is_distributed, optimizers.members(optimizer)))
+
+        @functools.cache
+        def first_rank(axes: tuple[str, ...]) -> dict[str, int]:
+            # Where the experts are cut as all else is, the plan has no axis for them.
+            own = {"tp" if axis == "etp" and axis not in self.mesh else axis: place.get(axis, 0) for axis in axes}
+            return {axis: at for axis, at in self._located(own).items() if axis in AXES}
+
+        def home(weight: Held) -> dict[str, int]:
+            rank = first_rank(megatron.axes_of_state(weight.parameter)) if is_shared_out else holding.process()["rank"]
+            return rank | weight.rank
+
+        return Training(LiveAdam(optimizer, holding, home), optimizers.own_state(model, optimizer), state, copies)
+
     def load(
         self,
         model: Any,
         path: Path,
         *,
+        optimizer: Any = None,
+        state: MutableMapping[str, Any] | None = None,
         rank: Rank | None = None,
         source: str | None = None,
         drop: Sequence[str] = (),
@@ -230,33 +259,41 @@ class Plan:
         """Fill the live tensors in place from any checkpoint that mapc reads. Only this rank's share is read.
 
         `source` is the command's `--from`. `drop` names tensors, on either side, that the map has no rule for.
-        With `dequantize`, the checkpoint may be a quantised one.
+        With `dequantize`, the checkpoint may be a quantised one. An `optimizer` gets its moments, master weights,
+        step and settings. Each object in `state` gets what was saved under its name, and plain values are replaced.
         """
         holding = self._holding(model, rank, is_target=True)
-        bound = Bound(holding.tensors)
+        bound, training = Bound(holding.tensors), self._training(model, holding, optimizer, state)
         given = options(
             source=source, drop=drop, dequantize=dequantize, memory=memory, threads=threads, stream=stream_of(bound)
         )
-        warn(json.loads(self._native.load(path, bound.native, json.dumps(holding.process()["rank"]), given)))
-        adapters.after_load(model)
+        found, saved = self._native.load(path, bound.native, training.to_load(), json.dumps(holding.process()), given)
+        resumed = json.loads(found)
+        warn(resumed["warnings"])
+        adapters.after_load(model, resumed["step"], optimizer is not None)
+        training.restore(resumed, saved)
 
     def _save_arguments(
-        self, model: Any, rank: Rank | None, save_id: object, **given: Any
-    ) -> tuple[Bound, str, str, str]:
+        self, model: Any, optimizer: Any, state: StateDict | None, rank: Rank | None, save_id: object, **given: Any
+    ) -> tuple[object, "_native._Part", str]:
+        """The first keeps the tensors alive."""
         holding = self._holding(model, rank, is_target=False)
-        bound = Bound(holding.tensors)
+        bound, training = Bound(holding.tensors), self._training(model, holding, optimizer, state)
         given["dtype"] = given["dtype"] or holding.save_dtype
         if given["lora"]:
             name, settings, config = peft.active_adapter(model)
             given |= {"adapter_name": name, "adapter_config": _adapter_settings(settings)}
             given["config"] = json.loads(_config_text(config)) if hasattr(config, "to_json_string") else None
-        return bound, json.dumps(holding.process()), _save_id(save_id), options(stream=stream_of(bound), **given)
+        part = bound.native, training.to_save(), json.dumps(holding.process()), _save_id(save_id)
+        return (bound, training), part, options(stream=stream_of(bound), **given)
 
     def save(
         self,
         model: Any,
         path: Path,
         *,
+        optimizer: Any = None,
+        state: StateDict | None = None,
         rank: Rank | None = None,
         save_id: object = None,
         dtype: Any = None,
@@ -270,10 +307,13 @@ class Plan:
         """Write this rank's part, and return once it is safe. Nothing is gathered, and no rank waits for another.
 
         Give a `save_id`, such as the step, if several saves go to one path. For a PEFT model, `lora` says whether
-        `finish` is to leave the `"adapter"` or its `"merge"`.
+        `finish` is to leave the `"adapter"` or its `"merge"`. To resume later, give the `optimizer`, and in `state`
+        anything further by name, such as a scheduler or the step. Every process then has to call it.
         """
-        bound, *rest = self._save_arguments(
+        _alive, part, given = self._save_arguments(
             model,
+            optimizer,
+            state,
             rank,
             save_id,
             dtype=dtype,
@@ -284,13 +324,15 @@ class Plan:
             memory=memory,
             threads=threads,
         )
-        warn(json.loads(self._native.save(path, bound.native, *rest)))
+        warn(json.loads(self._native.save(path, part, given)))
 
     def save_async(
         self,
         model: Any,
         path: Path,
         *,
+        optimizer: Any = None,
+        state: StateDict | None = None,
         rank: Rank | None = None,
         save_id: object = None,
         dtype: Any = None,
@@ -304,8 +346,10 @@ class Plan:
         """As `save`, but return once this rank's tensors are copied to host memory. Ask the future for any error."""
         # An earlier snapshot is written first, so that at most one is held.
         _writer.submit(int).result()
-        bound, *rest = self._save_arguments(
+        _alive, part, given = self._save_arguments(
             model,
+            optimizer,
+            state,
             rank,
             save_id,
             dtype=dtype,
@@ -316,7 +360,7 @@ class Plan:
             memory=memory,
             threads=threads,
         )
-        snapshot = self._native.snapshot(path if "://" in str(path) else os.path.abspath(path), bound.native, *rest)
+        snapshot = self._native.snapshot(path if "://" in str(path) else os.path.abspath(path), part, given)
         return _writer.submit(lambda: warn(json.loads(snapshot.write())))
 
     def finish(

@@ -139,6 +139,7 @@ fn stores_files(
     content.tokenizer = tokenizer;
     content.step = route.checkpoint.step;
     content.optimizer = lowered.optimizer.take();
+    content.state = route.checkpoint.state.clone();
 
     let mut largest = options.max_shard_size;
     // Every worker needs whole files of its own.

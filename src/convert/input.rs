@@ -82,11 +82,33 @@ impl Input {
 
     /// Goes on with these whole tensors, under Hugging Face's names, in place of those that its store has.
     pub fn restart(&mut self, tensors: IndexMap<Slot, Stored>) {
-        let Checkpoint { description, step, config, surroundings, library, unused, base, warnings, tokenizer, .. } =
-            std::mem::take(&mut self.checkpoint);
+        let Checkpoint {
+            description,
+            step,
+            config,
+            surroundings,
+            library,
+            unused,
+            base,
+            warnings,
+            tokenizer,
+            state,
+            ..
+        } = std::mem::take(&mut self.checkpoint);
         let whole = Checkpoint::in_memory(Grid::WHOLE, tensors);
-        self.checkpoint =
-            Checkpoint { description, step, config, surroundings, library, unused, base, warnings, tokenizer, ..whole };
+        self.checkpoint = Checkpoint {
+            description,
+            step,
+            config,
+            surroundings,
+            library,
+            unused,
+            base,
+            warnings,
+            tokenizer,
+            state,
+            ..whole
+        };
         self.saved_with = None;
         self.derivation.is_restarted = true;
     }

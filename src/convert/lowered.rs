@@ -1,10 +1,11 @@
 //! A route applied to its checkpoint's tensors: the outputs as copies to be made, and the comparisons to go with them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Mutex;
 
 use indexmap::IndexMap;
 
+use super::optimizer::Ways;
 use super::quantised::Encoded;
 use super::{Options, Route, casting};
 use crate::error::{Code, Diagnostic, Error, Result};
@@ -12,7 +13,7 @@ use crate::format::Stored;
 use crate::mesh::{Grid, Slot};
 use crate::plan::{Casting, Circuit, Role, Trimmed};
 use crate::runtime::{Source, Task, cpu, sample};
-use crate::store::{Checkpoint, MOMENTS, Optimizer, Tensors};
+use crate::store::{Checkpoint, Optimizer, Tensors};
 use crate::text;
 use crate::threads::lock;
 
@@ -148,13 +149,12 @@ impl Lowered {
                 return Err(equality.error().note("their values are unrelated, so the first is not the whole"));
             }
         }
-        if let Some(optimizer) = route.checkpoint.optimizer.clone() {
-            lowered.optimizer = Some(lowered.moments(route, optimizer)?);
-        }
+        lowered.carry_optimizer(&route.checkpoint, &Ways::of(route), options)?;
+        lowered.suit_store(route.store, options);
         Ok(lowered)
     }
 
-    fn lower<'t>(
+    pub(super) fn lower<'t>(
         &mut self,
         circuit: &Circuit,
         find: impl Fn(&Slot) -> Option<&'t Stored>,
@@ -170,8 +170,12 @@ impl Lowered {
             .filter(|comparison| !comparison.tensors[0].is_alias_of(&comparison.tensors[1]))
         {
             let [first, second] = comparison.inputs.map(|input| &inputs.tensors[input].0);
-            let (is_tie, what) =
-                (first.name != second.name, if role == Role::Moments { "the moments of " } else { "" });
+            let is_tie = first.name != second.name;
+            let what = match role {
+                Role::Weights => "",
+                Role::Moments => "the moments of ",
+                Role::Masters => "the master weights of ",
+            };
             let relation = if is_tie { "are tied, but differ" } else { "should be copies, but differ" };
             let complaint = format!("{what}{} and {} {relation}", inputs.mesh.label(first), inputs.mesh.label(second));
             self.equalities
@@ -188,45 +192,6 @@ impl Lowered {
             .zip(lowering.outputs)
             .filter_map(|((slot, _), tensor)| Some((slot.clone(), tensor?)));
         Ok((outputs.collect(), lowering.cast))
-    }
-
-    fn moments(&mut self, route: &Route, optimizer: Optimizer) -> Result<Optimizer> {
-        let weights = &route.checkpoint.weights;
-        let declared = route.parameters.iter().map(|parameter| parameter.name.as_str());
-        let order: Vec<&str> = if route.parameters.is_empty() && route.checkpoint.keeps_order {
-            weights.names().collect()
-        } else {
-            declared.collect()
-        };
-        let circuit = route.moments_circuit.as_ref().unwrap_or(&route.circuit);
-        let mut shapes: HashMap<_, _> = weights.tensors.iter().map(|(slot, tensor)| (slot, tensor.shape())).collect();
-        if let Some(own) = &route.moments_circuit {
-            let dropped: HashSet<&String> = route.left_out.iter().collect();
-            shapes.retain(|slot, _| dropped.contains(&slot.name));
-            shapes.extend(own.inputs.tensors.iter().map(|(slot, wire)| (slot, &own.shapes[*wire][..])));
-        }
-        let source = optimizer.resolve(weights, &order, &shapes)?;
-        let mut carried = Optimizer { moments: Tensors::default(), ..source.clone() };
-        let mut by_weight = HashMap::<Slot, Vec<(Slot, Stored)>>::new();
-        for moment in MOMENTS {
-            for (slot, tensor) in
-                self.lower(circuit, |slot| source.get(slot, moment), Role::Moments, &Casting::default())?.0
-            {
-                let named = Slot::new(format!("{}.{moment}", slot.name), slot.rank);
-                by_weight.entry(slot).or_default().push((named, tensor));
-            }
-        }
-        let outputs = &circuit.outputs.tensors;
-        carried.moments.tensors.extend(outputs.iter().flat_map(|(slot, _)| by_weight.remove(slot).unwrap_or_default()));
-        self.equalities.extend(Equality::of_replicas(&source.moments, |_| true));
-
-        // Groups list their members by name, which means nothing once the names change.
-        let names: HashSet<&str> = outputs.iter().map(|(slot, _)| slot.name.as_str()).collect();
-        if carried.groups.iter().flat_map(|group| &group.members).any(|member| !names.contains(member.as_str())) {
-            carried.groups.truncate(usize::from(carried.groups.len() == 1));
-            carried.groups.iter_mut().for_each(|group| group.members.clear());
-        }
-        Ok(carried)
     }
 
     /// With `first_replica`, differences are noted and do not fail.

@@ -15,21 +15,12 @@ pub fn circuit(
     output: Facts,
     options: &Options,
 ) -> Result<Option<Circuit>> {
-    let checkpoint = &reading.checkpoint;
-    let Some(optimizer) = &checkpoint.optimizer else { return Ok(None) };
-    let is_read_apart = reading.program.has_rules_for_moments() && !optimizer.is_named_like(&checkpoint.weights);
-    let is_written_apart = writer.has_rules_for_moments();
-    if !is_read_apart && !is_written_apart {
+    let own_inward = inward(reading, options)?;
+    let is_written_apart = reading.checkpoint.optimizer.is_some() && writer.has_rules_for_moments();
+    if own_inward.is_none() && !is_written_apart {
         return Ok(None);
     }
-    let inward = if is_read_apart {
-        let mut settings = apply_settings(&reading.program, &options.from_set, &mut reading.config.clone())?;
-        settings.extend(reading.compiled.choices.clone());
-        let listing = checkpoint.listing();
-        outward(&reading.program, facts(checkpoint, &listing, &reading.config, &settings))?.inverse()
-    } else {
-        reading.compiled.circuit.clone()
-    };
+    let inward = own_inward.unwrap_or_else(|| reading.compiled.circuit.clone());
     let outward = if is_written_apart {
         let settings: Settings = output.settings.clone().into_iter().chain(written.choices.clone()).collect();
         outward(writer, Facts { settings: &settings, ..output })?
@@ -37,6 +28,19 @@ pub fn circuit(
         written.circuit.clone()
     };
     inward.then(outward).map(Some)
+}
+
+/// The moments' way to the layout, unless it is that of the weights.
+pub fn inward(reading: &Reading, options: &Options) -> Result<Option<Circuit>> {
+    let checkpoint = &reading.checkpoint;
+    let Some(optimizer) = &checkpoint.optimizer else { return Ok(None) };
+    if !reading.program.has_rules_for_moments() || optimizer.is_named_like(&checkpoint.weights) {
+        return Ok(None);
+    }
+    let mut settings = apply_settings(&reading.program, &options.from_set, &mut reading.config.clone())?;
+    settings.extend(reading.compiled.choices.clone());
+    let listing = checkpoint.listing();
+    Ok(Some(outward(&reading.program, facts(checkpoint, &listing, &reading.config, &settings))?.inverse()))
 }
 
 fn outward(program: &Program, facts: Facts) -> Result<Circuit> {

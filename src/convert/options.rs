@@ -77,7 +77,7 @@ pub struct Options {
     pub adapter_config: Option<Value>,
     /// Which of a checkpoint's several adapters to take.
     pub adapter_name: Option<String>,
-    /// Carries Adam's state too.
+    /// Carries Adam's state too, and the further state of a trainer's save.
     pub optimizer: bool,
     /// Bytes; 5 GB by default.
     pub max_shard_size: u64,
@@ -93,6 +93,8 @@ pub struct Options {
     pub timeout: Duration,
     /// Memory, threads and device.
     pub resources: Resources,
+    /// Reads a trainer's further state, even without its optimizer.
+    pub(crate) with_state: bool,
     /// What has been read for these options. Holding it keeps a model on the hub at one commit for the whole job.
     pub(crate) opened: Vec<Location>,
 }
@@ -136,6 +138,7 @@ impl Default for Options {
             worker: Worker::ALONE,
             timeout: Duration::from_secs(120),
             resources: Resources::default(),
+            with_state: false,
             opened: vec![],
         }
     }
@@ -195,6 +198,7 @@ impl Options {
         Request {
             inputs,
             optimizer: self.optimizer,
+            state: self.optimizer || self.with_state,
             select: self.select.as_deref(),
             stated: [self.from_tp, self.from_pp, self.from_ep],
             stated_axes: &self.from_axes,

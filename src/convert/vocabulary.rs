@@ -42,6 +42,13 @@ pub fn check(route: &Route, lowered: &Lowered, files: &Companions, options: &Opt
         let is_odd = !(is_stated || length.is_multiple_of(8) || tp > 1 && length.is_multiple_of(tp));
         let warning = err!(Map, "{name} is cut from {length} rows to the config's vocab_size of {kept}")
             .help(format!("if those are added tokens and no padding, add --from-set vocab_size={length}"));
+        if !is_odd && lowered.optimizer.is_some() {
+            let warning =
+                err!(Map: LostValues, "the {} rows that pad {name} hold values, and are not kept", length - kept).help(
+                    "a resumed run has zeros there, so its loss differs a little if the padding is in its softmax",
+                );
+            return Ok(Some(warning.into_warning()));
+        }
         return Ok(is_odd.then(|| warning.into_warning()));
     };
     let error = err!(Map, "{by} needs a vocabulary of {used}, and {name} would be cut to a vocab_size of {kept}")

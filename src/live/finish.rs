@@ -89,7 +89,8 @@ impl Plan {
     }
 
     fn make_model(&self, path: &Path, save: &Save, options: &Options) -> Result<Report> {
-        let options = &Options { output: Some(path.into()), ..options.clone() };
+        let optimizer = save.any_receipt().is_some_and(|receipt| receipt.optimizer.is_some());
+        let options = &Options { output: Some(path.into()), optimizer, with_state: true, ..options.clone() };
         let another = || {
             err!(Checkpoint, "{} has parts that were saved with another plan, and may be stale", save.folder)
                 .help("save again on every rank with this plan; `mapc convert` opens a save with the plan that it was made by")

@@ -1,16 +1,36 @@
 //! Fills one rank's tensors from a checkpoint of any framework and degrees.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use super::{Live, matching};
-use crate::compile::{Facts, Hand, check_agreement};
+use super::training::{ParameterGroup, Resumed, Wanted, kind_and_weight};
+use super::{Live, Process, matching};
+use crate::compile::{Facts, Hand, Parameter, check_agreement};
 use crate::convert::identify::identify;
-use crate::convert::{Input, Lowered, Options, Plan, Route, encoded, known};
+use crate::convert::optimizer::Ways;
+use crate::convert::{Form, Input, Lowered, Options, Plan, Route, encoded, known, moments};
 use crate::error::{Diagnostic, Result};
+use crate::format::Stored;
 use crate::io::Inputs;
-use crate::mesh::Rank;
+use crate::mesh::{Rank, Slot};
+use crate::plan::Circuit;
 use crate::runtime::{self, Task};
+use crate::store::receipt::Kind;
+use crate::store::training_state::Run;
+use crate::store::{Checkpoint, MOMENTS, Optimizer};
+use crate::tensor::Tensor;
+use crate::text;
+
+/// The way from a checkpoint to the tensors of a plan's ranks.
+struct Inward<'a> {
+    checkpoint: Cow<'a, Checkpoint>,
+    weights: Circuit,
+    moments: Option<Circuit>,
+    parameters: Vec<Parameter>,
+    left_out: Vec<String>,
+    warnings: Vec<Diagnostic>,
+}
 
 impl Plan {
     /// Fills `tensors` in place, casting to their dtypes, and reads only their bytes. It returns any warnings.
@@ -24,70 +44,197 @@ impl Plan {
         rank: Rank,
         options: &Options,
     ) -> Result<Vec<Diagnostic>> {
+        self.load_training(path, tensors, Wanted::default(), rank.into(), options).map(|resumed| resumed.warnings)
+    }
+
+    /// As [`Plan::load`], with the optimizer and further state.
+    pub fn load_training(
+        &self,
+        path: impl AsRef<Path>,
+        tensors: &mut [Live],
+        wanted: Wanted,
+        process: Process,
+        options: &Options,
+    ) -> Result<Resumed> {
         if !options.fill.is_empty() {
             return Err(err!(Usage, "`load` fills nothing from a base model").help("convert the checkpoint first"));
         }
-        let descriptions: Vec<_> = tensors.iter().map(|live| &live.description).collect();
+        let (rank, descriptions): (_, Vec<_>) = (process.rank, tensors.iter().map(|live| &live.description).collect());
         if let Some((plan, warning)) = self.without_unasked_layout(&descriptions, rank, options) {
-            let warnings = plan.load(path.as_ref(), tensors, rank, options)?;
-            return Ok([warnings, vec![warning]].concat());
+            let mut resumed = plan.load_training(path.as_ref(), tensors, wanted, process, options)?;
+            resumed.warnings.push(warning);
+            return Ok(resumed);
         }
+        let (optimizer, with_state) = (wanted.optimizer.is_some(), wanted.state.is_some());
+        let options = &Options { optimizer, with_state, ..options.clone() };
         let mut input = Input::open(path.as_ref(), options, Inputs::partial())?;
-        let program = self.map.program()?;
         if input.checkpoint.config.is_null() {
             input.checkpoint.config = self.config.clone();
         }
         let form = self.form_of(&descriptions, rank, options)?;
-        let outward = form.as_ref().map_or(&self.outward, |form| &form.plan.outward);
-        let (checkpoint, circuit, warnings) = match (outward, program.layout_name()) {
-            (Some(outward), Some(layout)) => {
-                let (known, saved_with) = (known::all(&self.map.library)?, input.saved_with.as_ref());
-                let reading = identify(&known, &input.checkpoint, saved_with, Some(layout), options)
-                    .map_err(|error| encoded::explain(error, &input.checkpoint))?;
-                let reading = reading.ok_or_else(|| err!(Usage, "no map leads from that framework to {layout}"))?;
-                let mut warnings = [&reading.checkpoint.warnings[..], &reading.compiled.warnings].concat();
-                // A run may well change its rotary base, but should know that it does.
-                let facts = Facts { config: &self.config, settings: &self.settings, ..Facts::default() };
-                warnings.extend(
-                    check_agreement(&program, facts, &reading.config)
-                        .err()
-                        .map(|error| error.help("the tensors are loaded as they are").into_warning()),
-                );
-                // Of what the model lacks, the checkpoint may have all or nothing.
-                let inward = reading.compiled.circuit;
-                let outward = match &form {
-                    Some(form) if form.held.inputs.tensors.len() == inward.outputs.tensors.len() => &form.held,
-                    _ => outward,
-                };
-                warnings.extend(form.iter().flat_map(|form| form.left_out_warning(outward)));
-                (reading.checkpoint, inward.then((**outward).clone())?, warnings)
-            }
-            _ => {
-                let reverse = program.anchor == Hand::Right;
-                let options = Options { reverse, set: self.settings.clone(), ..options.with_degrees(self.mesh) };
-                let Route { checkpoint, circuit, .. } = Route::apply(&input.checkpoint, &self.map, &options)?;
-                (checkpoint, circuit, vec![])
-            }
-        };
+        let Inward { checkpoint, weights: circuit, moments, parameters, left_out, warnings } =
+            self.inward(&input, form.as_deref(), options)?;
         let used: HashSet<&str> = circuit.inputs.tensors.iter().map(|(slot, _)| slot.name.as_str()).collect();
         crate::Error::all(checkpoint.faults(|name| used.contains(name)))?;
-
         let held = form.as_ref().map_or(&circuit, |form| &form.held);
         let pairs = matching::pair(Some(held), rank, &descriptions, options)?;
-        let outputs: HashMap<_, _> = Lowered::weights(&circuit, &checkpoint, options)?.outputs.into_iter().collect();
-        let (mut tasks, mut filled) = (Vec::new(), HashMap::new());
+
+        let mut resumed = Resumed { warnings, ..Resumed::default() };
+        self.read_state(&checkpoint, &wanted, process, &mut resumed)?;
+        let mut lowered = Lowered::weights(&circuit, &checkpoint, options)?;
+        let ways = Ways { weights: &circuit, moments: moments.as_ref(), parameters: &parameters, left_out: &left_out };
+        lowered.carry_optimizer(&checkpoint, &ways, options)?;
+        let weights: HashMap<_, _> = lowered.outputs.into_iter().collect();
+        let optimizer = lowered.optimizer.unwrap_or_default();
+
+        let mut filling = Filling::default();
         for (live, slot) in pairs.iter().map(|(index, slot)| (&tensors[*index], slot)) {
-            let tensor = live.description.share_of(&outputs[slot])?;
-            match filled.insert(live.region.address(), (tensor.clone(), &slot.name)).filter(|_| tensor.bytes() > 0) {
-                None => tasks.push(Task::Write { target: live.target(&tensor)?, tensor }),
-                Some((first, _)) if first.is_alias_of(&tensor) => {}
-                Some((_, first)) => {
-                    bail!(Map, "{first} and {} share their memory, but the plan does not tie them", slot.name)
-                }
+            // A model in another dtype than the saved one is nearer to the run with the master's values.
+            let master = optimizer.masters.tensors.get(slot).filter(|_| weights[slot].dtype != live.description.dtype);
+            filling.add(live, master.unwrap_or(&weights[slot]))?;
+        }
+        if let Some(lives) = wanted.optimizer {
+            let own: Vec<&Slot> = pairs.iter().map(|(_, slot)| slot).collect();
+            resumed.without_moments = filling.add_optimizer(lives, &own, &weights, &optimizer)?;
+            (resumed.step, resumed.groups) = (optimizer.step, groups_of(&own, &optimizer));
+        }
+        options.resources.progress.expect(filling.tasks.iter().map(Task::bytes).sum());
+        runtime::run(&filling.tasks, &options.resources)?;
+        input.files.check_unchanged().map(|()| resumed)
+    }
+
+    fn inward<'a>(&'a self, input: &'a Input, form: Option<&Form>, options: &Options) -> Result<Inward<'a>> {
+        let program = self.map.program()?;
+        let outward = form.map_or(&self.outward, |form| &form.plan.outward);
+        let (Some(outward), Some(layout)) = (outward, program.layout_name()) else {
+            let reverse = program.anchor == Hand::Right;
+            let options = Options { reverse, set: self.settings.clone(), ..options.with_degrees(self.mesh) };
+            let Route { checkpoint, circuit, parameters, left_out, .. } =
+                Route::apply(&input.checkpoint, &self.map, &options)?;
+            return Ok(Inward { checkpoint, weights: circuit, moments: None, parameters, left_out, warnings: vec![] });
+        };
+        let (known, saved_with) = (known::all(&self.map.library)?, input.saved_with.as_ref());
+        let reading = identify(&known, &input.checkpoint, saved_with, Some(layout), options)
+            .map_err(|error| encoded::explain(error, &input.checkpoint))?;
+        let reading = reading.ok_or_else(|| err!(Usage, "no map leads from that framework to {layout}"))?;
+        let mut warnings = [&reading.checkpoint.warnings[..], &reading.compiled.warnings].concat();
+        // A run may well change its rotary base, but should know that it does.
+        let facts = Facts { config: &self.config, settings: &self.settings, ..Facts::default() };
+        warnings.extend(
+            check_agreement(&program, facts, &reading.config)
+                .err()
+                .map(|error| error.help("the tensors are loaded as they are").into_warning()),
+        );
+        let moments = moments::inward(&reading, options)?;
+        let (checkpoint, read) = (reading.checkpoint, reading.compiled);
+        // Of what the model lacks, the checkpoint may have all or nothing.
+        let outward = match form {
+            Some(form) if form.held.inputs.tensors.len() == read.circuit.outputs.tensors.len() => &form.held,
+            _ => outward,
+        };
+        warnings.extend(form.and_then(|form| form.left_out_warning(outward)));
+        let weights = read.circuit.then((**outward).clone())?;
+        let moments = moments.map(|inward| inward.then((**outward).clone())).transpose()?;
+        Ok(Inward { checkpoint, weights, moments, parameters: read.parameters, left_out: read.leftovers, warnings })
+    }
+
+    fn read_state(&self, checkpoint: &Checkpoint, wanted: &Wanted, process: Process, into: &mut Resumed) -> Result<()> {
+        let Some(required) = &wanted.state else { return Ok(()) };
+        let saved: Vec<&str> = checkpoint.state.iter().flat_map(|state| state.names()).collect();
+        let missing = text::list(required.iter().filter(|name| !saved.contains(&name.as_str())), 8);
+        if !missing.is_empty() {
+            let present = if saved.is_empty() { "none".into() } else { text::list(&saved, 12) };
+            return Err(err!(Checkpoint, "the checkpoint has no state for {missing}")
+                .note(format!("of the state that `save` takes, it has {present}"))
+                .help("leave those out of `state`, and set them yourself"));
+        }
+        let Some(state) = &checkpoint.state else { return Ok(()) };
+        let own = process.among(wanted.copies.unwrap_or(1))?;
+        for name in saved {
+            match state.read(name, Run { mesh: self.mesh, width: own.shards }, own.rank, own.shard)? {
+                Some(bytes) => drop(into.state.insert(name.into(), bytes)),
+                None => into.unmatched.push(name.into()),
             }
         }
-        options.resources.progress.expect(tasks.iter().map(Task::bytes).sum());
-        runtime::run(&tasks, &options.resources)?;
-        input.files.check_unchanged().map(|()| warnings)
+        Ok(())
     }
+}
+
+/// The copies into live tensors. Memory that has several names is filled once.
+#[derive(Default)]
+struct Filling<'a> {
+    tasks: Vec<Task<'a>>,
+    filled: HashMap<usize, (Stored, &'a str)>,
+}
+
+impl<'a> Filling<'a> {
+    fn add(&mut self, live: &'a Live, whole: &Stored) -> Result<()> {
+        let (name, tensor) = (&live.description.slot.name, live.description.share_of(whole)?);
+        if tensor.bytes() == 0 {
+            return Ok(());
+        }
+        match self.filled.insert(live.region.address(), (tensor.clone(), name)) {
+            None => self.tasks.push(Task::Write { target: live.target(&tensor)?, tensor }),
+            Some((first, _)) if first.is_alias_of(&tensor) => {}
+            Some((_, first)) => bail!(Map, "{first} and {name} share their memory, but the plan does not tie them"),
+        }
+        Ok(())
+    }
+
+    /// Returns those of the `own` weights whose moments are wanted and were not saved.
+    fn add_optimizer(
+        &mut self,
+        lives: &'a [Live],
+        own: &[&Slot],
+        weights: &HashMap<Slot, Stored>,
+        optimizer: &Optimizer,
+    ) -> Result<Vec<Slot>> {
+        let own: HashMap<(&str, u32), &Slot> =
+            own.iter().map(|slot| ((slot.name.as_str(), slot.rank.vp), *slot)).collect();
+        let (mut absent, mut found) = (Vec::new(), HashSet::new());
+        for live in lives {
+            let ((kind, weight), named) = (kind_and_weight(live)?, &live.description.slot);
+            let Some(&slot) = own.get(&(weight, named.rank.vp)) else { continue };
+            let saved = match kind {
+                Kind::Master => optimizer.masters.tensors.get(slot).or(weights.get(slot)),
+                _ => optimizer.moments.tensors.get(&Slot::new(&named.name, slot.rank)),
+            };
+            if kind == Kind::Moment && saved.is_some() {
+                found.insert(live.description.identity);
+            }
+            match saved {
+                Some(whole) if whole.shape() == live.description.whole_shape => self.add(live, whole)?,
+                Some(whole) => bail!(
+                    Usage,
+                    "{} is {:?}, and its weight {:?}",
+                    named.name,
+                    live.description.whole_shape,
+                    whole.shape()
+                ),
+                None => absent.push((live, slot)),
+            }
+        }
+        // A tied weight may have had its moments under its other name.
+        absent.retain(|(live, _)| !found.contains(&live.description.identity));
+        for (live, _) in &absent {
+            if !self.filled.contains_key(&live.region.address()) {
+                self.add(live, &Tensor::zeros(live.description.dtype, &live.description.whole_shape))?;
+            }
+        }
+        let is_first = |live: &Live| live.description.slot.name.ends_with(MOMENTS[0]);
+        Ok(absent.into_iter().filter(|(live, _)| is_first(live)).map(|(_, slot)| slot.clone()).collect())
+    }
+}
+
+fn groups_of(own: &[&Slot], optimizer: &Optimizer) -> Vec<ParameterGroup> {
+    let mut groups = Vec::new();
+    for group in &optimizer.groups {
+        let names: HashSet<&String> = group.members.iter().collect();
+        let slots: HashSet<&Slot> = group.slots.iter().collect();
+        let is_for_all = group.is_empty() && optimizer.groups.len() == 1;
+        let members =
+            own.iter().copied().filter(|slot| is_for_all || names.contains(&slot.name) || slots.contains(slot));
+        groups.push(ParameterGroup { settings: group.settings.clone(), members: members.cloned().collect() });
+    }
+    groups
 }

@@ -11,7 +11,7 @@ use super::history::now;
 use crate::error::Result;
 use crate::format::Stored;
 use crate::io::{Checksum, Location};
-use crate::mesh::{Grid, Slot};
+use crate::mesh::Grid;
 use crate::runtime::{self, Resources, Target, Task};
 use crate::store::save::Save;
 use crate::threads::lock;
@@ -44,17 +44,17 @@ pub enum Verdict {
     Unknown,
 }
 
-/// Of all tensors, each given with its CRC, in any order.
-pub fn digest<'a>(tensors: impl Iterator<Item = (&'a Slot, u32)>) -> u64 {
-    let of = |(slot, crc): (&Slot, u32)| {
-        let seed = crc32fast::hash(format!("{} {}", slot.name, slot.rank.vp).as_bytes());
+/// Of all tensors, each given by its key and CRC, in any order.
+pub fn digest<'a>(tensors: impl Iterator<Item = (&'a str, u32)>) -> u64 {
+    let of = |(key, crc): (&str, u32)| {
+        let seed = crc32fast::hash(key.as_bytes());
         fastrand::Rng::with_seed(u64::from(seed) << 32 | u64::from(crc)).u64(..)
     };
     tensors.map(of).fold(0, u64::wrapping_add)
 }
 
 /// The same, by reading them.
-pub fn read_digest(tensors: &[(&Slot, &Stored)], resources: &Resources) -> Result<u64> {
+pub fn read_digest(tensors: &[(String, &Stored)], resources: &Resources) -> Result<u64> {
     let checksums: Vec<Checksum> = tensors.iter().map(|_| Checksum::default()).collect();
     let mut tasks = Vec::new();
     for ((_, tensor), checksum) in tensors.iter().zip(&checksums) {
@@ -66,7 +66,7 @@ pub fn read_digest(tensors: &[(&Slot, &Stored)], resources: &Resources) -> Resul
     }
     runtime::run(&tasks, resources)?;
     let crcs = tensors.iter().zip(&checksums);
-    Ok(digest(crcs.map(|((slot, tensor), checksum)| (*slot, checksum.whole(tensor.bytes()).unwrap_or(0)))))
+    Ok(digest(crcs.map(|((key, tensor), checksum)| (key.as_str(), checksum.whole(tensor.bytes()).unwrap_or(0)))))
 }
 
 /// A process's last call.

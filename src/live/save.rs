@@ -1,26 +1,31 @@
 //! Writes one rank's part of a save. It waits for nobody, and gathers nothing.
 
+use std::collections::HashSet;
 use std::path::Path;
-use std::sync::Arc;
 
 use serde::Deserialize;
 
 use super::history::{self, Begun, STARTED, now};
-use super::repeat::{self, Outcome, SharedOutcome};
+use super::part::{Item, Snapshot, digest_of};
+use super::repeat::Outcome;
 use super::tensor::Description;
+use super::training::{Adam, Training, kind_and_weight};
 use super::{Live, matching};
 use crate::compile::IDENTITY;
 use crate::convert::{Lora, Options, Plan, casting, encoded, lora};
+use crate::dtype::DType;
 use crate::error::{Diagnostic, Result};
-use crate::format::{Part, Stored, safetensors};
-use crate::io::{Checksum, Location, local};
+use crate::io::Location;
 use crate::mesh::{Grid, Rank, Slot};
-use crate::output;
-use crate::runtime::{self, Source, Target, Task, overflow};
-use crate::store::receipt::{self, Receipt, Saved};
+use crate::plan::Circuit;
+use crate::plan::file::digest;
+use crate::runtime::Source;
+use crate::store::Group;
+use crate::store::receipt::{Kind, Receipt, SavedOptimizer};
 use crate::store::save::{self, Extent, SavedAdapter};
 use crate::tensor::{Data, Tensor};
 use crate::threads::lock;
+use crate::{limits, text};
 
 /// A process's place in a trainer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Deserialize)]
@@ -39,6 +44,19 @@ pub struct Process {
 impl From<Rank> for Process {
     fn from(rank: Rank) -> Self {
         Self { rank, replica: 0, shard: 0, shards: 1 }
+    }
+}
+
+impl Process {
+    /// As a shard among those of all `copies`, each of which has a part of its own.
+    pub(super) fn among(self, copies: u32) -> Result<Self> {
+        match copies.checked_mul(self.shards) {
+            Some(shards) if self.replica < copies && self.shard < self.shards => {
+                Ok(Self { rank: self.rank, replica: 0, shard: self.replica * self.shards + self.shard, shards })
+            }
+            _ => Err(err!(Usage, "there is no data-parallel copy {} among {copies}", self.replica)
+                .help("state their number in the rank, as `copies`")),
+        }
     }
 }
 
@@ -73,20 +91,6 @@ impl SaveId {
     }
 }
 
-/// A part that is ready to be written.
-pub struct Snapshot {
-    folder: Location,
-    /// Only the first rank writes these.
-    plan: Option<Vec<u8>>,
-    adapter: Option<SavedAdapter>,
-    /// Nothing for a replica, or if an earlier call has written the part.
-    receipt: Option<Receipt>,
-    tensors: Vec<(Slot, Description, Stored)>,
-    options: Options,
-    warnings: Vec<Diagnostic>,
-    outcome: SharedOutcome,
-}
-
 impl Plan {
     /// Returns once this process's part is safe, with any warnings. [`Plan::finish`] makes a model of the parts.
     pub fn save(
@@ -97,7 +101,20 @@ impl Plan {
         id: &SaveId,
         options: &Options,
     ) -> Result<Vec<Diagnostic>> {
-        self.prepare(path.as_ref(), tensors, process, id, options)?.write()
+        self.save_training(path, tensors, &Training::default(), process, id, options)
+    }
+
+    /// As [`Plan::save`], with the optimizer and further state.
+    pub fn save_training(
+        &self,
+        path: impl AsRef<Path>,
+        tensors: &[Live],
+        training: &Training,
+        process: Process,
+        id: &SaveId,
+        options: &Options,
+    ) -> Result<Vec<Diagnostic>> {
+        self.prepare(path.as_ref(), tensors, training, process, id, options)?.write()
     }
 
     /// As [`Plan::save`], but it only copies the tensors into host memory, for another thread to write.
@@ -109,33 +126,51 @@ impl Plan {
         id: &SaveId,
         options: &Options,
     ) -> Result<Snapshot> {
-        let mut snapshot = self.prepare(path.as_ref(), tensors, process, id, options)?;
-        snapshot.copy_to_host().inspect_err(|_| snapshot.note_failure())?;
-        Ok(snapshot)
+        self.snapshot_training(path, tensors, &Training::default(), process, id, options)
     }
 
-    /// The result borrows from `tensors` without saying so, and must be written or copied before they go.
-    fn prepare(
+    /// As [`Plan::snapshot`], with the optimizer and further state.
+    pub fn snapshot_training(
         &self,
-        path: &Path,
+        path: impl AsRef<Path>,
         tensors: &[Live],
+        training: &Training,
         process: Process,
         id: &SaveId,
         options: &Options,
     ) -> Result<Snapshot> {
-        let (location, Process { rank, replica, shard, shards }) = (Location::of_output(path)?, process);
+        let mut snapshot = self.prepare(path.as_ref(), tensors, training, process, id, options)?;
+        snapshot.copy_to_host().inspect_err(|_| snapshot.note_failure())?;
+        Ok(snapshot)
+    }
+
+    /// The result borrows from the tensors without saying so, and must be written or copied before they go.
+    fn prepare(
+        &self,
+        path: &Path,
+        tensors: &[Live],
+        training: &Training,
+        process: Process,
+        id: &SaveId,
+        options: &Options,
+    ) -> Result<Snapshot> {
+        let (location, Process { rank, shard, shards, .. }) = (Location::of_output(path)?, process);
         let (rank, started) = (Rank { vp: 0, ..rank }, *STARTED);
         options.check()?;
         if shard >= shards || !self.mesh.contains(rank) {
             return Err(err!(Usage, "a plan for {} has no {rank:?}, or no shard {shard} of {shards}", self.mesh)
                 .help("compile it with the trainer's degrees"));
         }
+        if options.lora.is_some() && training.optimizer.is_some() {
+            return Err(err!(Usage, "an adapter's optimizer cannot be saved with `lora`")
+                .help("leave out `optimizer`, and save that with its own framework"));
+        }
         let descriptions: Vec<&Description> = tensors.iter().map(|live| &live.description).collect();
         let adapter = options.lora.map(|wanted| self.adapter_to_save(wanted, &descriptions, options)).transpose()?;
         if adapter.is_none()
             && let Some((plan, warning)) = self.without_unasked_layout(&descriptions, rank, options)
         {
-            let mut snapshot = plan.prepare(path, tensors, process, id, options)?;
+            let mut snapshot = plan.prepare(path, tensors, training, process, id, options)?;
             snapshot.warnings.push(warning);
             return Ok(snapshot);
         }
@@ -147,56 +182,98 @@ impl Plan {
         };
         let mut pairs = matching::pair(held, rank, &descriptions, options)?;
         pairs.retain(|(_, slot)| options.lora != Some(Lora::Adapter) || lora::may_be_exported(&slot.name));
-        let mut seen = std::collections::HashSet::new();
-        if let Some((_, slot)) = pairs.iter().find(|(_, slot)| !seen.insert(slot)) {
-            bail!(Usage, "{} is given twice", slot.name);
-        }
-        let is_ours = |index: usize| replica == 0 && (shard == 0 || descriptions[index].extent != Extent::Whole);
-        let dtypes = pairs.iter().map(|(index, slot)| (slot.name.as_str(), descriptions[*index].dtype));
-        // A glob may be for another stage's tensors, so one that names nothing here is no mistake.
-        let own_dtypes = held.map(|circuit| circuit.own_dtypes.clone()).unwrap_or_default();
-        let (casting, _) = casting::plan(dtypes, std::iter::empty(), &own_dtypes, &self.config, options)?;
-        let own = pairs.iter().filter(|(index, _)| is_ours(*index)).map(|(index, slot)| {
-            let mut tensor = tensors[*index].source();
-            if let Some(dtype) = casting.of(&slot.name) {
-                tensor = tensor.cast_weight(dtype, &slot.name);
-            }
-            (slot.clone(), descriptions[*index].clone(), tensor)
-        });
 
-        let mut own: Vec<_> = own.collect();
-
-        let digest = || digest_of(&own, options);
-        let Begun { name, outcome, is_written, warnings } = history::begin(&location, self.mesh, process, id, &digest)?;
-        if is_written {
-            own.clear();
+        let mut items = self.weights(tensors, &pairs, held, training.optimizer.is_some(), options)?;
+        items.retain(|item| process.replica == 0 && (shard == 0 || item.extent != Extent::Whole));
+        let optimizer = training.optimizer.as_ref().map(|adam| self.add_adam(&mut items, adam, &pairs)).transpose()?;
+        add_state(&mut items, training)?;
+        let mut seen = HashSet::new();
+        if let Some(item) = items.iter().find(|item| !seen.insert(item.key())) {
+            bail!(Usage, "{} is given twice", item.slot.name);
         }
-        if replica > 0 {
+
+        let writer = training.copies.map_or(Ok(process), |copies| process.among(copies))?;
+        let digest_now = || digest_of(&items, options);
+        let Begun { name, outcome, is_written, warnings } =
+            history::begin(&location, self.mesh, writer, id, &digest_now)?;
+        let writes = writer.replica == 0 && !is_written;
+        if !writes {
+            items.clear();
+        }
+        if writer.replica > 0 {
             *lock(&outcome) = Outcome::Written(0);
         }
-        let plan = ((rank, replica, shard) == (Rank::default(), 0, 0))
+        let plan = ((rank, writer.replica, writer.shard) == (Rank::default(), 0, 0))
             .then(|| saved_with.to_bytes().map(<[u8]>::to_vec))
             .transpose()?;
-        let receipt = (replica == 0 && !is_written).then(|| Receipt {
+        let receipt = writes.then(|| Receipt {
             save_id: name.clone(),
             plan: self.digest(),
             mesh: self.mesh,
             rank,
-            shard: [shard, shards],
+            shard: [writer.shard, writer.shards],
             started,
             written: now(),
             tensors: vec![],
+            optimizer,
+            state: training.state.iter().map(|(name, bytes)| (name.clone(), digest(bytes))).collect(),
         });
         Ok(Snapshot {
             folder: location.join(save::FOLDER).join(&name),
             adapter: adapter.filter(|_| plan.is_some()),
             plan,
             receipt,
-            tensors: own,
+            items,
             options: options.clone(),
             warnings,
             outcome,
         })
+    }
+
+    /// With `keeps_precision`, one that a cast narrows is also saved as it is, as its own master.
+    fn weights(
+        &self,
+        tensors: &[Live],
+        pairs: &[(usize, Slot)],
+        held: Option<&Circuit>,
+        keeps_precision: bool,
+        options: &Options,
+    ) -> Result<Vec<Item>> {
+        let dtypes = pairs.iter().map(|(index, slot)| (slot.name.as_str(), tensors[*index].description.dtype));
+        // A glob may be for another stage's tensors, so one that names nothing here is no mistake.
+        let own_dtypes = held.map(|circuit| circuit.own_dtypes.clone()).unwrap_or_default();
+        let (casting, _) = casting::plan(dtypes, std::iter::empty(), &own_dtypes, &self.config, options)?;
+        let mut items = Vec::new();
+        for (index, slot) in pairs {
+            let precise = item_of(&tensors[*index], Kind::Master, slot.clone());
+            let dtype = casting.of(&slot.name).unwrap_or(precise.tensor.dtype);
+            let tensor = precise.tensor.clone().cast_weight(dtype, &slot.name);
+            let is_narrowed = tensor.dtype.size() < precise.tensor.dtype.size();
+            items.push(Item { kind: Kind::Weight, tensor, ..precise.clone() });
+            items.extend((keeps_precision && is_narrowed).then_some(precise));
+        }
+        Ok(items)
+    }
+
+    /// Adds its tensors for the weights that are saved, and returns the rest of it.
+    fn add_adam(&self, items: &mut Vec<Item>, adam: &Adam, pairs: &[(usize, Slot)]) -> Result<SavedOptimizer> {
+        let saved: HashSet<(&str, u32)> = pairs.iter().map(|(_, slot)| (slot.name.as_str(), slot.rank.vp)).collect();
+        for live in adam.tensors {
+            let ((kind, weight), slot) = (kind_and_weight(live)?, &live.description.slot);
+            if !self.mesh.contains(slot.rank) {
+                bail!(Usage, "{} is on a rank that {} does not have", slot.name, self.mesh);
+            }
+            if saved.contains(&(weight, slot.rank.vp)) {
+                let slot = if kind == Kind::Master { Slot::new(weight, slot.rank) } else { slot.clone() };
+                items.push(item_of(live, kind, slot));
+            }
+        }
+        let groups = adam.groups.iter().map(|group| Group {
+            settings: group.settings.clone(),
+            slots: group.members.clone(),
+            ..Group::default()
+        });
+        Ok(SavedOptimizer { step: adam.step, groups: groups.collect() })
     }
 
     fn adapter_to_save(&self, wanted: Lora, tensors: &[&Description], options: &Options) -> Result<SavedAdapter> {
@@ -214,87 +291,22 @@ impl Plan {
     }
 }
 
-fn digest_of(tensors: &[(Slot, Description, Stored)], options: &Options) -> Result<u64> {
-    let named: Vec<_> = tensors.iter().map(|(slot, _, tensor)| (slot, tensor)).collect();
-    repeat::read_digest(&named, &options.resources)
+fn item_of(live: &Live, kind: Kind, slot: Slot) -> Item {
+    let Description { whole_shape, extent, .. } = live.description.clone();
+    Item { kind, slot, whole_shape, extent, tensor: live.source() }
 }
 
-impl Snapshot {
-    /// Writes the part, and then its receipt. It returns any warnings.
-    pub fn write(mut self) -> Result<Vec<Diagnostic>> {
-        if let Some(receipt) = self.receipt.take() {
-            let digest = self.write_part(receipt).inspect_err(|_| self.note_failure())?;
-            *lock(&self.outcome) = Outcome::Written(digest);
+fn add_state(items: &mut Vec<Item>, training: &Training) -> Result<()> {
+    for (name, bytes) in &training.state {
+        let size = bytes.len() as u64;
+        if size > limits::STATE_BYTES || name.len() > limits::NAME_BYTES / 2 {
+            let most = text::size(limits::STATE_BYTES);
+            return Err(err!(Usage: TooLarge, "the state `{name}` takes more than {most}, or its name is too long")
+                .help("save a further model with a call of its own"));
         }
-        Ok(self.warnings)
+        let tensor = Tensor::dense(Source::constant(bytes.clone()), DType::U8, &[size]);
+        let slot = name.as_str().into();
+        items.push(Item { kind: Kind::State, slot, whole_shape: vec![size], extent: Extent::Whole, tensor });
     }
-
-    /// Records what the tensors were, by which the next call knows whether it is a retry.
-    fn note_failure(&self) {
-        *lock(&self.outcome) = digest_of(&self.tensors, &self.options).map_or(Outcome::Unknown, Outcome::Failed);
-    }
-
-    fn copy_to_host(&mut self) -> Result<()> {
-        let mut copies = Vec::new();
-        for (.., tensor) in &self.tensors {
-            let copy = bytemuck::try_zeroed_vec::<u8>(tensor.bytes() as usize);
-            copies.push(copy.map_err(|()| {
-                err!(Io, "there is not enough memory for a snapshot").help("save synchronously, which needs none")
-            })?);
-        }
-        let tasks = self.tensors.iter().zip(&mut copies).map(|((.., tensor), copy)| {
-            Ok(Task::Write { target: Target::slice(copy, tensor)?, tensor: tensor.clone() })
-        });
-        runtime::run(&tasks.collect::<Result<Vec<_>>>()?, &self.options.resources)?;
-        for ((.., tensor), copy) in self.tensors.iter_mut().zip(copies) {
-            if let Some(cause) = overflow::cause(tensor) {
-                overflow::check(tensor, cause, &copy, 0)?;
-            }
-            *tensor = Tensor::dense(Source::constant(copy), tensor.dtype, tensor.shape());
-        }
-        Ok(())
-    }
-
-    /// Returns the digest of what was written.
-    fn write_part(&self, mut receipt: Receipt) -> Result<u64> {
-        let key =
-            |slot: &Slot| if slot.rank.vp == 0 { slot.name.clone() } else { format!("{}:{}", slot.rank.vp, slot.name) };
-        let mut tensors = self.tensors.clone();
-        // The order in which they will lie in the file.
-        tensors.sort_by_key(|(.., tensor)| std::cmp::Reverse(tensor.dtype.size()));
-        let mut parts =
-            safetensors::write(tensors.iter().map(|(slot, _, tensor)| (key(slot), tensor.clone())).collect(), &[])?;
-        let checksums = parts
-            .iter_mut()
-            .filter_map(|part| if let Part::Tensor(_, checksum) = part { Some(checksum) } else { None });
-        let checksums: Vec<Arc<Checksum>> = checksums.map(|checksum| checksum.insert(Arc::default()).clone()).collect();
-
-        let (stem, sync) = (receipt::stem(receipt.rank, receipt.shard[0]), self.options.sync);
-        self.folder.create_folder()?;
-        output::write_file(&self.folder.join(&format!("{stem}.safetensors")), &parts, sync, &self.options.resources)?;
-        self.plan.iter().try_for_each(|plan| self.folder.join(save::PLAN).write(plan, sync))?;
-        if let Some(adapter) = &self.adapter {
-            self.folder.join(save::ADAPTER).write(serde_json::json!(adapter).to_string().as_bytes(), sync)?;
-        }
-        for ((slot, description, tensor), checksum) in tensors.into_iter().zip(checksums) {
-            let crc32 =
-                checksum.whole(tensor.bytes()).ok_or_else(|| err!(Io, "{} was not written in full", slot.name))?;
-            receipt.tensors.push(Saved {
-                key: key(&slot),
-                slot,
-                shape: description.whole_shape,
-                extent: description.extent,
-                crc32,
-            });
-        }
-        // The part's own name, and the folders made for it, have to be durable before its receipt is.
-        self.folder
-            .as_path()
-            .filter(|_| sync)
-            .into_iter()
-            .flat_map(|folder| folder.ancestors().take(3))
-            .try_for_each(local::sync_folder)?;
-        self.folder.join(&format!("{stem}.json")).write(&receipt.to_bytes(), sync)?;
-        Ok(repeat::digest(receipt.tensors.iter().map(|saved| (&saved.slot, saved.crc32))))
-    }
+    Ok(())
 }

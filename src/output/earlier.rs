@@ -6,10 +6,10 @@ use super::PARTIAL;
 use crate::error::Result;
 use crate::format::Part;
 use crate::io::{Blob, Location};
+use crate::limits;
 use crate::runtime::Source;
 use crate::store::names::{self, ARGS_FILE, POINTERS, TOKENIZER};
-use crate::store::{self, OutputFile, save};
-use crate::{limits, text};
+use crate::store::{self, OutputFile, save, sidecar};
 
 /// Has the size and checksum of each file that was carried along and whose name does not show it to be the model's.
 const MANIFEST: &str = ".mapc-files";
@@ -24,7 +24,7 @@ pub struct Earlier {
 
 /// Whether its name shows that it describes the weights beside it.
 fn is_description(path: &str) -> bool {
-    const NAMES: [&str; 9] = [
+    const NAMES: [&str; 8] = [
         "config.json",
         "generation_config.json",
         "processor_config.json",
@@ -32,11 +32,9 @@ fn is_description(path: &str) -> bool {
         "video_preprocessor_config.json",
         "adapter_config.json",
         "chat_template.json",
-        "optimizer.safetensors",
         ARGS_FILE,
     ];
-    let is_moments = text::numbers_in::<4>(path, "optimizer-tp#-pp#-ep#-vp#.safetensors").is_some();
-    NAMES.contains(&path) || TOKENIZER.contains(&path) || is_moments
+    NAMES.contains(&path) || TOKENIZER.contains(&path) || sidecar::has_name(path)
 }
 
 /// Whether it is a file that only the store of `checkpoint` has beside its weights.

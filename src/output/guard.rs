@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::format::Part;
 use crate::io::Location;
 use crate::store::names::{Library, POINTERS, is_hugging_face_weights};
-use crate::store::{OutputFile, gguf};
+use crate::store::{OutputFile, gguf, sidecar};
 use crate::text;
 
 /// Refuses an output that is, or holds, any of the files that the command has `read`.
@@ -120,8 +120,13 @@ pub fn remove_stale(destination: &Location, job: Job) -> Result<()> {
         return job.earlier.remove(destination, |path| new.contains(path));
     }
     for entry in destination.list_if_present()? {
-        if !entry.is_folder && is_hugging_face_weights(&entry.name) && !new.contains(entry.name.as_str()) {
-            destination.join(&entry.name).remove()?;
+        let file = destination.join(&entry.name);
+        if entry.is_folder || new.contains(entry.name.as_str()) {
+            continue;
+        }
+        // An earlier step's optimizer would be resumed with these weights.
+        if is_hugging_face_weights(&entry.name) || sidecar::is_own(&file)? {
+            file.remove()?;
         }
     }
     Ok(())

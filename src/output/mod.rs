@@ -33,7 +33,7 @@ pub enum Replace {
     Nothing,
     /// One earlier checkpoint, all of which goes.
     Checkpoint,
-    /// Anything. Only an earlier model's weights go.
+    /// Anything. Only an earlier model's weights go, with the training state that mapc kept beside them.
     Weights,
 }
 

@@ -1,10 +1,11 @@
 //! Runs a circuit on views. Whatever the gates were, each output comes out as a list of copies.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::{Circuit, Gate, Op, Wire};
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::mesh::Slot;
 use crate::tensor::{Cause, Data, Step, Tensor};
 use crate::view::View;
 
@@ -14,6 +15,8 @@ pub enum Role {
     Weights,
     /// Optimizer moments follow their weights' data movement and nothing else.
     Moments,
+    /// Master weights follow their weights in all but casts.
+    Masters,
 }
 
 /// The tensors that a layout gives a dtype of their own, by name.
@@ -93,7 +96,7 @@ impl Circuit {
                 for (tensor, &wire) in run.gate(gate, from)?.into_iter().zip(&gate.to) {
                     wires[wire] = Some(Signal { tensor, input, is_spared });
                 }
-            } else if let (Role::Moments, Some(signal)) = (role, from.first()) {
+            } else if let (Role::Moments | Role::Masters, Some(signal)) = (role, from.first()) {
                 let name = run.name(signal.input);
                 return Err(err!(Checkpoint, "{name} has optimizer state, but a tensor joined to it has none")
                     .help("convert without --optimizer"));
@@ -115,6 +118,21 @@ impl Circuit {
             outputs.push(Some(tensor));
         }
         Ok(Lowering { outputs, comparisons: run.comparisons, trimmed: run.trimmed, cast })
+    }
+
+    /// For each output, the labels of all the inputs that it may have elements of.
+    pub fn spread<T: Ord + Clone>(&self, label: impl Fn(&Slot) -> Option<T>) -> Vec<BTreeSet<T>> {
+        let mut wires = vec![BTreeSet::new(); self.shapes.len()];
+        for (slot, wire) in &self.inputs.tensors {
+            wires[*wire].extend(label(slot));
+        }
+        for gate in &self.gates {
+            let labels: BTreeSet<T> = gate.from.iter().flat_map(|wire| std::mem::take(&mut wires[*wire])).collect();
+            for wire in &gate.to {
+                wires[*wire] = labels.clone();
+            }
+        }
+        self.outputs.tensors.iter().map(|(_, wire)| std::mem::take(&mut wires[*wire])).collect()
     }
 
     /// A buffer that is cast as soon as it is restored is computed in that dtype, so that it is rounded once.
@@ -216,7 +234,7 @@ impl<D: Data> Run<'_, D> {
 
     fn apply(&self, step: Step, tensor: Tensor<D>, origin: usize, rule: usize) -> Result<Tensor<D>> {
         match (self.role, step) {
-            (Role::Moments, Step::Cast { .. } | Step::Add(_)) => Ok(tensor),
+            (Role::Moments, Step::Cast { .. } | Step::Add(_)) | (Role::Masters, Step::Cast { .. }) => Ok(tensor),
             (Role::Moments, _) => {
                 Err(err!(Map, "the map scales {}, so its optimizer state no longer fits", self.name(origin))
                     .help("convert without --optimizer"))

@@ -131,6 +131,7 @@ fn open_folder(folder: &Location, request: Request, depth: usize) -> Result<(Che
             let plain = Request {
                 inputs: &Inputs::partial(),
                 optimizer: false,
+                state: false,
                 select: None,
                 stated: [None; 3],
                 stated_axes: &Default::default(),

@@ -17,7 +17,9 @@ mod ranks;
 pub mod receipt;
 mod rivals;
 pub mod save;
+pub mod sidecar;
 mod state;
+pub mod training_state;
 mod unused;
 mod vllm;
 mod write;
@@ -43,6 +45,8 @@ use crate::{format, text};
 pub struct Request<'a> {
     pub inputs: &'a Inputs,
     pub optimizer: bool,
+    /// Whether to read the further state that a trainer has saved through mapc.
+    pub state: bool,
     /// The key under which the weights are.
     pub select: Option<&'a str>,
     /// Degrees that the user states: tp, pp and ep.
@@ -65,6 +69,7 @@ pub struct Checkpoint {
     /// Whether they are in the order of the model's state dict. safetensors sorts them.
     pub keeps_order: bool,
     pub optimizer: Option<Optimizer>,
+    pub state: Option<training_state::TrainingState>,
     pub step: Option<u64>,
     pub config: Value,
     pub args: Value,
@@ -123,6 +128,14 @@ impl Checkpoint {
         }
         if request.optimizer && checkpoint.optimizer.is_none() {
             checkpoint.optimizer = Some(optimizer::beside(&folder, &checkpoint, request)?);
+        }
+        // What lies beside a save's parts is from an earlier save.
+        if request.state && checkpoint.plan.is_none() {
+            for place in sidecar::places(&folder, &checkpoint) {
+                if checkpoint.state.is_none() {
+                    checkpoint.state = sidecar::read_state(&place, request.inputs)?;
+                }
+            }
         }
         checkpoint.remove_wrappers()?;
         checkpoint.weights.mark_placeholders(Some(&folder));

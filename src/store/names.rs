@@ -111,8 +111,9 @@ pub fn is_step(name: &str) -> bool {
 
 /// Whether a file in a format of weights has a name that a trainer gives to the rest of its state.
 fn is_training_state(name: &str) -> bool {
-    const STARTS: [&str; 11] = [
+    const STARTS: [&str; 12] = [
         "optim",
+        "training-state.",
         "pytorch_optim",
         "distrib_optim",
         "rng_state",

@@ -1,18 +1,19 @@
-//! Adam's state: its moments, its step and its groups' settings.
+//! Adam's state: its moments, master weights, step and groups' settings.
 
 use std::collections::{HashMap, HashSet};
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::dcp::Dcp;
 use super::names::has_weights_extension;
 use super::state::StateFile;
-use super::{Checkpoint, Request, Tensors, agreed_step, folder, one_step, ranks};
+use super::{Checkpoint, Request, Tensors, agreed_step, folder, one_step, ranks, sidecar};
 use crate::error::{Diagnostic, Error, Result};
+use crate::format::Stored;
 use crate::format::pickle::Ref;
 use crate::format::torch::TorchFile;
-use crate::format::{Stored, safetensors};
 use crate::io::Location;
 use crate::mesh::{Grid, Rank, Slot};
 use crate::text;
@@ -28,6 +29,9 @@ pub struct Group {
     /// The name of each position, where torch was given named parameters.
     #[serde(skip)]
     pub names: Vec<String>,
+    /// Members on one rank each. Ranks number their own layers and experts, so a name alone may not tell.
+    #[serde(skip)]
+    pub slots: Vec<Slot>,
 }
 
 impl Group {
@@ -36,7 +40,35 @@ impl Group {
         settings.retain(|key, _| !["params", "param_names"].contains(&key.as_str()));
         let [members, names] =
             ["params", "param_names"].map(|key| group.get(key).items().filter_map(Ref::key).collect());
-        Self { settings, members, names }
+        Self { settings, members, names, slots: vec![] }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty() && self.slots.is_empty()
+    }
+
+    /// The settings in which all of `groups` agree.
+    pub fn common_settings<'a>(groups: impl IntoIterator<Item = &'a Self>) -> Map<String, Value> {
+        let mut groups = groups.into_iter();
+        let mut common = groups.next().map(|first| first.settings.clone()).unwrap_or_default();
+        for group in groups {
+            common.retain(|key, value| group.settings.get(key) == Some(value));
+        }
+        common
+    }
+
+    /// Joins the lists of several ranks. Groups are one if they have the same position and settings.
+    pub fn merge(lists: impl IntoIterator<Item = Vec<Self>>) -> Vec<Self> {
+        let mut merged = IndexMap::<(usize, String), Self>::new();
+        for (position, group) in lists.into_iter().flat_map(|list| list.into_iter().enumerate()) {
+            let key = (position, Value::Object(group.settings.clone()).to_string());
+            match merged.get_mut(&key) {
+                Some(known) => known.slots.extend(group.slots),
+                None => drop(merged.insert(key, group)),
+            }
+        }
+        merged.sort_by(|a, _, b, _| a.0.cmp(&b.0));
+        merged.into_values().collect()
     }
 }
 
@@ -46,6 +78,9 @@ pub struct Optimizer {
     pub kind: &'static str,
     /// Each is `<weight>.exp_avg` or `<weight>.exp_avg_sq`, where the weight may be given by its position.
     pub moments: Tensors,
+    /// The more precise copies that it updates, under the weights' names. Weights that are precise themselves have none.
+    pub masters: Tensors,
+    /// A lone one without members is for all weights.
     pub groups: Vec<Group>,
     pub step: Option<u64>,
 }
@@ -104,10 +139,12 @@ impl Optimizer {
     }
 
     pub(super) fn rename(&mut self, rename: &dyn Fn(&str) -> String) -> Result<()> {
-        self.groups
-            .iter_mut()
-            .flat_map(|group| group.members.iter_mut().chain(&mut group.names))
-            .for_each(|name| *name = rename(name));
+        for Group { members, names, slots, .. } in &mut self.groups {
+            for name in members.iter_mut().chain(names).chain(slots.iter_mut().map(|slot| &mut slot.name)) {
+                *name = rename(name);
+            }
+        }
+        self.masters.rename(rename)?;
         self.moments.rename(rename)
     }
 
@@ -161,15 +198,20 @@ impl Optimizer {
         if self.groups.iter().any(|group| group.settings.get("amsgrad") == Some(&true.into())) {
             return Err(amsgrad_refusal());
         }
-        if self.weights().all(text::is_number) {
+        if !self.moments.tensors.is_empty() && self.weights().all(text::is_number) {
             let names = self.names_by_position(weights, order)?;
             self.rename(&|name| {
                 let (position, rest) = name.split_at(name.find('.').unwrap_or(name.len()));
                 format!("{}{rest}", names.get(position).map_or(position, String::as_str))
             })?;
         }
-        if let Some((slot, fault)) = self.moments.faults.first() {
+        if let Some((slot, fault)) = self.moments.faults.iter().chain(&self.masters.faults).next() {
             return Err(fault.clone().about(&slot.name));
+        }
+        for (slot, master) in &self.masters.tensors {
+            if weights.tensors.get(slot).map(Stored::shape) != Some(master.shape()) {
+                return Err(unusable(format!("the master copy {} {:?} fits no weight", slot.name, master.shape())));
+            }
         }
         for (slot, moment) in &self.moments.tensors {
             let weight = Slot::new(slot.name.rsplit_once('.').map_or("", |(weight, _)| weight), slot.rank);
@@ -182,16 +224,6 @@ impl Optimizer {
         }
         Ok(self)
     }
-
-    /// The name of the file in which mapc keeps one rank's moments.
-    pub(super) fn file_name(rank: Rank, mesh: Grid) -> String {
-        let Rank { tp, pp, ep, vp } = rank;
-        if mesh == Grid::WHOLE {
-            "optimizer.safetensors".into()
-        } else {
-            format!("optimizer-tp{tp}-pp{pp}-ep{ep}-vp{vp}.safetensors")
-        }
-    }
 }
 
 /// The optimizer's state in files of its own, in `folder` or in one below it.
@@ -201,10 +233,8 @@ pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> R
             place.list()?.into_iter().filter(|entry| entry.name.contains("optim") && !entry.name.starts_with('.')),
         )
     };
-    // mapc's own lie beside the file that points to the step's folder.
-    for place in [folder.clone()].into_iter().chain(checkpoint.store.traits().has_step_folders.then(|| folder.parent()))
-    {
-        if let Some(optimizer) = own(&place, checkpoint.mesh, request)? {
+    for place in sidecar::places(folder, checkpoint) {
+        if let Some(optimizer) = sidecar::read_optimizer(&place, checkpoint.mesh, request.inputs)? {
             return Ok(optimizer);
         }
     }
@@ -245,24 +275,4 @@ pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> R
         }
     }
     Err(unusable(format!("{folder} has no Adam moments that can be tied to the weights ({})", checkpoint.description)))
-}
-
-/// The files that mapc itself writes.
-fn own(folder: &Location, mesh: Grid, request: Request) -> Result<Option<Optimizer>> {
-    let mut optimizer = Optimizer { kind: "named", ..Optimizer::default() };
-    for name in folder.list()?.iter().map(|entry| &entry.name) {
-        let numbers = text::numbers_in(name, "optimizer-tp#-pp#-ep#-vp#.safetensors");
-        let Some([tp, pp, ep, vp]) = numbers.or((name == "optimizer.safetensors").then_some([0; 4])) else { continue };
-        let contents = safetensors::read(&request.inputs.open(&folder.join(name))?)?;
-        let field = |key: &str| contents.metadata.get(key).and_then(Value::as_str).unwrap_or_default();
-        optimizer.step = field("step").parse().ok();
-        optimizer.groups = serde_json::from_str(field("groups")).unwrap_or_default();
-        // DeepSpeed's layer files do not say which stage has them.
-        let rank = Rank { tp, pp: if mesh.pp == 1 { 0 } else { pp }, ep, vp };
-        contents
-            .tensors
-            .into_iter()
-            .try_for_each(|(key, tensor)| optimizer.moments.insert(Slot::new(key, rank), tensor, name))?;
-    }
-    Ok((!optimizer.moments.tensors.is_empty()).then_some(optimizer))
 }

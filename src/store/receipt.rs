@@ -1,16 +1,42 @@
 //! What one process says of its part of a trainer's save, and the JSON file that holds it.
 
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Group;
 use super::save::Extent;
 use crate::error::Result;
 use crate::io::Location;
 use crate::limits;
 use crate::mesh::{Grid, Rank, Slot};
 
-/// Version 2 has further axes. A save without any is written as version 1, which every release reads.
-const VERSION: u32 = 2;
+/// Version 2 has further axes, and version 3 an optimizer or further state. A save is written in the lowest that fits.
+const VERSION: u32 = 3;
+
+/// What a tensor in a part is.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    #[default]
+    Weight,
+    Moment,
+    Master,
+    /// The bytes of an entry of the further state.
+    State,
+}
+
+/// What a process knows of Adam besides its tensors.
+#[derive(Debug, Clone)]
+pub struct SavedOptimizer {
+    /// Nothing, if it has no weight that has taken one.
+    pub step: Option<u64>,
+    pub groups: Vec<Group>,
+}
 
 #[derive(Debug, Clone)]
 pub struct Saved {
+    pub kind: Kind,
     pub slot: Slot,
     /// Its key in the part.
     pub key: String,
@@ -33,6 +59,9 @@ pub struct Receipt {
     pub started: f64,
     pub written: f64,
     pub tensors: Vec<Saved>,
+    pub optimizer: Option<SavedOptimizer>,
+    /// The digest of each entry of the further state.
+    pub state: BTreeMap<String, String>,
 }
 
 /// The name of a part and of its receipt, without the extension.
@@ -43,6 +72,7 @@ pub fn stem(rank: Rank, shard: u32) -> String {
 impl Receipt {
     pub fn to_bytes(&self) -> Vec<u8> {
         let saved = |saved: &Saved| stored::Saved {
+            kind: (saved.kind != Kind::Weight).then_some(saved.kind),
             slot: (&saved.slot).into(),
             key: saved.key.clone(),
             shape: saved.shape.clone(),
@@ -53,8 +83,16 @@ impl Receipt {
             },
             crc32: saved.crc32,
         };
+        let group = |group: &Group| stored::Group {
+            settings: group.settings.clone(),
+            members: group.slots.iter().map(Into::into).collect(),
+        };
+        let optimizer = self.optimizer.as_ref().map(|optimizer| stored::Optimizer {
+            step: optimizer.step,
+            groups: optimizer.groups.iter().map(group).collect(),
+        });
         let receipt = stored::Receipt {
-            version: if self.mesh.is_plain() { 1 } else { VERSION },
+            version: self.version(),
             save_id: self.save_id.clone(),
             plan: self.plan.clone(),
             mesh: self.mesh.into(),
@@ -63,8 +101,17 @@ impl Receipt {
             started: self.started,
             written: self.written,
             tensors: self.tensors.iter().map(saved).collect(),
+            optimizer,
+            state: self.state.clone(),
         };
         serde_json::json!(receipt).to_string().into_bytes()
+    }
+
+    fn version(&self) -> u32 {
+        if self.optimizer.is_some() || !self.state.is_empty() {
+            return 3;
+        }
+        if self.mesh.is_plain() { 1 } else { 2 }
     }
 
     pub fn read(folder: &Location, expected_stem: &str) -> Result<Self> {
@@ -90,17 +137,26 @@ impl Receipt {
     }
 
     fn load(receipt: stored::Receipt) -> Result<Self> {
-        let saved = |stored::Saved { slot, key, shape, extent, crc32 }| {
+        let saved = |stored::Saved { kind, slot, key, shape, extent, crc32 }| {
             let extent = match extent {
                 stored::Extent::Whole => Extent::Whole,
                 stored::Extent::Box(start) => Extent::Box(start),
                 stored::Extent::Flat(start) => Extent::Flat(start),
             };
-            Saved { slot: slot.into(), key, shape, extent, crc32 }
+            Saved { kind: kind.unwrap_or_default(), slot: slot.into(), key, shape, extent, crc32 }
         };
-        let stored::Receipt { save_id, plan, mesh, rank, shard, started, written, tensors, .. } = receipt;
+        let stored::Receipt { save_id, plan, mesh, rank, shard, started, written, tensors, optimizer, state, .. } =
+            receipt;
         let tensors = tensors.into_iter().map(saved).collect();
-        Ok(Self { save_id, plan, mesh: mesh.load()?, rank: rank.into(), shard, started, written, tensors })
+        let group = |stored::Group { settings, members }| Group {
+            settings,
+            slots: members.into_iter().map(Into::into).collect(),
+            ..Group::default()
+        };
+        let optimizer = optimizer
+            .map(|stored| SavedOptimizer { step: stored.step, groups: stored.groups.into_iter().map(group).collect() });
+        let (mesh, rank) = (mesh.load()?, rank.into());
+        Ok(Self { save_id, plan, mesh, rank, shard, started, written, tensors, optimizer, state })
     }
 
     fn is_possible(&self) -> bool {
@@ -114,6 +170,8 @@ impl Receipt {
 
 /// Released files have these shapes, so only optional fields may be added.
 mod stored {
+    use std::collections::BTreeMap;
+
     use serde::{Deserialize, Serialize};
 
     use crate::stored::{Grid, Rank, Slot};
@@ -129,10 +187,28 @@ mod stored {
         pub started: f64,
         pub written: f64,
         pub tensors: Vec<Saved>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub optimizer: Option<Optimizer>,
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        pub state: BTreeMap<String, String>,
+    }
+
+    #[derive(Serialize, Deserialize)]
+    pub struct Optimizer {
+        pub step: Option<u64>,
+        pub groups: Vec<Group>,
+    }
+
+    #[derive(Serialize, Deserialize)]
+    pub struct Group {
+        pub settings: serde_json::Map<String, serde_json::Value>,
+        pub members: Vec<Slot>,
     }
 
     #[derive(Serialize, Deserialize)]
     pub struct Saved {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub kind: Option<super::Kind>,
         pub slot: Slot,
         pub key: String,
         pub shape: Vec<u64>,

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::names::Library;
-use super::{Optimizer, Store};
+use super::training_state::TrainingState;
+use super::{Optimizer, Store, sidecar};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::format::pickle::Py;
@@ -91,8 +92,9 @@ pub fn files(store: &dyn Store, content: &Content, largest: u64) -> Result<Vec<O
     if let Some(optimizer) = &content.optimizer
         && !traits.is_nested
     {
-        files.extend(optimizer_files(optimizer, content.mesh)?);
+        files.extend(sidecar::write_optimizer(optimizer, content.mesh)?);
     }
+    files.extend(content.state.as_ref().map(sidecar::write_state).transpose()?);
     files.extend(store.lay_out(content, largest)?);
     Ok(files)
 }
@@ -110,18 +112,6 @@ pub fn in_shards(tensors: Vec<(String, Stored)>, largest: u64) -> Vec<Vec<(Strin
         shards[last].push((name, tensor));
     }
     shards
-}
-
-fn optimizer_files(optimizer: &Optimizer, mesh: Grid) -> Result<Vec<OutputFile>> {
-    let mut metadata = vec![("groups", serde_json::json!(optimizer.groups).to_string())];
-    metadata.extend(optimizer.step.map(|step| ("step", step.to_string())));
-    let ranks =
-        by_rank(optimizer.moments.tensors.iter().map(|(slot, moment)| (slot.clone(), moment.clone()))).into_iter();
-    ranks
-        .map(|(rank, moments)| {
-            Ok(OutputFile { name: Optimizer::file_name(rank, mesh), parts: safetensors::write(moments, &metadata)? })
-        })
-        .collect()
 }
 
 fn by_rank<T>(items: impl IntoIterator<Item = (Slot, T)>) -> BTreeMap<Rank, Vec<(String, T)>> {
@@ -142,6 +132,7 @@ pub struct Content {
     pub args: Value,
     pub step: Option<u64>,
     pub optimizer: Option<Optimizer>,
+    pub state: Option<TrainingState>,
     pub library: Library,
     /// For a store that has it inside.
     pub tokenizer: Option<std::sync::Arc<format::gguf::Keys>>,

@@ -126,7 +126,10 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
 /// Each tensor is read on its own, so that one fault hides no other.
 fn read_everything(input: &Input, equalities: &[Equality], options: &Options, findings: &mut Findings) -> Result<()> {
     let (checkpoint, resources) = (&input.checkpoint, &options.resources);
-    let moments = checkpoint.optimizer.iter().flat_map(|optimizer| &optimizer.moments.tensors);
+    let moments = checkpoint
+        .optimizer
+        .iter()
+        .flat_map(|optimizer| optimizer.moments.tensors.iter().chain(&optimizer.masters.tensors));
     let tensors: Vec<_> = checkpoint.weights.tensors.iter().chain(moments).collect();
     resources.progress.expect(tensors.iter().fold(0, |sum, (_, tensor)| tensor.bytes().saturating_add(sum)));
     let faulty: std::collections::HashSet<_> = checkpoint.weights.faults.iter().map(|(slot, _)| slot).collect();

@@ -24,6 +24,8 @@ def holding(model: Any, rank: Mapping[str, int] | None, mesh: Mapping[str, int],
     if rank is not None:
         stated = checked_place(rank, further_axes)
         result.place = {key: value for key, value in place.items() if key.startswith("shard")} | stated
+        if "dp" not in stated:
+            result.place.setdefault("copies", 1)
         return result
     place = (collie.place(chunks[0]) or megatron.place(chunks[0]) or colossalai.place(chunks[0]) or {}) | place
     unknown = [axis for axis in ("tp", "pp", "ep", *further_axes) if mesh[axis] > 1 and axis not in place]
@@ -40,7 +42,12 @@ def holding(model: Any, rank: Mapping[str, int] | None, mesh: Mapping[str, int],
 def _of_chunk(model: Any, is_target: bool) -> Holding:
     if isinstance(model, Mapping):
         tensors = [
-            Held(name, value, identity=id(value) if _memory.is_torch(value) and not value.numel() else None)
+            Held(
+                name,
+                value,
+                identity=id(value) if _memory.is_torch(value) and not value.numel() else None,
+                parameter=value,
+            )
             for name, value in model.items()
             if _memory.is_tensor(value)
         ]
@@ -55,5 +62,8 @@ def _of_chunk(model: Any, is_target: bool) -> Holding:
     return deepspeed.partitions(tensors, is_target) or dtensor.shards(tensors) or Holding(tensors)
 
 
-def after_load(model: Any) -> None:
-    deepspeed.refresh_master_weights(model)
+def after_load(model: Any, step: int | None, has_optimizer: bool) -> None:
+    if has_optimizer:
+        deepspeed.count_steps(model, step or 0)
+    else:
+        deepspeed.refresh_master_weights(model)

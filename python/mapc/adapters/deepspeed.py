@@ -44,7 +44,7 @@ def partitions(tensors: list[Held], is_target: bool) -> Holding | None:
         # A small parameter stays gathered, and would keep its old values.
         if is_target and parameter.numel() == parameter.ds_numel:
             found.append(replace(held, data=parameter.data))
-    return Holding(found, {"dp": 0, "shard": shard, "shards": shards})
+    return Holding(found, {"dp": 0, "copies": 1, "shard": shard, "shards": shards})
 
 
 def refresh_master_weights(model: Any) -> None:
@@ -52,3 +52,9 @@ def refresh_master_weights(model: Any) -> None:
     engine = getattr(model, "engine", model) if "Trainer" in classes(model) else model
     if "DeepSpeedEngine" in classes(engine) and hasattr(engine.optimizer, "refresh_fp32_params"):
         engine.optimizer.refresh_fp32_params()
+
+
+def count_steps(model: Any, step: int) -> None:
+    """For a run that comes from another framework. DeepSpeed's own counters replace this."""
+    if "DeepSpeedEngine" in classes(model):
+        model.global_steps, model.global_samples = step, step * model.train_batch_size()

@@ -20,7 +20,7 @@ def shards(tensors: list[Held]) -> Holding | None:
     distributed = [held.data for held in tensors if "DTensor" in classes(held.data)]
     if not distributed:
         return None
-    found = [_local(held) if "DTensor" in classes(held.data) else held for held in tensors]
+    found = [local(held) if "DTensor" in classes(held.data) else held for held in tensors]
 
     # Processes are copies of each other along the axes of the largest mesh that split nothing.
     mesh = max((tensor.device_mesh for tensor in distributed), key=lambda mesh: mesh.size())
@@ -33,15 +33,16 @@ def shards(tensors: list[Held]) -> Holding | None:
             else:
                 splitting.update([axis] if tensor.device_mesh == mesh else range(mesh.ndim))
     place = {"dp": 0, "shard": 0, "shards": math.prod(mesh.size(axis) for axis in splitting)}
+    place["copies"] = mesh.size() // place["shards"]
     for axis, coordinate in enumerate(mesh.get_coordinate()):
         key = "shard" if axis in splitting else "dp"
         place[key] = place[key] * mesh.size(axis) + coordinate
     return Holding(found, place)
 
 
-def _local(held: Held) -> Held:
+def local(held: Held) -> Held:
     tensor = held.data
-    mesh, local = tensor.device_mesh, tensor._local_tensor.detach()
+    mesh, own = tensor.device_mesh, tensor._local_tensor.detach()
     start, size = [0] * tensor.ndim, list(tensor.shape)
     cuts = [(axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     if any(not hasattr(placement, "dim") for _, placement in cuts):
@@ -61,8 +62,8 @@ def _local(held: Held) -> Held:
         start[placement.dim] += first
         size[placement.dim] = min(each, size[placement.dim] - first)
         done.append((axis, placement.dim))
-    if math.prod(size) != local.numel():
-        raise UsageError(f"{held.name} holds {list(local.shape)} here, and its placements give {size}")
+    if math.prod(size) != own.numel():
+        raise UsageError(f"{held.name} holds {list(own.shape)} here, and its placements give {size}")
     return replace(
-        held, data=local if local.numel() else local.new_empty(size), whole_shape=tensor.shape, extent={"box": start}
+        held, data=own if own.numel() else own.new_empty(size), whole_shape=tensor.shape, extent={"box": start}
     )

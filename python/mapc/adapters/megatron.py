@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import UsageError
-from .module import comes_from, unwrap
+from .module import classes, comes_from, unwrap
 
 
 def refuse_outstanding_gather(model: Any) -> None:
@@ -49,4 +49,14 @@ def place(model: Any) -> dict[str, int] | None:
         "ep": ep,
         "etp": etp,
         "dp": number // distinct,
+        "copies": state.get_expert_data_parallel_world_size() * eps * etps // distinct,
     }
+
+
+def axes_of_state(parameter: Any) -> tuple[str, ...]:
+    """The axes that cut a weight. The distributed optimizer shares its state out among all other processes."""
+    return ("tp", "pp") if getattr(parameter, "allreduce", True) else ("ep", "etp", "pp")
+
+
+def is_distributed(optimizer: Any) -> bool:
+    return comes_from(optimizer, "megatron") and "DistributedOptimizer" in classes(optimizer)

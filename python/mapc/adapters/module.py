@@ -42,5 +42,5 @@ def tensors(module: Any, prefix: str = "") -> list[Held]:
         for key, value in [*inner._parameters.items(), *buffers.items()]:
             name = ".".join(part for part in (prefix, *path.split("."), key) if part and part not in _MARKS)
             if value is not None:
-                found.append(Held(name, value, is_optional=key in buffers, identity=id(value)))
+                found.append(Held(name, value, is_optional=key in buffers, identity=id(value), parameter=value))
     return found

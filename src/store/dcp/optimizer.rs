@@ -23,7 +23,7 @@ impl Dcp<'_> {
         if !moments.replicas.is_empty() {
             return Err(unusable("the checkpoint has several optimizers for the same weights"));
         }
-        Ok(Some(Optimizer { kind: "torch", moments, step, groups: self.groups()? }))
+        Ok(Some(Optimizer { kind: "torch", moments, step, groups: self.groups()?, ..Optimizer::default() }))
     }
 
     /// Settings are under a group's number or, in a flattened state, under the name of each weight.

@@ -78,8 +78,8 @@ fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
         checkpoint.optimizer = (!keys.is_empty()).then_some(Optimizer {
             kind: "megatron",
             moments: dcp.load(&keys)?,
-            groups: vec![],
             step,
+            ..Optimizer::default()
         });
     }
     Ok(checkpoint)

@@ -2,22 +2,19 @@
 //!
 //! A rank writes its receipt last, so a save is whole exactly when every expected receipt is there.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
+mod contents;
 
-use indexmap::IndexMap;
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::{Deserialize, Serialize};
 
 use super::names::Library;
 use super::receipt::{Receipt, stem};
-use super::{Checkpoint, Request, Store, Tensors, Traits};
+use super::{Store, Traits};
 use crate::error::{Diagnostic, Error, Result};
-use crate::format::{Shard, safetensors};
-use crate::io::{Listed, Location, Slice};
-use crate::mesh::{Grid, Rank, Slot};
-use crate::runtime::Source;
-use crate::tensor::Tensor;
-use crate::{limits, text, threads};
+use crate::io::{Listed, Location};
+use crate::mesh::{Grid, Rank};
+use crate::{text, threads};
 
 pub const FOLDER: &str = "mapc-parts";
 pub const PLAN: &str = "mapc.plan";
@@ -164,88 +161,6 @@ impl Save {
             };
             error.note(format!("another save, {}, {state}", other.folder))
         })
-    }
-
-    pub fn open(&self, request: Request) -> Result<Checkpoint> {
-        let all = self.all_receipts()?;
-        let receipts: Vec<(&String, &Receipt)> = self.stems.iter().zip(&all).collect();
-        let first = receipts.first().ok_or_else(|| err!(Checkpoint, "{} has no parts", self.folder))?.1;
-        let identity =
-            |receipt: &Receipt| (receipt.save_id.clone(), receipt.plan.clone(), receipt.mesh, receipt.shard[1]);
-        if let Some((stem, _)) = receipts.iter().find(|(_, receipt)| identity(receipt) != identity(first)) {
-            return Err(err!(
-                Checkpoint,
-                "the parts {} and {stem} in {} are from different saves or plans",
-                receipts[0].0,
-                self.folder
-            )
-            .help("one is stale: save again on every rank, with one plan and a new save_id"));
-        }
-        let parts = threads::map(&receipts, |(stem, receipt)| self.read_part(stem, receipt, request))?;
-        let mut shards = IndexMap::<(&Slot, &[u64]), Vec<(&str, Shard)>>::new();
-        for ((stem, receipt), part) in receipts.iter().zip(parts) {
-            receipt
-                .tensors
-                .iter()
-                .zip(part)
-                .for_each(|(saved, shard)| shards.entry((&saved.slot, &saved.shape)).or_default().push((stem, shard)));
-        }
-        let mut checkpoint = Checkpoint::new(
-            &TrainersSave,
-            format!("a trainer's save ({})", text::count(receipts.len(), "part")),
-            first.mesh,
-            Tensors::default(),
-        );
-        for ((slot, shape), shards) in shards {
-            checkpoint.weights.join(slot.clone(), shards)?;
-            let joined = &mut checkpoint.weights.tensors[slot];
-            if joined.view.elements() == limits::elements(shape)? {
-                *joined = joined.clone().reshape(shape)?;
-            }
-        }
-        let last_start = receipts.iter().map(|(_, receipt)| receipt.started).fold(0.0, f64::max);
-        if first.save_id.starts_with(COUNTED) && begun(&all) + 60.0 < last_start {
-            let message = "some parts were written well before another rank's process started, and may be from an earlier run; pass a save_id to rule that out";
-            checkpoint.warnings.push(Diagnostic::warning(message));
-        }
-        checkpoint.plan = Some(self.folder.join(PLAN).read(limits::PLAN_BYTES)?);
-        let adapter = self.folder.join(ADAPTER);
-        if adapter.is_file()? {
-            let saved = serde_json::from_value(crate::format::config::read(&adapter, request.inputs)?);
-            checkpoint.adapter = Some(
-                saved.map_err(|error| err!(Checkpoint: Damaged, "{adapter} is damaged: {error}").help("save again"))?,
-            );
-        }
-        Ok(checkpoint)
-    }
-
-    fn read_part(&self, stem: &str, receipt: &Receipt, request: Request) -> Result<Vec<Shard>> {
-        let blob = request.inputs.open(&self.folder.join(&format!("{stem}.safetensors")))?;
-        let tensors: HashMap<_, _> = safetensors::read(&blob)?.tensors.into_iter().collect();
-        let shards = receipt.tensors.iter().map(|saved| {
-            let held = tensors
-                .get(&saved.key)
-                .ok_or_else(|| err!(Checkpoint, "{} lacks {}, which its receipt lists", blob.name(), saved.key))?;
-            let start = held.view.pieces.first().map_or(0, |piece| piece.source.data.identity().1);
-            let bytes = Slice::new(format!("{} ({})", blob.name(), saved.key), blob.clone(), start, held.bytes())?;
-            let held = Tensor::dense(
-                Source::Stored(request.inputs.checked(Arc::new(bytes), saved.crc32), 0),
-                held.dtype,
-                held.shape(),
-            );
-            let (shape, start) = match &saved.extent {
-                Extent::Whole => (saved.shape.clone(), vec![0; saved.shape.len()]),
-                Extent::Box(start) => (saved.shape.clone(), start.clone()),
-                Extent::Flat(start) => (vec![limits::elements(&saved.shape)?], vec![*start]),
-            };
-            limits::elements(&shape).map(|_| Shard {
-                dtype: held.dtype,
-                shape,
-                boxes: vec![(start, held)],
-                position: None,
-            })
-        });
-        shards.collect()
     }
 }
 
