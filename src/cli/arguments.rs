@@ -355,7 +355,7 @@ pub struct Job {
     /// Spare these tensors from --dtype, and from GGUF's --quantize
     #[arg(long, value_name = "GLOB")]
     keep_dtype: Vec<String>,
-    /// Carry Adam's moments and step too
+    /// Carry Adam's state too; DeepSpeed resumes from --format universal, and Megatron from fully_reshardable
     #[arg(long)]
     optimizer: bool,
     /// The largest file of a Hugging Face folder or a distributed checkpoint

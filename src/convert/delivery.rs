@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::{Input, LargestError, Lowered, Options, Report, Route, casting, encoding, gguf, lora, reading};
-use crate::error::Result;
+use crate::error::{Diagnostic, Result};
 use crate::format::Part;
 use crate::format::gguf::Keys;
 use crate::io::Location;
@@ -48,7 +48,7 @@ impl Delivery {
         let mut report = Report::new(input, route, &lowered, &destination, options);
         report.files_left = companions.left;
         report.warnings.extend(destination.warning().filter(|warning| !route.warnings.contains(warning)));
-        own.extend(stores_files(input, route, &mut lowered, tokenizer, options)?);
+        own.extend(stores_files(input, route, &mut lowered, tokenizer, &mut report.warnings, options)?);
         if is_one_file {
             own[0].name = destination.name();
         }
@@ -115,6 +115,7 @@ fn stores_files(
     route: &Route,
     lowered: &mut Lowered,
     tokenizer: Option<Arc<Keys>>,
+    warnings: &mut Vec<Diagnostic>,
     options: &Options,
 ) -> Result<Vec<OutputFile>> {
     let mut config = route.config.clone();
@@ -140,6 +141,11 @@ fn stores_files(
     content.step = route.checkpoint.step;
     content.optimizer = lowered.optimizer.take();
     content.state = route.checkpoint.state.clone();
+    content.entries = route.checkpoint.entries.clone();
+    content.settings = options.store_settings.clone();
+    if content.optimizer.is_some() {
+        warnings.extend(route.store.on_resuming(&content));
+    }
 
     let mut largest = options.max_shard_size;
     // Every worker needs whole files of its own.

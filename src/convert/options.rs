@@ -15,7 +15,7 @@ use crate::io::{Inputs, Location};
 use crate::mesh::{Grid, Mesh};
 use crate::output::Worker;
 use crate::runtime::Resources;
-use crate::store::Request;
+use crate::store::{self, Request};
 
 /// The command line's options, under the same names. Start from `Options::default()`.
 #[derive(Debug, Clone)]
@@ -95,6 +95,8 @@ pub struct Options {
     pub resources: Resources,
     /// Reads a trainer's further state, even without its optimizer.
     pub(crate) with_state: bool,
+    /// What was in `set` for the output's store.
+    pub(crate) store_settings: Settings,
     /// What has been read for these options. Holding it keeps a model on the hub at one commit for the whole job.
     pub(crate) opened: Vec<Location>,
 }
@@ -139,6 +141,7 @@ impl Default for Options {
             timeout: Duration::from_secs(120),
             resources: Resources::default(),
             with_state: false,
+            store_settings: Settings::new(),
             opened: vec![],
         }
     }
@@ -174,6 +177,13 @@ impl Options {
         let config = path.map(|path| super::read_config_with(path, &inputs)).transpose()?;
         self.opened.extend(inputs.locations());
         Ok(config)
+    }
+
+    /// With the settings that the output's store takes for itself out of the maps' sight.
+    pub(crate) fn for_store(&self) -> Self {
+        let keys = self.format.as_deref().and_then(store::named).map_or(&[][..], |store| store.traits().settings);
+        let (store_settings, set) = self.set.clone().into_iter().partition(|(key, _)| keys.contains(&key.as_str()));
+        Self { set, store_settings, ..self.clone() }
     }
 
     pub(crate) fn quantises(&self) -> bool {

@@ -29,7 +29,7 @@ pub fn run(path: &Path, way: Way, options: &Options) -> Result<Report> {
 pub fn convert(mut input: Input, way: Way, options: &Options) -> Result<Report> {
     let replace = if options.force { Replace::Checkpoint } else { Replace::Nothing };
     input.derivation.note((options.dequantize, &options.quantize, &options.adapter_name));
-    let options = &prepare(&mut input, way, options)?;
+    let options = &prepare(&mut input, way, &options.for_store())?;
     let options = &encoding::prepare(&mut input, way, options)?;
     let route = route(&input, way, options)?;
     let (lowered, companions) =

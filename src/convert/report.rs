@@ -87,6 +87,19 @@ pub struct LargestError {
     pub relative: f64,
 }
 
+/// A trainer's usual state is named only where the optimizer is carried, since that run is meant to resume.
+fn entries_left(route: &Route, options: &Options) -> Vec<String> {
+    let (mut left, further) =
+        (route.checkpoint.unused.clone(), route.checkpoint.entries.iter().map(|entry| entry.key()));
+    if route.store.traits().is_nested {
+        let carried: std::collections::HashSet<String> = further.collect();
+        left.retain(|key| !carried.contains(key));
+    } else if options.optimizer {
+        left.extend(further);
+    }
+    left.into_iter().collect()
+}
+
 impl Report {
     pub(super) fn new(input: &Input, route: &Route, lowered: &Lowered, output: &Location, options: &Options) -> Self {
         let derivation = &input.derivation;
@@ -119,7 +132,7 @@ impl Report {
             moments: lowered.optimizer.as_ref().map_or(0, |optimizer| optimizer.moments.tensors.len()),
             dropped: dropped.into_iter().cloned().collect(),
             filled: route.filled.clone(),
-            entries_left: route.checkpoint.unused.iter().cloned().collect(),
+            entries_left: entries_left(route, options),
             dry_run: options.dry_run,
             warnings: route
                 .warnings
@@ -127,7 +140,13 @@ impl Report {
                 .chain(&lowered.warnings)
                 .chain(encoded.iter().flat_map(|encoded| &encoded.warnings))
                 .cloned()
-                .chain(lowered.optimizer.as_ref().and_then(Optimizer::warning))
+                .chain(
+                    lowered
+                        .optimizer
+                        .as_ref()
+                        .filter(|_| !route.store.traits().is_for_resuming)
+                        .and_then(Optimizer::warning),
+                )
                 .collect(),
             ..Self::default()
         }

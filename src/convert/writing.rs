@@ -9,7 +9,10 @@ use crate::text;
 
 /// The circuit from the layout to `program`'s framework, and the store for it.
 pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, &'static dyn Store)> {
-    let choose = |usual: Option<&str>| store::choose(usual, facts.format, facts.degrees);
+    let format = facts.format;
+    let facts =
+        Facts { format: format.and_then(store::named).and_then(|store| store.traits().extends).or(format), ..facts };
+    let choose = |usual: Option<&str>| store::choose(usual, format, facts.degrees);
     let is_whole = |usual: Option<&str>| choose(usual).is_ok_and(|store| store.traits().joins_ranks);
     let mut compiled = compile::write(program, facts, &is_whole)?;
     if let Some(built_in) = namesake(program)?
@@ -24,7 +27,7 @@ pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, &'static dyn 
     }
     let compiled = compiled.checked().map_err(|error| error.help_or_keep(working_degrees(program, facts)))?;
     // An axis may split the output by its default, with no degree given.
-    let store = store::choose(compiled.store_name(), facts.format, compiled.circuit.outputs.mesh)?;
+    let store = store::choose(compiled.store_name(), format, compiled.circuit.outputs.mesh)?;
     Ok((compiled, store))
 }
 

@@ -156,6 +156,7 @@ impl Earlier {
                 [save::FOLDER] | [save::FOLDER, _] => true,
                 [store::OLMO_WEIGHTS | "huggingface"] => is_olmos,
                 [step] => names::is_step(step),
+                [_, "zero"] | [_, "zero", _] => true,
                 [_, name] => store::is_stores_folder(name),
                 _ => false,
             };

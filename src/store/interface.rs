@@ -1,10 +1,10 @@
 //! What a store is to the rest of mapc, and the list of all stores.
 
 use super::dcp::{DcpStore, Olmo, Torchtitan};
-use super::deepspeed::DeepSpeed;
+use super::deepspeed::{DeepSpeed, Universal};
 use super::folder::Folder;
 use super::gguf::Gguf;
-use super::megatron::{MegatronRanks, TorchDist};
+use super::megatron::{FullyReshardable, MegatronRanks, TorchDist};
 use super::meta::Meta;
 use super::names::ARGS_FILE;
 use super::one_file::{LITGPT, TORCHTUNE};
@@ -13,18 +13,20 @@ use super::save::TrainersSave;
 use super::vllm::Vllm;
 use super::write::Container;
 use super::{Checkpoint, Content, OutputFile, Request};
-use crate::error::Result;
+use crate::error::{Diagnostic, Result};
 use crate::io::{Listed, Location};
 use crate::mesh::Grid;
 use crate::text;
 
 /// A folder is offered to them in this order, so a special kind of store comes before the general one.
-pub const ALL: [&dyn Store; 15] = [
+pub const ALL: [&dyn Store; 17] = [
     &TorchDist,
+    &FullyReshardable,
     &Olmo,
     &DcpStore,
     &Torchtitan,
     &DeepSpeed,
+    &Universal,
     &MegatronRanks,
     &Meta,
     &Vllm,
@@ -74,6 +76,11 @@ pub trait Store: Sync {
         Err(err!(Usage, "a conversion cannot write {}", self.traits().description).help("choose another --format"))
     }
 
+    /// What a user has to know to resume from the optimizer in `content`.
+    fn on_resuming(&self, _content: &Content) -> Option<Diagnostic> {
+        None
+    }
+
     /// If it writes a file at this path, a name that all of that checkpoint's files share. `--force` replaces those.
     fn checkpoint_of(&self, _path: &[&str]) -> Option<String> {
         None
@@ -104,6 +111,12 @@ pub struct Traits {
     pub is_plain: bool,
     /// It is a file and no folder, and has the config and the tokenizer inside.
     pub is_one_file: bool,
+    /// It is where a framework resumes from, and holds the optimizer in that framework's own form.
+    pub is_for_resuming: bool,
+    /// The store that it adds the optimizer to, and that maps take it for.
+    pub extends: Option<&'static str>,
+    /// The keys of `--set` that are its own, and no map's.
+    pub settings: &'static [&'static str],
 }
 
 impl Traits {
@@ -121,6 +134,9 @@ impl Traits {
             is_nested: false,
             is_plain: false,
             is_one_file: false,
+            is_for_resuming: false,
+            extends: None,
+            settings: &[],
         }
     }
 

@@ -70,6 +70,8 @@ pub struct Checkpoint {
     pub keeps_order: bool,
     pub optimizer: Option<Optimizer>,
     pub state: Option<training_state::TrainingState>,
+    /// What a distributed checkpoint has besides, and another can take over.
+    pub entries: Vec<dcp::Entry>,
     pub step: Option<u64>,
     pub config: Value,
     pub args: Value,

@@ -10,15 +10,18 @@ use super::dcp::Dcp;
 use super::names::has_weights_extension;
 use super::state::StateFile;
 use super::{Checkpoint, Request, Tensors, agreed_step, folder, one_step, ranks, sidecar};
+use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, Result};
 use crate::format::Stored;
-use crate::format::pickle::Ref;
+use crate::format::pickle::{Py, Ref};
 use crate::format::torch::TorchFile;
 use crate::io::Location;
 use crate::mesh::{Grid, Rank, Slot};
 use crate::text;
 
 pub const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
+/// Those without which no step can be taken.
+pub const SETTINGS: [&str; 4] = ["lr", "betas", "eps", "weight_decay"];
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Group {
@@ -41,6 +44,15 @@ impl Group {
         let [members, names] =
             ["params", "param_names"].map(|key| group.get(key).items().filter_map(Ref::key).collect());
         Self { settings, members, names, slots: vec![] }
+    }
+
+    /// Settings as the dict of a torch optimizer's group has them.
+    pub(super) fn pickled(settings: &Map<String, Value>) -> Vec<(String, Py)> {
+        let pickled = |(key, value): (&String, &Value)| match value {
+            Value::Array(pair) if key == "betas" => (key.clone(), Py::Tuple(pair.iter().map(Py::from).collect())),
+            other => (key.clone(), other.into()),
+        };
+        settings.iter().map(pickled).collect()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -138,6 +150,19 @@ impl Optimizer {
         self.moments.tensors.get(&Slot::new(format!("{}.{moment}", weight.name), weight.rank))
     }
 
+    /// The master weight and the two moments in float32, for a weight that is trained.
+    pub(super) fn in_float32(&self, name: &str, weight: &Stored) -> Option<[Stored; 3]> {
+        let slot = Slot::from(name);
+        let master = self.masters.tensors.get(&slot).unwrap_or(weight);
+        let all = [master, self.get(&slot, MOMENTS[0])?, self.get(&slot, MOMENTS[1])?];
+        Some(all.map(|tensor| tensor.clone().cast(DType::F32)))
+    }
+
+    /// The settings that all of its groups agree on.
+    pub fn common_settings(&self) -> Map<String, Value> {
+        Group::common_settings(&self.groups)
+    }
+
     pub(super) fn rename(&mut self, rename: &dyn Fn(&str) -> String) -> Result<()> {
         for Group { members, names, slots, .. } in &mut self.groups {
             for name in members.iter_mut().chain(names).chain(slots.iter_mut().map(|slot| &mut slot.name)) {
@@ -187,7 +212,7 @@ impl Optimizer {
     pub fn warning(&self) -> Option<Diagnostic> {
         let is_lost =
             |key: &&str| self.groups.is_empty() || self.groups.iter().any(|group| !group.settings.contains_key(*key));
-        let lost = text::list(["lr", "betas", "eps", "weight_decay"].into_iter().filter(is_lost), 4);
+        let lost = text::list(SETTINGS.into_iter().filter(is_lost), 4);
         let warning = err!(Checkpoint, "Adam's moments are carried without these settings: {lost}")
             .help("give them to the optimizer yourself; dcp.load then needs allow_partial_load");
         (!lost.is_empty()).then(|| warning.into_warning())

@@ -91,6 +91,7 @@ pub fn files(store: &dyn Store, content: &Content, largest: u64) -> Result<Vec<O
     }
     if let Some(optimizer) = &content.optimizer
         && !traits.is_nested
+        && !traits.is_for_resuming
     {
         files.extend(sidecar::write_optimizer(optimizer, content.mesh)?);
     }
@@ -133,6 +134,10 @@ pub struct Content {
     pub step: Option<u64>,
     pub optimizer: Option<Optimizer>,
     pub state: Option<TrainingState>,
+    /// What a distributed checkpoint has passed on besides its weights and its optimizer.
+    pub entries: Vec<super::dcp::Entry>,
+    /// The values of the store's own settings.
+    pub settings: serde_json::Map<String, Value>,
     pub library: Library,
     /// For a store that has it inside.
     pub tokenizer: Option<std::sync::Arc<format::gguf::Keys>>,
@@ -142,6 +147,21 @@ impl Content {
     pub fn new(mesh: Grid, tensors: Vec<(Slot, Stored)>, objects: Vec<(Slot, Object)>) -> Self {
         let dtype = usual_dtype(tensors.iter().map(|(_, tensor)| tensor));
         Self { mesh, dtype, tensors: by_rank(tensors), objects: by_rank(objects), ..Self::default() }
+    }
+
+    /// For a store that a run resumes from: the optimizer, and the steps that it has taken.
+    pub fn resumed(&self, store: &dyn Store) -> Result<(&Optimizer, u64)> {
+        let description = store.traits().description;
+        let Some(optimizer) = &self.optimizer else {
+            return Err(
+                err!(Usage, "{description} is for resuming a run").help("add --optimizer, or choose another --format")
+            );
+        };
+        match optimizer.step.filter(|step| *step > 0 && !optimizer.moments.tensors.is_empty()) {
+            Some(step) => Ok((optimizer, step)),
+            None => Err(err!(Checkpoint, "{description} needs Adam's step, and the input records none")
+                .help("convert the weights alone, without --optimizer and this --format")),
+        }
     }
 
     pub fn tensors_of(&self, rank: Rank) -> Vec<(String, Stored)> {

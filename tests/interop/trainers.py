@@ -11,11 +11,11 @@ ADAM = dict(lr=0.01, betas=(0.8, 0.95), eps=1e-6)
 DECAY = 0.1
 
 
-def adamw(model):
+def adamw(model, **options):
     """As in Megatron, vectors do not decay."""
     matrices, vectors = ([p for p in model.parameters() if (p.dim() > 1) == is_matrix] for is_matrix in (True, False))
     groups = [dict(params=matrices, weight_decay=DECAY), dict(params=vectors, weight_decay=0.0)]
-    return torch.optim.AdamW(groups, **ADAM)
+    return torch.optim.AdamW(groups, **ADAM, **options)
 
 
 def mean_over_ranks(loss):
@@ -58,7 +58,8 @@ class DeepSpeed(Fsdp):
             "zero_optimization": {"reduce_bucket_size": 10**6, "stage3_param_persistence_threshold": 64} | zero,
             "checkpoint": {"load_universal": universal},
         }
-        self.model = deepspeed.initialize(model=model, optimizer=adamw(model), config=settings)[0]
+        optimizer = adamw(model, fused=universal and zero["stage"] == 3)
+        self.model = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
         self.optimizer, self.plan = self.model.optimizer, mapc.compile(f"hf.{config.model_type}", config)
 
     def step(self, tokens):
@@ -169,7 +170,12 @@ class Megatron:
     def load_natively(self, path):
         from megatron.core import dist_checkpointing
 
-        # Without Transformer Engine, Megatron can describe its optimizer only after a step.
+        # Over torch's Adam, Megatron can describe its optimizer only after a step, and stumbles over the weights' counts.
+        [own] = self.optimizer.chained_optimizers
+        fill, states = own._set_main_param_and_optimizer_states, lambda: own.optimizer.state.values()
+        own._set_main_param_and_optimizer_states = lambda weight, tensors: fill(
+            weight, tensors | {"step": next(iter(states()))["step"]}
+        )
         self.step(torch.zeros(6, 4, dtype=torch.long))
         [folder] = map(str, path.glob("iter_*"))
         weights, metadata = self.module.sharded_state_dict(), dist_checkpointing.load_content_metadata(folder)
@@ -177,6 +183,8 @@ class Megatron:
         loaded = dist_checkpointing.load(wanted, folder)
         self.module.load_state_dict(loaded["model"])
         self.optimizer.load_state_dict(loaded["optimizer"])
+        for state in states():
+            state["step"] = state["step"].clone()
 
 
 TRAINERS = {"fsdp": Fsdp, "deepspeed": DeepSpeed, "megatron": Megatron}

@@ -21,10 +21,10 @@ ABOUT_THE_RUN = (
 )
 
 
-def trainer_model(o: Options, words: list[str]) -> list[Module]:
+def trainer_model(o: Options, words: list[str], for_training: bool = False) -> list[Module]:
     """This rank's chunks, built as Megatron-LM builds them from a command line."""
     from megatron.core.process_groups_config import ProcessGroupCollection
-    from megatron.training import argument_utils, arguments, checkpointing, global_vars
+    from megatron.training import argument_utils, arguments, checkpointing, global_vars, training
 
     def parsed(words: list[str]) -> Options:
         with mock.patch("sys.argv", ["pretrain", *words]):
@@ -42,8 +42,9 @@ def trainer_model(o: Options, words: list[str]) -> list[Module]:
     )
     config = describe(args)
     config.transformer.share_embeddings_and_output_weights = config.share_embeddings_and_output_weights  # for Bridge
+    sharing = training.get_megatron_ddp_config(args) if for_training else None
     return config.get_builder_cls()(config).build_distributed_models(
-        ProcessGroupCollection.use_mpu_process_groups(), wrap_with_ddp=False
+        ProcessGroupCollection.use_mpu_process_groups(), ddp_config=sharing, wrap_with_ddp=for_training
     )
 
 

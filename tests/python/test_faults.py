@@ -9,7 +9,9 @@ import subprocess
 import sys
 import time
 
+import mapc
 import pytest
+import torch
 from support import MAPC, answer, assert_same, bits, cli, cli_json, contents, copy, refused, run, source, weights
 
 CASE = "collie-llama-tp2"
@@ -193,6 +195,45 @@ def test_a_fault_at_every_call_of_save_and_finish(tmp_path, out, fault, kind, sh
             ["new"] if done.returncode == 0 else ["old", "new"]
         ), at
     assert at > 25 and step_in(out) == "new"
+
+
+# torch is imported once. Calls count only in the children, each of which is killed one call later than the last.
+RESUMABLE_TRAINER = """
+import itertools, os, shutil, sys, torch, mapc
+model, folder = torch.nn.ParameterDict({"w": torch.nn.Parameter(torch.zeros(2, 3))}), sys.argv[1]
+optimizer, plan = torch.optim.Adam(model.parameters()), mapc.compile("hf")
+def save(path, step):
+    model.w.data.fill_(step + 2**-10)
+    optimizer.state[model.w] = dict(step=torch.tensor(float(step)), exp_avg=model.w + 1, exp_avg_sq=model.w + 2)
+    for dp in range(2):
+        given = dict(optimizer=optimizer, state={"seen": (step, dp)}, rank=dict(dp=dp, copies=2), dtype="bfloat16")
+        plan.save(model, path, save_id=step, **given)
+    plan.finish(path, timeout=0, threads=1)
+save(f"{folder}/0", 10)
+for at in itertools.count(1):
+    shutil.copytree(f"{folder}/0", f"{folder}/{at}")
+    if (child := os.fork()) == 0:
+        del os.environ["FAULT_CALL"]
+        os.environ["FAULT_AT"] = str(at)
+        save(f"{folder}/{at}", 20)
+        os._exit(0)
+    if not os.WIFSIGNALED(os.waitpid(child, 0)[1]):
+        break
+"""
+
+
+def test_a_kill_at_every_call_leaves_all_of_one_steps_training_state(tmp_path, fault):
+    run(sys.executable, "-B", "-c", RESUMABLE_TRAINER, tmp_path, env=fault(call="none", signal=signal.SIGKILL))
+    steps = []
+    for folder in sorted(tmp_path.iterdir(), key=lambda folder: int(folder.name)):
+        weight, state = torch.nn.Parameter(torch.zeros(2, 3)), {}
+        optimizer = torch.optim.Adam([weight])
+        mapc.compile("hf").load({"w": weight}, folder, optimizer=optimizer, state=state, rank=dict(dp=1, copies=2))
+        own = optimizer.state[weight]
+        steps.append(step := own["step"].item())
+        values = torch.stack([weight, own["exp_avg"] - 1, own["exp_avg_sq"] - 2])
+        assert state == {"seen": (step, 1)} and (values == step + 2**-10).all(), folder
+    assert steps == sorted(steps) and min(steps.count(10), steps.count(20)) > 10
 
 
 def test_a_save_checks_space_first(out, fault):

@@ -2,7 +2,10 @@
 
 import json
 
+import mapc
 import pytest
+import torch
+import transformers
 from support import ROOT, answer, assert_same, cli, python_of, run
 
 DEEPSEEK = answer("megatron-deepseekv3-tp2-ep2-etp1")
@@ -91,3 +94,29 @@ def test_every_field_of_megatron_is_classified(tmp_path):
         assert unclassified(folder, args, []) == []
         found[case] = unclassified(folder, args, [*fields, "an_option_of_a_later_release"])
     assert found == dict.fromkeys(found, ["an_option_of_a_later_release"])
+
+
+@pytest.mark.parametrize("degrees", [FOLDED, pytest.param("--tp 2 --pp 2", marks=pytest.mark.full)])
+def test_the_trainer_resumes_from_what_torchs_own_optimizer_held(tmp_path, out, degrees):
+    start, save = DEEPSEEK, tmp_path / "save"
+    model = transformers.AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.8, 0.95), weight_decay=0.1)
+    for _ in range(2):
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        optimizer.step()
+    plan = mapc.compile("hf.deepseek_v3", model.config)
+    plan.save(model, save, optimizer=optimizer, dtype="bfloat16")
+    plan.finish(save)
+    write(save, out, f"{degrees} --optimizer --format fully_reshardable --set global_batch_size=12")
+    megatron("resume.py", out, start, *degrees.split(), *DIST.split())
+
+    # One is mapc's save of what Megatron held, and the other Megatron's own.
+    for folder in (f"{out}.held", f"{out}.own"):
+        other, state = transformers.AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32), {}
+        plan.load(other, folder, optimizer=(fresh := torch.optim.AdamW(other.parameters())), state=state)
+        torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(fresh.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+        assert fresh.param_groups[0]["betas"] == (0.8, 0.95)
+    plan.load(other, f"{out}.held", state=state)
+    assert (state["iteration"], state["samples"], state["scheduler"]["num_steps"]) == (2, 24, 24)

@@ -81,3 +81,15 @@ def test_a_run_in_16_bits_resumes_exactly_from_its_master_weights(tmp_path, trai
     assert masters.keys() == model.keys()
     for name, master in masters.items():
         assert torch.equal(master.bfloat16(), model[name]) and not torch.equal(master, model[name].float()), name
+
+
+def test_deepspeed_resumes_by_itself_from_a_megatron_run(tmp_path):
+    convert = dict(to="hf", format="universal")
+    # With two groups, stage 2 would pass over the weights of the second if the file had only one.
+    runs = {f"stage{stage}": zero(stage, 5 - stage, universal=True, convert=convert) for stage in (2, 3)}
+    assert_resumed(losses_of(tmp_path, unbroken=megatron(2, tp=2), **runs))
+
+
+def test_megatron_resumes_by_itself_from_a_zero3_run(tmp_path):
+    convert = dict(to="megatron", format="fully_reshardable", set=dict(global_batch_size=6, lr=0.01))
+    assert_resumed(losses_of(tmp_path, unbroken=zero(3, 2), resumed=megatron(4, tp=2, convert=convert)))

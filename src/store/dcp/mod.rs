@@ -1,5 +1,6 @@
 //! PyTorch's distributed checkpoints: `.metadata` lists boxes of tensors, each a `torch.save` inside a `.distcp`.
 
+mod entries;
 mod optimizer;
 mod trainers;
 mod write;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 pub use trainers::{OLMO_WEIGHTS, Olmo, Torchtitan};
-pub use write::write;
+pub use write::{Entry, write};
 
 use super::optimizer::moment_name;
 use super::{Checkpoint, Content, OutputFile, Request, Store, Tensors, Traits, state, unused};
@@ -84,6 +85,8 @@ pub struct Dcp<'i> {
     ranges: IndexMap<(String, Option<Vec<u64>>), Range>,
     /// The nested keys that each key was joined from.
     paths: HashMap<String, Vec<String>>,
+    /// For the few keys that lead through a list, which of those are positions in one.
+    positions: HashMap<String, Vec<bool>>,
     pub files: usize,
 }
 
@@ -106,8 +109,8 @@ impl<'i> Dcp<'i> {
             return Err(crate::format::not_a_checkpoint(&location.to_string(), &bytes[..bytes.len().min(64)]));
         }
         let pickle = Pickle::parse(&mut &bytes[..]).map_err(|stop| damaged(&stop))?;
-        let (tensors, ranges, paths) = Default::default();
-        let mut dcp = Self { inputs, name: location.to_string(), tensors, ranges, paths, files: 0 };
+        let (tensors, ranges, paths, positions) = Default::default();
+        let mut dcp = Self { inputs, name: location.to_string(), tensors, ranges, paths, positions, files: 0 };
         let mut budget = 16 * limits::TENSORS;
         let mut spend = |items: usize| {
             budget = budget.checked_sub(items + 1).ok_or_else(|| damaged(&"it lists too many chunks"))?;
@@ -159,10 +162,14 @@ impl<'i> Dcp<'i> {
         for (key, path) in
             pickle.root().get("planner_data").pairs().filter(|(_, path)| path.items().len() <= limits::NESTING)
         {
-            let (key, path): (_, Vec<String>) = (name(key)?, path.items().filter_map(Ref::key).collect());
-            if path.join(".") == key {
-                dcp.paths.insert(key, path);
+            let (key, words): (_, Vec<String>) = (name(key)?, path.items().filter_map(Ref::key).collect());
+            if words.join(".") != key {
+                continue;
             }
+            if path.items().any(|word| word.text().is_none()) {
+                dcp.positions.insert(key.clone(), path.items().map(|word| word.text().is_none()).collect());
+            }
+            dcp.paths.insert(key, words);
         }
         dcp.files = files.len();
         Ok(dcp)
@@ -243,11 +250,14 @@ fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
         keys.iter().map(|key| dcp.paths.get(*key).cloned().unwrap_or_else(|| guess(key))).collect();
     let selection = state::select(&paths.iter().map(Vec::as_slice).collect::<Vec<_>>(), request.select, |_| true)
         .map_err(|error| error.context(folder))?;
+    let taken = selection.weights.iter().map(|(at, _)| keys[*at]).collect();
+    let entries = dcp.further_entries(&taken, request.optimizer)?;
     let weights = dcp.load(&selection.weights.into_iter().map(|(at, name)| (keys[at], name)).collect::<Vec<_>>())?;
 
     let description = format!("a distributed checkpoint ({})", text::count(dcp.files, "file"));
     let mut checkpoint = Checkpoint::new(&DcpStore, description, Grid::WHOLE, weights);
     checkpoint.warnings.extend(selection.warning);
+    checkpoint.entries = entries;
     for (key, _) in dcp.ranges.keys().filter(|(key, start)| start.is_none() && !key.split('.').any(unused::is_clutter))
     {
         checkpoint.unused.insert(key.clone());

@@ -1,11 +1,13 @@
 //! Writes a distributed checkpoint with one chunk for each tensor. The loader reshards it.
 
+use std::collections::HashSet;
+
 use indexmap::IndexSet;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::dtype::DType;
 use crate::format::pickle::Py;
-use crate::format::{size_of, torch};
+use crate::format::{Part, Stored, size_of, torch};
 use crate::mesh::Rank;
 use crate::store::{Content, Group, Optimizer, OutputFile};
 use crate::tensor::Tensor;
@@ -17,7 +19,37 @@ macro_rules! class {
 }
 
 /// A tensor or another object, under the nested keys that lead to it.
-type Item = (Vec<Py>, Py);
+#[derive(Clone)]
+pub struct Entry {
+    path: Vec<Py>,
+    value: Held,
+}
+
+#[derive(Clone)]
+enum Held {
+    Value(Py),
+    /// What `torch.save` made of an object. It is copied, and never looked into.
+    Saved(Stored),
+}
+
+impl Entry {
+    pub fn new(path: Vec<Py>, value: Py) -> Self {
+        Self { path, value: Held::Value(value) }
+    }
+
+    pub(super) fn saved(path: Vec<Py>, bytes: Stored) -> Self {
+        Self { path, value: Held::Saved(bytes) }
+    }
+
+    pub fn key(&self) -> String {
+        let words = self.path.iter().map(|key| match key {
+            Py::Int(index) => index.to_string(),
+            Py::Text(text) => text.clone(),
+            _ => String::new(),
+        });
+        words.collect::<Vec<_>>().join(".")
+    }
+}
 
 /// Where a trainer expects the parts of its state.
 #[derive(Clone, Copy)]
@@ -33,24 +65,27 @@ pub struct Nesting<'a> {
 
 /// The weights and the optimizer's state, as `get_state_dict` makes them.
 pub fn write_model(content: &Content, nesting: Nesting, largest: u64) -> Vec<OutputFile> {
-    let mut items = Vec::<Item>::new();
+    let mut items = Vec::<Entry>::new();
     for (name, tensor) in content.tensors_of(Rank::default()) {
         let path = nesting.model.map(Py::from).into_iter().chain([Py::Text(name)]);
-        items.push((path.collect(), Py::Tensor(tensor)));
+        items.push(Entry::new(path.collect(), Py::Tensor(tensor)));
     }
     items.extend(content.optimizer.iter().flat_map(|optimizer| optimizer_items(optimizer, nesting)));
-    items.extend(content.step.map(|step| (vec!["step".into()], step.into())));
+    items.extend(content.entries.iter().cloned());
+    items.extend(content.step.map(|step| Entry::new(vec!["step".into()], step.into())));
+    let mut keys = HashSet::new();
+    items.retain(|entry| keys.insert(entry.key()));
     write(nesting.folder, items, largest)
 }
 
-fn optimizer_items(optimizer: &Optimizer, nesting: Nesting) -> Vec<Item> {
-    let (mut items, mut stateful) = (Vec::<Item>::new(), IndexSet::new());
+fn optimizer_items(optimizer: &Optimizer, nesting: Nesting) -> Vec<Entry> {
+    let (mut items, mut stateful) = (Vec::<Entry>::new(), IndexSet::new());
     let step = Tensor::computed(&[optimizer.step.unwrap_or(0) as f64], DType::F32, &[]);
     for (slot, moment) in &optimizer.moments.tensors {
         let Some((weight, which)) = slot.name.rsplit_once('.') else { continue };
         let path = |last: &str| [nesting.optimizer, "state", weight, last].map(Py::from).to_vec();
-        items.push((path(which), Py::Tensor(moment.clone())));
-        items.extend(stateful.insert(weight.to_owned()).then(|| (path("step"), Py::Tensor(step.clone()))));
+        items.push(Entry::new(path(which), Py::Tensor(moment.clone())));
+        items.extend(stateful.insert(weight.to_owned()).then(|| Entry::new(path("step"), Py::Tensor(step.clone()))));
     }
     let all = Group { members: stateful.into_iter().collect(), ..Group::default() };
     let groups = if optimizer.groups.is_empty() { std::slice::from_ref(&all) } else { &optimizer.groups };
@@ -70,13 +105,9 @@ fn optimizer_items(optimizer: &Optimizer, nesting: Nesting) -> Vec<Item> {
             vec![(index as u64).into()]
         };
         for owner in owners {
-            for (key, value) in settings.as_object().into_iter().flatten() {
-                let value = match value {
-                    Value::Array(pair) if key == "betas" => Py::Tuple(pair.iter().map(Py::from).collect()),
-                    other => other.into(),
-                };
-                let path = vec![nesting.optimizer.into(), "param_groups".into(), owner.clone(), key.as_str().into()];
-                items.push((path, value));
+            for (key, value) in settings.as_object().map(Group::pickled).unwrap_or_default() {
+                let path = vec![nesting.optimizer.into(), "param_groups".into(), owner.clone(), Py::Text(key)];
+                items.push(Entry::new(path, value));
             }
         }
     }
@@ -84,16 +115,15 @@ fn optimizer_items(optimizer: &Optimizer, nesting: Nesting) -> Vec<Item> {
 }
 
 /// The files in the folder `prefix`, with `.metadata` last.
-pub fn write(prefix: &str, items: Vec<Item>, largest: u64) -> Vec<OutputFile> {
+pub fn write(prefix: &str, items: Vec<Entry>, largest: u64) -> Vec<OutputFile> {
     let (mut files, mut size) = (Vec::<OutputFile>::new(), 0);
     let (mut described, mut places, mut paths) = (Vec::new(), Vec::new(), Vec::new());
-    for (path, value) in items {
-        let words = path.iter().map(|key| match key {
-            Py::Int(index) => index.to_string(),
-            Py::Text(text) => text.clone(),
-            _ => String::new(),
-        });
-        let (key, parts) = (Py::Text(words.collect::<Vec<_>>().join(".")), torch::save(&value));
+    for entry in items {
+        let (key, Entry { path, value }) = (Py::Text(entry.key()), entry);
+        let (parts, (description, start)) = match value {
+            Held::Value(value) => (torch::save(&value), describe(&value)),
+            Held::Saved(bytes) => (vec![Part::Tensor(bytes, None)], describe(&Py::None)),
+        };
         let length = size_of(&parts);
         if files.is_empty() || size + length > largest {
             files.push(OutputFile { name: format!("{prefix}__{}_0.distcp", files.len()), parts: vec![] });
@@ -101,7 +131,6 @@ pub fn write(prefix: &str, items: Vec<Item>, largest: u64) -> Vec<OutputFile> {
         }
         let last = files.len() - 1;
         files[last].parts.extend(parts);
-        let (description, start) = describe(&value);
         let index = Py::object(
             class!("metadata.MetadataIndex"),
             [("fqn", key.clone()), ("index", Py::None), ("offset", start)],

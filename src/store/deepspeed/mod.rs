@@ -2,12 +2,14 @@
 
 mod autotp;
 mod universal;
+mod universal_output;
 mod write;
 mod zero;
 
 use std::collections::BTreeMap;
 
 pub use autotp::{Placements, join};
+pub use universal_output::Universal;
 
 use super::optimizer::unusable;
 use super::{
@@ -44,6 +46,11 @@ impl Store for DeepSpeed {
 
     fn lay_out(&self, content: &Content, _largest: u64) -> Result<Vec<OutputFile>> {
         write::write(content)
+    }
+
+    fn on_resuming(&self, _content: &Content) -> Option<Diagnostic> {
+        let warning = err!(Usage, "the optimizer is in mapc's own files, which DeepSpeed does not read");
+        Some(warning.help("DeepSpeed resumes from --to hf --format universal").into_warning())
     }
 
     fn checkpoint_of(&self, path: &[&str]) -> Option<String> {

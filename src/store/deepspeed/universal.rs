@@ -72,6 +72,10 @@ pub fn open(folder: &Location, model: &TorchFile, request: Request) -> Result<Ch
         }
         let settings = open("optimizer_state.pt")?;
         optimizer.groups = named_groups(settings.root().get("param_groups"), &buffers);
+        // mapc itself writes spare groups.
+        if optimizer.groups.iter().any(|group| !group.is_empty()) {
+            optimizer.groups.retain(|group| !group.is_empty());
+        }
         checkpoint.optimizer = Some(optimizer);
     }
     Ok(checkpoint)

@@ -3,15 +3,15 @@
 use serde_json::json;
 
 use super::{RELEASE, borrow_args, common_fields, degrees_of, read_args, tracker, traits};
-use crate::error::Result;
-use crate::format::pickle::{Py, Ref};
+use crate::error::{Diagnostic, Result};
+use crate::format::Stored;
+use crate::format::pickle::Py;
 use crate::format::torch::TorchFile;
 use crate::io::{Listed, Location};
 use crate::mesh::{Grid, Rank};
 use crate::plan::Object;
-use crate::store::dcp::{self, Dcp};
-use crate::store::optimizer::unusable;
-use crate::store::{Checkpoint, Content, MOMENTS, Optimizer, OutputFile, Request, Store, Traits, names};
+use crate::store::dcp::{self, Dcp, Entry};
+use crate::store::{Checkpoint, Content, OutputFile, Request, Store, Traits, names};
 
 /// Either of these tells it from any other distributed checkpoint.
 const OWN_FILES: [&str; 2] = ["common.pt", "metadata.json"];
@@ -38,7 +38,12 @@ impl Store for TorchDist {
     }
 
     fn lay_out(&self, content: &Content, largest: u64) -> Result<Vec<OutputFile>> {
-        Ok(write(content, largest))
+        let common = common_fields(content, &content.args, content.step.unwrap_or(0));
+        Ok([write(content, RELEASE, vec![], common, largest), vec![tracker(RELEASE)]].into_iter().flatten().collect())
+    }
+
+    fn on_resuming(&self, _content: &Content) -> Option<Diagnostic> {
+        super::not_for_resuming()
     }
 
     fn checkpoint_of(&self, path: &[&str]) -> Option<String> {
@@ -63,38 +68,26 @@ fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
         (checkpoint.args, checkpoint.step) = (read_args(file, common)?, common.get("iteration").count());
     }
     if request.optimizer {
-        let moment = |key: &str| {
-            let (moment, weight) = key.split_once("optimizer.state.")?.1.split_once('.')?;
-            MOMENTS.contains(&moment).then(|| format!("{weight}.{moment}"))
-        };
-        let keys: Vec<_> = dcp.keys().filter_map(|key| Some((key, moment(key)?))).collect();
-        if keys.is_empty() && dcp.keys().any(|key| key.contains("optimizer.distributed.")) {
-            return Err(unusable("it is in dp_reshardable buckets, which name no parameters")
-                .note("Megatron's fully_reshardable form can be carried"));
-        }
-        let groups =
-            common.iter().flat_map(|common| common.get("optimizer").get("optimizer").get("param_groups").items());
-        let step = groups.map(|group: Ref| group.get("step")).find_map(Ref::count).or(checkpoint.step);
-        checkpoint.optimizer = (!keys.is_empty()).then_some(Optimizer {
-            kind: "megatron",
-            moments: dcp.load(&keys)?,
-            step,
-            ..Optimizer::default()
-        });
+        checkpoint.optimizer = super::optimizer::read(&dcp, common, &checkpoint)?;
     }
     Ok(checkpoint)
 }
 
-fn write(content: &Content, largest: u64) -> Vec<OutputFile> {
-    let tensors = content
-        .tensors_of(Rank::default())
-        .into_iter()
-        .map(|(name, tensor)| (vec![Py::Text(name)], Py::Tensor(tensor)));
-    let objects =
-        content.objects_of(Rank::default(), Object::None).map(|name| (vec![name.into()], Py::List(vec![Py::None])));
+/// The files in a step's `folder`: the weights and `further` tensors, and the `common` state.
+pub(super) fn write(
+    content: &Content,
+    folder: &str,
+    further: Vec<(String, Stored)>,
+    common: Vec<(String, Py)>,
+    largest: u64,
+) -> Vec<OutputFile> {
+    let tensors = content.tensors_of(Rank::default()).into_iter().chain(further);
+    let tensors = tensors.map(|(name, tensor)| Entry::new(vec![Py::Text(name)], Py::Tensor(tensor)));
+    let objects = content.objects_of(Rank::default(), Object::None);
+    let objects = objects.map(|name| Entry::new(vec![name.into()], Py::List(vec![Py::None])));
     let backends = json!({"sharded_backend": "torch_dist", "sharded_backend_version": 1, "common_backend": "torch", "common_backend_version": 1});
-    let mut files = dcp::write(&format!("{RELEASE}/"), tensors.chain(objects).collect(), largest);
-    files.push(OutputFile::torch(format!("{RELEASE}/common.pt"), &Py::dict(common_fields(content))));
-    files.extend([OutputFile::json(format!("{RELEASE}/metadata.json"), &backends), tracker()]);
+    let mut files = dcp::write(&format!("{folder}/"), tensors.chain(objects).collect(), largest);
+    files.push(OutputFile::torch(format!("{folder}/common.pt"), &Py::dict(common)));
+    files.push(OutputFile::json(format!("{folder}/metadata.json"), &backends));
     files
 }

@@ -1,15 +1,17 @@
 //! What Megatron's two stores share: `args`, and the file that points to a step.
 
 mod distributed;
+mod optimizer;
 mod ranks;
 
 pub use distributed::TorchDist;
+pub use optimizer::FullyReshardable;
 pub use ranks::MegatronRanks;
 use serde_json::Value;
 
 use super::{Checkpoint, Content, OutputFile, Request, Traits};
 use crate::dtype::DType;
-use crate::error::Result;
+use crate::error::{Diagnostic, Result};
 use crate::format::config;
 use crate::format::pickle::{Py, Ref};
 use crate::format::torch::TorchFile;
@@ -75,8 +77,8 @@ fn recorded_degrees(args: &Value) -> [Option<u32>; 3] {
         .map(|axis| args[format!("{axis}_model_parallel_size")].as_u64().and_then(|n| n.try_into().ok()))
 }
 
-fn common_fields(content: &Content) -> Vec<(String, Py)> {
-    let args = content.args.as_object().map(|fields| {
+fn common_fields(content: &Content, args: &Value, iteration: u64) -> Vec<(String, Py)> {
+    let args = args.as_object().map(|fields| {
         let mut fields: Vec<(&str, Py)> = fields.iter().map(|(key, value)| (key.as_str(), value.into())).collect();
         // A run in one 16-bit dtype that has been cast to the other.
         let is_half = |key: &str| content.args[key] == true;
@@ -90,10 +92,15 @@ fn common_fields(content: &Content) -> Vec<(String, Py)> {
         fields.extend(content.dtype.map(|dtype| ("params_dtype", Py::Global(format!("torch.{dtype}")))));
         ("args", Py::Object("argparse.Namespace", Box::new(Py::dict(fields))))
     });
-    let fields = [("checkpoint_version", Py::Float(3.0)), ("iteration", content.step.unwrap_or(0).into())];
+    let fields = [("checkpoint_version", Py::Float(3.0)), ("iteration", iteration.into())];
     args.into_iter().chain(fields).map(|(key, value)| (key.into(), value)).collect()
 }
 
-fn tracker() -> OutputFile {
-    OutputFile::bytes("latest_checkpointed_iteration.txt", RELEASE)
+fn tracker(step: &str) -> OutputFile {
+    OutputFile::bytes("latest_checkpointed_iteration.txt", step)
+}
+
+fn not_for_resuming() -> Option<Diagnostic> {
+    let warning = err!(Usage, "the optimizer is in mapc's own files, which Megatron does not read");
+    Some(warning.help("Megatron resumes from --format fully_reshardable").into_warning())
 }

@@ -1,7 +1,7 @@
 //! Megatron's `torch` format: a folder for each rank.
 
 use super::{RELEASE, borrow_args, common_fields, degrees_of, read_args, recorded_degrees, tracker, traits};
-use crate::error::Result;
+use crate::error::{Diagnostic, Result};
 use crate::format::pickle::Py;
 use crate::format::torch::TorchFile;
 use crate::io::{Listed, Location};
@@ -42,6 +42,10 @@ impl Store for MegatronRanks {
 
     fn lay_out(&self, content: &Content, _largest: u64) -> Result<Vec<OutputFile>> {
         Ok(write(content))
+    }
+
+    fn on_resuming(&self, _content: &Content) -> Option<Diagnostic> {
+        super::not_for_resuming()
     }
 
     fn checkpoint_of(&self, path: &[&str]) -> Option<String> {
@@ -187,8 +191,8 @@ fn write(content: &Content) -> Vec<OutputFile> {
         let sections = (0..mesh.vp).map(|vp| (key(vp), Py::dict(content.state_dict(Rank { vp, ..rank }))));
         OutputFile::torch(
             format!("{RELEASE}/{}/{RANK_FILE}", rank_folder(rank, mesh)),
-            &Py::dict(common_fields(content).into_iter().chain(sections)),
+            &Py::dict(common_fields(content, &content.args, content.step.unwrap_or(0)).into_iter().chain(sections)),
         )
     });
-    files.chain([tracker()]).collect()
+    files.chain([tracker(RELEASE)]).collect()
 }
