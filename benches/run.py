@@ -216,10 +216,21 @@ class Bench:
             self.row(name, Measurement(seconds, memory, 0, 0))
         self.expect(self.merged())
 
+    def sync(self) -> None:
+        print("| 2.2 GB from tp 2 to tp 2 | Seconds | Times `Reshard` | GB sent | Added memory per rank, MiB |")
+        print("|---|--:|--:|--:|--:|")
+        for ranks, where in [(4, "apart"), (2, "on the same ranks")]:
+            command = [*TORCHRUN, f"--nproc-per-node={ranks}", HERE / "sync.py", self.merged(), self.runs]
+            printed = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
+            results = json.loads(printed.splitlines()[-1])
+            for name, (seconds, memory, sent) in results.items():
+                ratio = seconds / results["`Reshard`"][0]
+                print(f"| {name}, {where} | {seconds:.2f} | {ratio:.1f} | {sent:.2f} | {memory:.0f} |", flush=True)
+
 
 def main() -> None:
     # The largest comes first, while the disk is empty.
-    groups = ["large", "merge", "others", "encodings", "gguf", "planning", "limits", "tools", "trainer"]
+    groups = ["large", "merge", "others", "encodings", "gguf", "planning", "limits", "tools", "trainer", "sync"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")
     parser.add_argument("--mapc", type=Path, default=HERE.parent / "target/release/mapc")

@@ -46,8 +46,8 @@ pub use convert::{LargestError, Lora, Map, Options, Plan, Report, average, conve
 pub use dtype::DType;
 pub use error::{Code, Diagnostic, Error, ErrorKind, Label, Result};
 pub use live::{
-    Adam, Element, Holding, Live, Message, ParameterGroup, Process, Reshard, Resumed, SaveId, Snapshot, Training,
-    Transform, Wanted,
+    Adam, Bucket, Buckets, Element, Gathered, Holding, Live, Message, ParameterGroup, Process, Reshard, Resumed,
+    SaveId, Snapshot, Training, Transform, Wanted,
 };
 pub use mesh::{Mesh, Rank, Slot};
 pub use output::Worker;

@@ -66,6 +66,11 @@ pub struct Cause {
 }
 
 impl<D> Term<D> {
+    /// The same steps on other data.
+    pub fn on<E>(&self, data: E) -> Term<E> {
+        Term { data, dtype: self.dtype, steps: self.steps.clone(), cause: self.cause.clone() }
+    }
+
     /// The dtype after the first `count` steps.
     fn dtype_after(&self, count: usize) -> DType {
         self.steps[..count].iter().fold(self.dtype, |dtype, step| step.result(dtype))

@@ -8,6 +8,8 @@ plan.finish("step-1000/")         # a Hugging Face folder, or who is missing
 
 from ._native import VERSION as __version__
 from ._native import release_gpu_buffers
+from ._peers import connect
+from .buckets import Buckets
 from .errors import (
     CheckpointError,
     DeviceError,
@@ -23,6 +25,7 @@ from .plan import Plan, average, compile, convert
 from .reshard import Reshard
 
 __all__ = [
+    "Buckets",
     "CheckpointError",
     "DeviceError",
     "Diagnostic",
@@ -37,6 +40,7 @@ __all__ = [
     "__version__",
     "average",
     "compile",
+    "connect",
     "convert",
     "release_gpu_buffers",
 ]

@@ -153,6 +153,13 @@ def _adapter_settings(config: Any) -> Any:
     return json.loads(_config_text(config))
 
 
+def adapter_options(model: Any) -> dict[str, Any]:
+    """What a PEFT model knows of its adapter, and its tensors do not."""
+    name, settings, config = peft.active_adapter(model)
+    stated = json.loads(_config_text(config)) if hasattr(config, "to_json_string") else None
+    return {"adapter_name": name, "adapter_config": _adapter_settings(settings), "config": stated}
+
+
 def _report(text: str) -> dict[str, Any]:
     report: dict[str, Any] = json.loads(text)
     warn(report["warnings"])
@@ -280,10 +287,7 @@ class Plan:
         holding = self._holding(model, rank, is_target=False)
         bound, training = Bound(holding.tensors), self._training(model, holding, optimizer, state)
         given["dtype"] = given["dtype"] or holding.save_dtype
-        if given["lora"]:
-            name, settings, config = peft.active_adapter(model)
-            given |= {"adapter_name": name, "adapter_config": _adapter_settings(settings)}
-            given["config"] = json.loads(_config_text(config)) if hasattr(config, "to_json_string") else None
+        given |= adapter_options(model) if given["lora"] else {}
         part = bound.native, training.to_save(), json.dumps(holding.process()), _save_id(save_id)
         return (bound, training), part, options(stream=stream_of(bound), **given)
 
@@ -401,6 +405,8 @@ class Plan:
         out: StateDict | Sequence[StateDict] | None = None,
         dtype: Any = None,
         keep_dtype: Sequence[str] = (),
+        dequantize: bool = False,
+        quantize: str | None = None,
         keep: Sequence[str] = (),
         drop: Sequence[str] = (),
         replicas: str = "equal",
@@ -410,7 +416,7 @@ class Plan:
 
         The framework's side is a list of state dicts, with tp changing fastest, then ep, pp and vp.
         With further axes, a stage's processes are in the order of the map's grid.
-        The other side is one state dict.
+        The other side is one state dict. `dequantize` goes by the `quantization_config` in the plan's config.
         """
         whole = [dict.fromkeys(AXES, 0)]
         sources, ranks = (self._ranks(), whole) if self._facts["gathers"] else (whole, self._ranks())
@@ -429,6 +435,8 @@ class Plan:
         given = options(
             dtype=dtype,
             keep_dtype=keep_dtype,
+            dequantize=dequantize,
+            quantize=quantize,
             keep=keep,
             drop=drop,
             first_replica=_takes_first(replicas),

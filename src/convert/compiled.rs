@@ -25,7 +25,7 @@ pub struct Plan {
     pub(crate) config: Value,
     pub(crate) mesh: Grid,
     pub(crate) settings: Settings,
-    choices: Settings,
+    pub(crate) choices: Settings,
     pub(crate) reverse: bool,
     /// From the layout to the framework's ranks. A map without a layout has none until it meets tensors.
     pub(crate) outward: Option<Arc<Circuit>>,

@@ -53,15 +53,20 @@ impl Input {
             checkpoint.base = Some(base.into());
         }
         checkpoint.warnings.extend(files.warnings());
-        Ok(Self {
-            location,
-            files,
+        Ok(Self { location, files, opened, ..Self::of(checkpoint) })
+    }
+
+    /// Tensors that are in no file.
+    pub fn of(checkpoint: Checkpoint) -> Self {
+        Self {
+            location: Location::Local("the model".into()),
+            files: Inputs::default(),
             checkpoint,
             protected: vec![],
             saved_with: None,
             derivation: Derivation::default(),
-            opened,
-        })
+            opened: Instant::now(),
+        }
     }
 
     pub fn open(path: &Path, options: &Options, files: Inputs) -> Result<Self> {

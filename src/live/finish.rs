@@ -104,18 +104,29 @@ impl Plan {
             _ if saved_digest == Some(self.digest()) => self,
             _ => return Err(another()),
         };
+        let (route, options) = &self.route_from_live(&input, plan, options)?;
+        let (lowered, companions) = pipeline::lower(&input, route, options)?;
+        let delivery = Delivery::lay_out(&input, route, lowered, companions, options)?;
+        delivery.deliver(&input, route, Replace::Weights, options)
+    }
+
+    /// To Hugging Face's files, from tensors that a live model had under `held_by`. With it come the options to go on with.
+    pub(super) fn route_from_live<'a>(
+        &self,
+        input: &'a Input,
+        held_by: &'a Plan,
+        options: &Options,
+    ) -> Result<(Route<'a>, Options)> {
         // The model is to have this plan's form, whichever the live model had.
-        let mut set = if plan.digest() == self.digest() { self.choices_unlike(plan) } else { Default::default() };
+        let mut set = if held_by.digest() == self.digest() { self.choices_unlike(held_by) } else { Default::default() };
         set.extend(options.set.clone());
-        let options = &Options { set, ..options.clone() };
+        let options = Options { set, ..options.clone() };
         let route = if input.derivation.is_restarted {
             Route::convert(&input.checkpoint, None, IDENTITY, &options.after_reading())?
         } else {
-            Route::convert(&input.checkpoint, Some(plan), IDENTITY, options)?
+            Route::convert(&input.checkpoint, Some(held_by), IDENTITY, &options)?
         };
-        let (lowered, companions) = pipeline::lower(&input, &route, options)?;
-        let delivery = Delivery::lay_out(&input, &route, lowered, companions, options)?;
-        delivery.deliver(&input, &route, Replace::Weights, options)
+        Ok((route, options))
     }
 }
 

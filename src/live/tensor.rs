@@ -74,6 +74,12 @@ impl Description {
         Ok(if held == 0 { 0 } else { (span + 1) * self.dtype.size() })
     }
 
+    /// Whether the two differ at most in where their memory is.
+    pub fn is_laid_out_like(&self, other: &Self) -> bool {
+        (&self.slot, self.dtype, &self.shape, &self.strides, &self.extent, &self.whole_shape)
+            == (&other.slot, other.dtype, &other.shape, &other.strides, &other.extent, &other.whole_shape)
+    }
+
     pub fn tensor<D: Data>(&self, data: D) -> Tensor<D> {
         Tensor::strided(data, self.dtype, 0, &self.shape, &self.strides)
     }
@@ -182,6 +188,15 @@ impl<'a> Live<'a> {
     pub fn part_of(mut self, shape: &[u64], extent: Extent) -> Result<Self> {
         (self.description.whole_shape, self.description.extent) = (shape.to_vec(), extent);
         self.description.span().map(|_| self)
+    }
+
+    /// Refuses unless it can stand for so many bytes in a row.
+    pub(crate) fn check_buffer(&self, needed: u64) -> Result<()> {
+        let bytes = self.source().bytes();
+        if bytes < needed || self.description.span()? != bytes {
+            bail!(Usage, "{needed} bytes need a contiguous buffer of that size");
+        }
+        Ok(())
     }
 
     pub(crate) fn source(&self) -> Stored {

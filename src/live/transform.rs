@@ -1,7 +1,7 @@
 //! Gathers, splits and renames tensors in memory.
 
 use super::Live;
-use crate::convert::{Lowered, Options, Plan, Route};
+use crate::convert::{Input, Lowered, Options, Plan, Route, Way, encoding};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::{Grid, Slot};
@@ -39,13 +39,20 @@ impl Plan {
         let leftovers = options.leftovers()?;
         Error::all(checkpoint.faults(|name| !leftovers.drop.is_match(name) && !leftovers.keep.is_match(name)))?;
         let options = self.bind(&mut checkpoint, options)?;
-        let route = Route::apply(&checkpoint, &self.map, &options)?;
-        Ok(Transform {
-            lowered: Lowered::new(&route, &options)?,
-            warnings: route.warnings,
-            options,
-            inputs: std::marker::PhantomData,
-        })
+        let (mut input, mut options) = (Input::of(checkpoint), options);
+        if options.dequantize {
+            encoding::dequantise(&mut input, &options)?;
+        }
+        if options.quantises() {
+            options = encoding::prepare(&mut input, Way::Plan(self), &options)?;
+        }
+        let route = Route::apply(&input.checkpoint, &self.map, &options)?;
+        let mut lowered = Lowered::new(&route, &options)?;
+        encoding::finish(&input, &route, &mut lowered, &options)?;
+        lowered.equalities.extend(input.derivation.equalities.iter().cloned());
+        let encoded = lowered.encoded.iter().chain(&input.derivation.encoded);
+        let warnings = route.warnings.into_iter().chain(encoded.flat_map(|encoded| encoded.warnings.clone())).collect();
+        Ok(Transform { lowered, warnings, options, inputs: std::marker::PhantomData })
     }
 }
 

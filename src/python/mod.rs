@@ -1,5 +1,7 @@
 //! `mapc._native`. Arguments and results cross as JSON, and `python/mapc` gives them their types.
 
+mod sync;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, mpsc};
@@ -238,7 +240,8 @@ impl Plan {
 
     fn facts(&self) -> String {
         let plan = &self.0;
-        json!({"map": plan.map.name, "mesh": plan.mesh(), "axes": plan.axes(), "is_plain": plan.mesh.is_plain(), "gathers": plan.gathers(&Options::default()), "warnings": plan.warnings()}).to_string()
+        let layout = plan.map.program().ok().and_then(|program| program.layout_name().map(String::from));
+        json!({"map": plan.map.name, "layout": layout, "mesh": plan.mesh(), "axes": plan.axes(), "is_plain": plan.mesh.is_plain(), "gathers": plan.gathers(&Options::default()), "warnings": plan.warnings()}).to_string()
     }
 
     fn ranks(&self) -> String {
@@ -325,54 +328,6 @@ impl Snapshot {
     }
 }
 
-#[pyclass(frozen)]
-struct Reshard(crate::Reshard);
-
-type Sizes = Vec<(usize, u64)>;
-
-#[pymethods]
-impl Reshard {
-    #[new]
-    fn new(py: Python, from: &Plan, to: &Plan, holdings: &str, me: usize, given: &str) -> PyResult<Self> {
-        let plan = || crate::Reshard::new(&from.0, &to.0, &parse::<Vec<_>>(holdings)?, me, &options(given)?);
-        interruptibly(py, &Progress::default(), plan).map(Self)
-    }
-
-    /// For each round, the peer and size of each message to send, and to receive.
-    fn rounds(&self) -> Vec<(Sizes, Sizes)> {
-        let sizes =
-            |messages: &[crate::Message]| messages.iter().map(|message| (message.peer, message.bytes)).collect();
-        self.0.rounds().map(|(sent, received)| (sizes(sent), sizes(received))).collect()
-    }
-
-    fn copy_own(&self, py: Python, sources: &Tensors, targets: &Tensors, given: &str) -> PyResult<()> {
-        let resources = &options(given)?.resources;
-        interruptibly(py, &resources.progress, || self.0.copy_own(&lock(&sources.0), &mut lock(&targets.0), resources))
-    }
-
-    fn pack(&self, py: Python, round: usize, sources: &Tensors, buffers: &Tensors, given: &str) -> PyResult<()> {
-        let (resources, messages) =
-            (&options(given)?.resources, self.0.rounds().nth(round).map_or(&[][..], |round| round.0));
-        Ok(py.detach(|| {
-            messages
-                .iter()
-                .zip(&mut *lock(&buffers.0))
-                .try_for_each(|(message, buffer)| self.0.pack(message, &lock(&sources.0), buffer, resources))
-        })?)
-    }
-
-    fn unpack(&self, py: Python, round: usize, buffers: &Tensors, targets: &Tensors, given: &str) -> PyResult<()> {
-        let (resources, messages) =
-            (&options(given)?.resources, self.0.rounds().nth(round).map_or(&[][..], |round| round.1));
-        Ok(py.detach(|| {
-            messages
-                .iter()
-                .zip(&*lock(&buffers.0))
-                .try_for_each(|(message, buffer)| self.0.unpack(message, buffer, &mut lock(&targets.0), resources))
-        })?)
-    }
-}
-
 #[pyfunction]
 fn convert(py: Python, path: PathBuf, to: &str, given: &str) -> PyResult<String> {
     let options = &options(given)?;
@@ -392,6 +347,11 @@ fn read_config(py: Python, path: PathBuf) -> PyResult<(String, String)> {
     let inputs = crate::io::Inputs::default();
     let config = py.detach(|| crate::convert::read_config_with(&path, &inputs))?;
     Ok((config.to_string(), json!(inputs.warnings()).to_string()))
+}
+
+#[pyfunction]
+fn memory_in(given: &str) -> PyResult<u64> {
+    Ok(options(given)?.resources.memory)
 }
 
 #[pyfunction]
@@ -415,8 +375,10 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use super::sync::{Buckets, Reshard};
+    #[pymodule_export]
     use super::{
-        Plan, Reshard, Snapshot, Tensors, Training, average, convert, read_config, release_gpu_buffers, run_command,
+        Plan, Snapshot, Tensors, Training, average, convert, memory_in, read_config, release_gpu_buffers, run_command,
     };
 
     #[pymodule_export]

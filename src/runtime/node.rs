@@ -181,6 +181,13 @@ impl Node {
         })
     }
 
+    /// The same formula on other tensors, each of which has the shape and dtype of the operand that it replaces.
+    pub fn with_operands(&self, mut replace: impl FnMut(&Stored) -> Stored) -> Arc<Self> {
+        let operands = self.operands.iter().map(|operand| Operand { tensor: replace(&operand.tensor), ..*operand });
+        let (name, results) = (self.name.clone(), self.results.clone());
+        Arc::new(Self { name, operands: operands.collect(), results, tally: Mutex::default(), ..*self })
+    }
+
     pub fn result(self: &Arc<Self>, index: usize) -> Stored {
         Tensor::dense(Source::Computed(self.clone(), index), self.results[index].0, &self.result_shape(index))
     }

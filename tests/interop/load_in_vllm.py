@@ -38,7 +38,7 @@ from vllm.model_executor.models import deepseek_v2, mistral, qwen3_moe, registry
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 
-def engine_config(folder, load_format, job):
+def engine_config(folder, load_format, job, **more):
     return EngineArgs(
         model=str(folder),
         load_format=load_format,
@@ -50,6 +50,7 @@ def engine_config(folder, load_format, job):
         skip_tokenizer_init=True,
         enforce_eager=True,
         use_tqdm_on_load=False,
+        **more,
     ).create_engine_config()
 
 
@@ -92,7 +93,7 @@ def fork(function, count, *arguments):
     torch.multiprocessing.start_processes(function, arguments, count, start_method="fork")
 
 
-def main():
+def without_kernels():
     # vLLM would start another Python to look at each model class, and import everything again.
     registry._run_in_subprocess = lambda look: look()
     # A model is built only if a kernel could run its sizes on this CPU. None runs here.
@@ -100,6 +101,9 @@ def main():
     CPUExpertsFp8._supports_current_device = lambda *_: True
     CPUFp8BlockScaledMMKernel.is_supported = lambda *_, **__: (True, None)
 
+
+def main():
+    without_kernels()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["VLLM_CACHE_ROOT"] = cache
         for folder in map(Path, sys.argv[1:]):

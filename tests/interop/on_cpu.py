@@ -95,11 +95,15 @@ def megatron_optimizer():
     torch.Tensor.type = lambda self, *args: plain(self, *args) if args else plain(self).replace("torch.", "torch.cuda.")
 
 
-def fork_ranks(count, function):
-    """Quicker than torchrun, since the imports are done once."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def fork_ranks(count, function):
+    """Quicker than torchrun, since the imports are done once."""
+    port = free_port()
 
     def enter(rank):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_SIZE=str(count))

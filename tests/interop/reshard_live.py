@@ -5,6 +5,7 @@ The right answers are the frameworks' own files of one model.
 
 import os
 import pickle
+import socket
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -55,10 +56,10 @@ for factor in (1, 2):
         tensor *= 2
 own_bytes = sum(2 * tensor.numel() for tensor in (target or {}).values())
 assert own_bytes / 3 <= reshard.bytes_received <= own_bytes
-assert all(sum(size for _, size in sent + received) <= 8192 for sent, received in reshard._rounds)
+assert all(sum(size for _, size in sent + received) <= 8192 for sent, received in reshard._native.rounds())
 
 # From FSDP's shards to CoLLiE, with a cast, and in several batches as a large group would need.
-mapc.reshard._PEERS_IN_A_BATCH = 1
+mapc._peers._PEERS_IN_A_BATCH = 1
 mesh = dist.init_device_mesh(device, (4,))
 sharded = {
     name: distribute_tensor(tensor.float(), mesh, [Shard(0)])
@@ -71,7 +72,17 @@ reshard = mapc.Reshard(
 reshard.run()
 assert all(torch.equal(target[name], tensor) for name, tensor in wanted.items())
 
-reshard._timeout = 0.5
+# Whole tensors, in a group of its own such as an engine would join.
+with socket.socket() as probe:
+    probe.bind(("127.0.0.1", 0))
+    dist.broadcast_object_list(port := [probe.getsockname()[1]])
+dist.barrier()
+group = mapc.connect(f"127.0.0.1:{port[0]}", me, 4, backend=dist.get_backend(), timeout=60)
+buckets = mapc.Buckets(mapc.compile("hf.llama", model), sharded, group=group, dtype="bfloat16", memory="64KiB")
+whole = {name: tensor.cpu() for bucket in buckets for name, tensor in bucket}
+torch.testing.assert_close(whole, load_file(model / "model.safetensors"), rtol=0, atol=0)
+
+reshard._peers.timeout = 0.5
 if me != 2:
     with pytest.raises(mapc.RankTimeoutError, match="rank 2 did not join"):
         dist.barrier()

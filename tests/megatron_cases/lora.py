@@ -6,6 +6,7 @@ Each variant leaves, in OUT/VARIANT:
     run/                 the trainer's checkpoint: the adapter alone, in bfloat16, and run_config.yaml
     export/              Megatron-Bridge's own export of the adapter for PEFT
     logits.safetensors   tokens, and the adapted Megatron model's logits for them in float32
+    live/, or live.txt   the merge that mapc's buckets give of the live model, or their refusal
 
 Run it as `cases.py` is run. It starts its own ranks.
 """
@@ -17,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import mapc
 import torch
 import torch.distributed as dist
 import transformers
@@ -140,7 +142,23 @@ def adapt_and_save(o: Options) -> None:
     model, peft = adapted_model(o, torch.bfloat16)
     save_run(model, peft)
     bridge(o).save_hf_adapter([model], "export", peft, show_progress=False)
-    save_logits(o, adapted_model(o, torch.float32)[0])
+    model = adapted_model(o, torch.float32)[0]
+    save_logits(o, model)
+    save_live_merge(o, model)
+
+
+def save_live_merge(o: Options, model: Module) -> None:
+    options = dict(make_vocab_size_divisible_by=1) | (
+        {} if o.variant.family == "llama" else dict(moe_grouped_gemm=True)
+    )
+    plan = mapc.compile(f"megatron.{o.variant.family}", o.hf, tp=o.tp, pp=o.pp, ep=o.ep, etp=o.etp, set=options)
+    try:
+        tensors = dict(pair for bucket in mapc.Buckets(plan, model, lora="merge", memory="64KiB") for pair in bucket)
+    except mapc.UsageError as error:
+        return Path("live.txt").write_text(str(error))
+    if dist.get_rank() == 0:
+        config_of(o).save_pretrained("live")
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, "live/model.safetensors")
 
 
 def make(folder: Path, variant: Variant) -> None:

@@ -21,8 +21,9 @@ def resume(o: Options) -> None:
     from megatron.core.optimizer import get_megatron_optimizer
     from megatron.training import checkpointing, get_args, training
 
+    # It tells dtypes by the names of CUDA's tensor types.
     plain = torch.Tensor.type
-    torch.Tensor.type = lambda self, *to: plain(self, *to) if to else plain(self).replace("torch.", "torch.cuda.")
+    torch.Tensor.type = lambda self, *to: plain(self, *to) if to else f"torch.cuda.{plain(self).rpartition('.')[2]}"
     words = [*command_line(o), *RUN.split(), *RESUMING.split(), "--load", str(o.ckpt)]
     words += ["--save", f"{o.ckpt}.own", "--save-interval", "10", "--dist-ckpt-optim-fully-reshardable"]
     with torch.enable_grad():

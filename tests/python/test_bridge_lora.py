@@ -93,3 +93,13 @@ def test_the_merged_model_gives_megatrons_logits(sample, name, out):
 def test_adapters_on_experts_cut_by_tensor_parallelism_are_refused(sample, how, out):
     """Bridge does not sum A's partial outputs in these experts' second layer, so the model it trains is not W + BA."""
     refused(*conversion(sample(CUT_EXPERTS), how, out), mentions="expert")
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_buckets_of_the_live_model_give_megatrons_logits_or_are_refused(sample, name):
+    case = sample(name)
+    if name not in ("llama-tp2", "llama-pp2"):
+        assert "merged on the way" in (case / "live.txt").read_text() or "one rank" in (case / "live.txt").read_text()
+        return
+    tokens, wanted = megatrons_answer(case)
+    assert_close(logits(case / "live", tokens), wanted)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import UsageError
@@ -60,3 +60,19 @@ def axes_of_state(parameter: Any) -> tuple[str, ...]:
 
 def is_distributed(optimizer: Any) -> bool:
     return comes_from(optimizer, "megatron") and "DistributedOptimizer" in classes(optimizer)
+
+
+def _chunks(model: Any) -> list[Any]:
+    return list(model) if isinstance(model, Sequence) else [model]
+
+
+def is_model(model: Any) -> bool:
+    return all(not isinstance(chunk, Mapping) and comes_from(unwrap(chunk), "megatron") for chunk in _chunks(model))
+
+
+def adapter_sizes(model: Any) -> list[tuple[int, float]]:
+    """The ranks and alphas of Megatron-Bridge's adapters."""
+    wrappers = [inner for chunk in _chunks(model) for inner in chunk.modules() if "AdapterWrapper" in classes(inner)]
+    if any("LoRALinear" not in classes(wrapper) for wrapper in wrappers):
+        raise UsageError("of Megatron-Bridge's adapters, only plain LoRA is merged on the way to an engine")
+    return sorted({(wrapper.adapter.dim, wrapper.adapter.alpha) for wrapper in wrappers})

@@ -6,6 +6,7 @@ mod ends;
 mod export;
 mod megatron;
 mod merge;
+mod on_ranks;
 mod product;
 mod settings;
 
@@ -115,6 +116,20 @@ pub fn apply(input: &mut Input, wanted: Lora, options: &Options) -> Result<()> {
     input.restart(model.into_iter().map(|(name, tensor)| (name.as_str().into(), tensor)).collect());
     input.checkpoint.library = if wanted == Lora::Adapter { Library::Peft } else { Library::Transformers };
     Ok(())
+}
+
+/// Merges the adapter of a live model, whose values cannot be looked at yet.
+pub fn merge_live(input: &mut Input, options: &Options) -> Result<()> {
+    let settings = Settings::new(options.adapter_config.clone().ok_or_else(settings::missing)?)?;
+    if settings.flag("use_dora") {
+        return Err(
+            err!(Usage, "DoRA is not merged on the way to an engine").help("save with lora='merge', and load that")
+        );
+    }
+    if input.checkpoint.weights.names().any(is_megatrons) {
+        return on_ranks::merge(&mut input.checkpoint, &settings, &Wanted::new(options)?);
+    }
+    apply(input, Lora::Merge, options)
 }
 
 fn read(input: &mut Input, options: &Options) -> Result<(Adapter, Settings)> {
