@@ -24,6 +24,8 @@ from safetensors.torch import load_file, save_file
 RUNS = 5
 SHARE_OF_MEMCPY = 0.85
 SHARE_OF_BUS = 0.8
+# Where torch needs no memory at all, mapc still needs room for its tables, which the driver rounds up.
+TABLE_BYTES = 4 << 20
 
 Work = Callable[[], object]
 
@@ -86,7 +88,8 @@ def size_of(*states: dict[str, Any]) -> int:
 def check(job: Job) -> int:
     """Compares mapc's result with torch's, and returns its size."""
     wanted = job.in_torch()
-    out = job.plan.apply([to_device(state) for state in job.inputs], out=[blank_like(state) for state in wanted])
+    inputs, blank = [to_device(state) for state in job.inputs], [blank_like(state) for state in wanted]
+    out = job.plan.apply(inputs, out=blank, **job.options)
     for got, state in zip(out, wanted, strict=True):
         assert_equal(got, state)
     return size_of(*wanted)
@@ -104,22 +107,25 @@ def time_job(job: Job) -> Row:
     traffic = size_of(*job.inputs) + check(job)
 
     def in_mapc() -> object:
-        return job.plan.apply(job.inputs)
+        return job.plan.apply(job.inputs, **job.options)
 
     ours, theirs, memcpy = busy_seconds(in_mapc), busy_seconds(job.in_torch), memcpy_seconds(traffic)
     our_call, their_call = wall_seconds(in_mapc), wall_seconds(job.in_torch)
+    our_memory, their_memory = extra_bytes(in_mapc), extra_bytes(job.in_torch)
     misses = []
     if job.must_match_memcpy and memcpy / ours < SHARE_OF_MEMCPY:
         misses.append(f"{memcpy / ours:.0%} of cudaMemcpy's bandwidth, against {SHARE_OF_MEMCPY:.0%}")
     if job.must_match_memcpy and ours > theirs:
         misses.append("the GPU is busy for longer than with torch")
+    if job.must_match_memcpy and our_memory > max(their_memory, TABLE_BYTES):
+        misses.append("it takes more memory than torch")
     cells = [
         job.title,
         f"{traffic / 1e9:.1f}",
         f"{memcpy / ours:.0%}",
         f"{ours * 1e3:.2f} / {theirs * 1e3:.2f}",
         f"{our_call * 1e3:.1f} / {their_call * 1e3:.1f}",
-        f"{extra_bytes(in_mapc) / 2**20:.0f} / {extra_bytes(job.in_torch) / 2**20:.0f}",
+        f"{our_memory / 2**20:.0f} / {their_memory / 2**20:.0f}",
     ]
     return Row(cells, misses)
 

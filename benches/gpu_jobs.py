@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import mapc
@@ -11,7 +11,7 @@ from machine import IS_STAND_IN, PLACE
 
 State = dict[str, Any]
 
-TP = 4
+TP, BLOCK = 4, 128
 HIDDEN, FFN, VOCAB, LAYERS = (512, 1024, 1024, 1) if IS_STAND_IN else (4096, 14336, 128256, 32)
 HEADS, KV_HEADS = (8, 4) if IS_STAND_IN else (32, 8)
 HEAD = HIDDEN // HEADS
@@ -26,6 +26,7 @@ class Job:
     inputs: list[State]
     in_torch: Callable[[], list[State]]
     must_match_memcpy: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 def config(layers: int = LAYERS) -> dict[str, Any]:
@@ -98,6 +99,45 @@ def transpose() -> Job:
     return Job("Llama 8B, every matrix transposed", plan, [matrices], in_torch, must_match_memcpy=True)
 
 
+def in_blocks(tensor: Any) -> Any:
+    return tensor.view(-1, BLOCK, tensor.shape[1] // BLOCK, BLOCK)
+
+
+def quantised_in_torch(dense: State) -> list[State]:
+    """As transformers does it."""
+    stored = {}
+    for name, tensor in dense.items():
+        if name.endswith("proj.weight"):
+            blocks = in_blocks(tensor.float())
+            multipliers = 1 / blocks.abs().amax((1, 3), keepdim=True) * 448
+            stored[name] = (blocks * multipliers).clamp(-448, 448).to(torch.float8_e4m3fn).view(tensor.shape)
+            stored[f"{name}_scale_inv"] = 1 / multipliers[:, 0, :, 0]
+        else:
+            stored[name] = tensor.clone()
+    return [stored]
+
+
+def quantise() -> Job:
+    plan, dense = mapc.compile("hf.llama", config()), llama()
+    return Job("Llama 8B, to block FP8", plan, [dense], lambda: quantised_in_torch(dense), options={"quantize": "fp8"})
+
+
+def dequantise() -> Job:
+    [stored] = quantised_in_torch({name: tensor for name, tensor in llama().items() if name.endswith("proj.weight")})
+
+    def in_torch() -> list[State]:
+        dense = {}
+        for name, codes in stored.items():
+            if name.endswith("weight"):
+                blocks = in_blocks(codes.float()) * stored[f"{name}_scale_inv"][:, None, :, None]
+                dense[name] = blocks.bfloat16().view(codes.shape)
+        return [dense]
+
+    scheme = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
+    plan = mapc.compile("hf", {"quantization_config": scheme, "dtype": "bfloat16"})
+    return Job("Llama 8B's projections, from block FP8", plan, [stored], in_torch, True, {"dequantize": True})
+
+
 def matrix(dtype: Any, odd: int = 0) -> Any:
     shape = (ROWS + odd, COLUMNS + odd)
     if dtype == torch.uint8:
@@ -156,6 +196,8 @@ ALL: list[Callable[[], Job]] = [
     gather,
     split,
     transpose,
+    dequantise,
+    quantise,
     *(functools.partial(single, *arguments) for arguments in SINGLES),
     interleave,
     deinterleave,

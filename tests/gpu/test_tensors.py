@@ -154,3 +154,48 @@ def test_a_transpose_of_more_than_4_gib(side):
     large = {"w": torch.randint(256, (side, side), dtype=torch.uint8, device=PLACE)}
     turned = mapc.compile("a -> b: transpose").apply(to_device(large), out=blank_like(large))
     assert_equal(turned, {"w": large["w"].t()})
+
+
+def dequantised(codes, scales, block):
+    scheme = {"quant_method": "fp8", "weight_block_size": block}
+    plan = mapc.compile("hf", {"quantization_config": scheme, "dtype": "bfloat16"})
+    stored = to_device({"w.weight": codes.view(torch.float8_e4m3fn), "w.weight_scale_inv": scales})
+    return plan.apply(stored, out=blank_like({"w.weight": codes.bfloat16()}), dequantize=True)
+
+
+# Only whole patches of 8 by 8 take the wide kernel.
+@pytest.mark.parametrize(("shape", "block"), [((2056, 1048), [128, 32]), ((2051, 1043), [128, 20])])
+def test_every_fp8_code_is_dequantised_in_place_as_torch_does_it(shape, block):
+    torch.manual_seed(0)
+    codes = torch.randint(256, shape, dtype=torch.uint8)
+    codes[codes % 128 == 127] = 0
+    scales = torch.randn([-(-size // side) for size, side in zip(shape, block, strict=True)])
+    scales *= torch.randint(-140, 100, scales.shape).float().exp2()
+    spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: shape[0], : shape[1]]
+    wanted = (codes.view(torch.float8_e4m3fn).float() * spread).bfloat16()
+    mapc.release_gpu_buffers()
+    got = dequantised(codes, scales, block)
+    assert_equal(got, {"w.weight": wanted})
+    used = used_outside_torch()
+    mapc.release_gpu_buffers()
+    assert used - used_outside_torch() <= 2 << 20 < wanted.nbytes
+
+
+@pytest.mark.parametrize(("code", "scale"), [(0xFF, 1.0), (0x7E, 1e36), (0, float("inf"))])
+def test_a_weight_that_is_not_finite_is_refused(code, scale):
+    codes = torch.zeros(16, 16, dtype=torch.uint8)
+    codes[13, 6] = code
+    with pytest.raises(mapc.CheckpointError, match="not finite"):
+        dequantised(codes, torch.full((2, 2), scale), [8, 8])
+
+
+def test_an_optimizer_resumes_where_torch_computes(tmp_path):
+    (model, optimizer), (other, fresh) = (
+        (layer, torch.optim.AdamW(layer.parameters(), fused=True))
+        for layer in (torch.nn.Linear(33, 65, device=PLACE), torch.nn.Linear(33, 65, device=PLACE))
+    )
+    model(torch.randn(4, 33, device=PLACE)).sum().backward()
+    optimizer.step()
+    mapc.compile("hf").save(model, tmp_path, optimizer=optimizer)
+    mapc.compile("hf").load(other, tmp_path, optimizer=fresh)
+    torch.testing.assert_close(fresh.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)

@@ -3,11 +3,14 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::entry::{Kernel, THREADS, code};
+use crate::dtype::DType;
 use crate::runtime::computation::Computation;
-use crate::runtime::node::{BLOCK, Codes, Formula, Outcome, ROLES};
+use crate::runtime::node::{BLOCK, Codes, Formula, Outcome, ROLES, Role};
 
 /// The words of a report before its sums of squares.
 const FLAGS: usize = 2;
+/// The side of what one thread of the wide kernel decodes.
+const PATCH: usize = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -44,7 +47,7 @@ pub struct Prepared {
 }
 
 impl Prepared {
-    /// `buffer` is the address of the lane's output buffer, whose size keeps all counts within 32 bits. A copy needs
+    /// `buffer` is the address from which the matrices' places count. All counts must fit in 32 bits. A copy needs
     /// no launch.
     pub fn new(computation: &Computation, buffer: usize) -> Option<Self> {
         let [rows, columns] = computation.shape();
@@ -74,7 +77,12 @@ impl Prepared {
                     Codes::Nibbles { order } => (3, order.iter().rev().fold(0, |word, at| word << 4 | u32::from(*at))),
                 };
                 call.divides = divides.into();
-                Kernel::Decode
+                if codes == Codes::E4m3 && !divides && is_in_patches(computation, &call) {
+                    blocks = (rows * columns / (PATCH * PATCH)).div_ceil(THREADS as usize);
+                    Kernel::DecodeWide
+                } else {
+                    Kernel::Decode
+                }
             }
             Formula::Encode { recipe, block } => {
                 call.block = [0, 1].map(|axis| block[axis].min(call.shape[axis].into()) as u32);
@@ -106,6 +114,18 @@ impl Prepared {
     pub fn arguments(&self) -> &[u8] {
         bytemuck::bytes_of(&self.call)
     }
+}
+
+/// Whether each patch of the codes has one scale and nothing else, and gives aligned rows of bfloat16.
+fn is_in_patches(computation: &Computation, call: &Call) -> bool {
+    let has_only_scales =
+        computation.operands.iter().flatten().count() == 2 && computation.operand(Role::Scales).is_some();
+    let [main, result] = [Role::Main as usize, ROLES].map(|role| call.matrices[role].at);
+    has_only_scales
+        && computation.results[0].dtype == DType::BF16
+        && [call.shape, call.block, call.skipped].as_flattened().iter().all(|size| size.is_multiple_of(PATCH as u32))
+        && main.is_multiple_of(PATCH as u64)
+        && result.is_multiple_of(2 * PATCH as u64)
 }
 
 pub fn outcome(words: &[u32]) -> Outcome {

@@ -34,6 +34,7 @@ pub enum Kernel {
     Transpose,
     TransposeWide,
     Decode,
+    DecodeWide,
     Encode,
     AddProduct,
     Blend,
@@ -42,7 +43,7 @@ pub enum Kernel {
 
 impl Kernel {
     /// In the order of the variants.
-    pub const NAMES: [&CStr; 12] = [
+    pub const NAMES: [&CStr; 13] = [
         c"copy",
         c"compare",
         c"convert",
@@ -51,6 +52,7 @@ impl Kernel {
         c"transpose",
         c"transpose_wide",
         c"decode",
+        c"decode_wide",
         c"encode",
         c"add_product",
         c"blend",

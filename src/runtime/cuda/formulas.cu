@@ -148,6 +148,33 @@ FORMULA(decode) {
   store_values(call.matrix[RESULT], at, values, flags);
 }
 
+// FP8 to bfloat16, where blocks and matrices are whole patches of 8 by 8. A thread takes a patch, which has one scale.
+FORMULA(decode_wide) {
+  const Call& call = *table;
+  const Matrix &main = call.matrix[MAIN], &result = call.matrix[RESULT];
+  u32 unit = blockIdx.x * THREADS + threadIdx.x, in_row = call.columns / 8;
+  u32 row = unit / in_row * 8, column = unit % in_row * 8;
+  if (row >= call.rows) return;
+  Words<8> codes[8];
+  UNROLLED(line, 8) codes[line] = load<Words<8>>(address(main, row + line, column));
+  float scale = number(call.matrix[SCALES], (call.rows_skipped + row) / call.height, (call.columns_skipped + column) / call.width);
+
+  u32 largest = 0, nans = 0;
+  UNROLLED(line, 8) {
+    u32 bits[8];
+    UNROLLED(k, 8) {
+      // In these places of a float32, a code's bits mean 2^-120 of its value.
+      u32 placed = (int)(codes[line].word[k / 4] << 24 - k % 4 * 8) >> 4 & 0x87f00000;
+      float value = __uint_as_float(placed) * __uint_as_float(247 << 23) * scale;
+      largest = max(largest, magnitude(value));
+      bits[k] = (__float_as_uint(value) + 0x7fff + (__float_as_uint(value) >> 16 & 1)) >> 16;
+    }
+    UNROLLED(k, 2) nans |= (codes[line].word[k] & 0x7f7f7f7f) + 0x01010101;
+    store(address(result, row + line, 2 * column), pack<2, 16, 1>(bits));
+  }
+  if (largest >= 0x7f7f8000 || nans & 0x80808080) store<u32>(flags + 4 * NON_FINITE, 1);
+}
+
 // ---- Quantising ----
 
 struct Scaling {

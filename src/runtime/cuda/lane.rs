@@ -95,6 +95,26 @@ impl<'a> GpuLane<'a> {
         unsafe { self.launch_moves(tables, flags) }
     }
 
+    /// Launches all of them before it waits.
+    ///
+    /// # Safety
+    /// Their matrices must be valid, and none may read what another writes.
+    pub unsafe fn compute_all(&mut self, calls: &[Prepared]) -> Result<Vec<Outcome>> {
+        let (mut launches, mut words) = (Vec::new(), 0);
+        for call in calls {
+            let Prepared { kernel, blocks, .. } = *call;
+            launches.push(Launch { kernel, blocks, entries: 1, bytes: call.arguments(), first_word: words });
+            words += call.words;
+        }
+        // SAFETY: passed on from the caller.
+        let report = unsafe { self.launch(&launches, words)? };
+        Ok(launches
+            .iter()
+            .zip(calls)
+            .map(|(launch, call)| call::outcome(&report[launch.first_word..][..call.words]))
+            .collect())
+    }
+
     fn addresses(&self) -> (usize, usize) {
         (self.buffers.input.device, self.buffers.output.device)
     }
@@ -107,6 +127,7 @@ impl<'a> GpuLane<'a> {
             blocks: table.blocks,
             entries: table.entries.len() as u32,
             bytes: bytemuck::cast_slice(&table.entries),
+            first_word: 0,
         });
         // SAFETY: the caller vouches for what the tables address.
         let words = unsafe { self.launch(&launches.collect::<Vec<_>>(), flags)? };
@@ -130,9 +151,10 @@ impl<'a> GpuLane<'a> {
         }
         self.stream.upload(mirror, end)?;
 
-        for (&Launch { kernel, blocks, entries, .. }, start) in launches.iter().zip(starts) {
+        for (&Launch { kernel, blocks, entries, first_word, .. }, start) in launches.iter().zip(starts) {
+            let report = mirror.device + 4 * first_word;
             // SAFETY: the entries were just uploaded, and the caller vouches for what they address.
-            unsafe { self.stream.launch(self.context, kernel, blocks, entries, mirror.device + start, mirror.device)? };
+            unsafe { self.stream.launch(self.context, kernel, blocks, entries, mirror.device + start, report)? };
         }
         if words > 0 {
             self.stream.download(mirror, 0, report_bytes)?;
@@ -147,6 +169,8 @@ struct Launch<'a> {
     blocks: u32,
     entries: u32,
     bytes: &'a [u8],
+    /// Where among the reported words its own begin.
+    first_word: usize,
 }
 
 /// Makes room for `size` bytes, and within `limit` for more, so that it is seldom needed. The contents may be lost.
@@ -195,9 +219,8 @@ impl Lane for GpuLane<'_> {
 
     fn compute(&mut self, computation: &Computation) -> Result<Outcome> {
         let Some(call) = Prepared::new(computation, self.buffers.output.device) else { return Ok(Outcome::default()) };
-        let launch = Launch { kernel: call.kernel, blocks: call.blocks, entries: 1, bytes: call.arguments() };
         // SAFETY: a computation's matrices are all in the output buffer.
-        Ok(call::outcome(&unsafe { self.launch(&[launch], call.words)? }))
+        Ok(unsafe { self.compute_all(&[call])? }[0])
     }
 
     fn differ(&mut self, [a, b]: [usize; 2], length: usize) -> Result<bool> {

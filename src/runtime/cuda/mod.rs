@@ -5,6 +5,7 @@ mod driver;
 mod entry;
 #[cfg(test)]
 mod every_kernel;
+mod in_place;
 mod lane;
 mod self_test;
 mod table;
@@ -106,6 +107,7 @@ impl Gpu {
         let mut lane = GpuLane::new(self.context, &self.spares, Some(Stream::borrowed(resources.stream)), limits)?;
         run_batch(&batch, &mut lane)?;
         resources.progress.advance(batch.bytes);
+        let mut rest = in_place::run(rest, device, &mut lane, &resources.progress)?;
         // SAFETY: the moves lie inside the regions of the tasks' tensors.
         let differing = unsafe { lane.compare(&comparisons, compared.len())? };
         // Even if nothing was launched, since the other tasks use other streams.

@@ -11,7 +11,7 @@ use crate::runtime::{self, Device, Progress, Source, Target, Task};
 use crate::tensor::{Data, Step, Tensor};
 
 /// A weight is merged, quantised and dequantised, and then blended with itself.
-fn formulas(random: &mut fastrand::Rng) -> [Tensor<Source>; 3] {
+fn formulas(random: &mut fastrand::Rng) -> [Tensor<Source>; 4] {
     let (name, shape, block) = ("self-test".into(), [24, 32], [16, 16]);
     let mut floats = |shape: [u64; 2]| {
         let bytes = (0..shape[0] * shape[1]).flat_map(|_| (random.f32() - 0.5).to_le_bytes()).collect();
@@ -28,13 +28,14 @@ fn formulas(random: &mut fastrand::Rng) -> [Tensor<Source>; 3] {
     let operands =
         vec![Operand::new(Role::Main, fp8.result(0), [1, 1]), Operand::new(Role::Scales, fp8.result(1), block)];
     let decode = Formula::Decode { codes: Codes::E4m3, block, divides: false };
+    let in_patches = Node::new(&name, shape, decode, operands.clone(), DType::BF16);
     let decoded = Node::new(&name, shape, decode, operands, DType::F16);
     let operands =
         vec![Operand::new(Role::Left, decoded.result(0), [1, 1]), Operand::new(Role::Right, weight.clone(), [1, 1])];
     let blended = Node::new(&name, shape, Formula::Blend { weights: [1.0, 2.0], divisor: 3.0 }, operands, DType::F32);
     let packed = Node::packing(&name, weight.clone(), Blocks::Q8_0);
     let int4 = Node::encoding(&name, weight, Recipe::DividedInt4, [1, 16], DType::BF16);
-    [blended.result(0), int4.result(0), packed.result(0)]
+    [blended.result(0), int4.result(0), packed.result(0), in_patches.result(0)]
 }
 
 pub fn run(gpu: &Gpu) -> Result<()> {
