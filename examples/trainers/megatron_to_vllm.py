@@ -2,7 +2,7 @@
 
 Start the engine first, where mapc is installed too:
 
-    VLLM_SERVER_DEV_MODE=1 vllm serve LLAMA_FOLDER --tensor-parallel-size 2 --weight-transfer-config '{"backend": "mapc"}'
+    VLLM_SERVER_DEV_MODE=1 vllm serve LLAMA_FOLDER -tp 2 --weight-transfer-config '{"backend": "mapc"}'
 """
 
 import sys

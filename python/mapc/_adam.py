@@ -141,8 +141,8 @@ class LiveAdam:
                     kept |= _restore_settings(adam, group, [saved[key] for key in keys if key in saved])
         if kept:
             _warn(
-                f"the optimizer keeps its own {_some(kept)}, since the checkpoint has no one value for all of a group's "
-                "weights, or one that this optimizer cannot take"
+                f"the optimizer keeps its own {_some(kept)}, since the checkpoint has no one value for all of a "
+                "group's weights, or one that this optimizer cannot take"
             )
 
 

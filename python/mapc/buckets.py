@@ -21,9 +21,9 @@ class Buckets:
     """Planned once by every process of `group`. For each step, all of them iterate over it to the end.
 
     The `receivers`, by their ranks in the group and by default all, get lists of names and torch tensors. The others
-    get empty lists. One that holds no part of the model gives None for it. The tensors are those that `finish` would write, and may be cast, merged or quantised on the way.
-    Buffers stay within `memory` unless one module is too large for that. One is used again only after its tensors
-    have been let go.
+    get empty lists. One that holds no part of the model gives None for it. The tensors are those that `finish` would
+    write, and may be cast, merged or quantised on the way. Buffers stay within `memory` unless one module is too large
+    for that. One is used again only after its tensors have been let go.
     """
 
     def __init__(

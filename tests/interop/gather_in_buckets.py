@@ -1,4 +1,4 @@
-"""gather_in_buckets.py CORPUS: buckets on CPU ranks, against the frameworks' own files, PEFT and transformers' quantiser."""
+"""gather_in_buckets.py CORPUS: buckets against the frameworks' own files, PEFT and transformers' quantiser."""
 
 import copy
 import sys

@@ -1,4 +1,4 @@
-"""resume.py FOLDER RUN...: trains the model in FOLDER/start. Each run is JSON, and writes its losses to FOLDER/NAME.json.
+"""resume.py FOLDER RUN...: trains the model in FOLDER/start. Each run is JSON, and leaves FOLDER/NAME.json.
 
 The first run takes three steps, saves to FOLDER/save, and takes three more. The others resume and take those three,
 from that save or from what `convert` makes of it for the framework's own loader.

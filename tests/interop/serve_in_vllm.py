@@ -1,4 +1,4 @@
-"""serve_in_vllm.py MODEL PORT JOB: vLLM's model class, loader and weight-transfer backend on CPU ranks. JOB has the degrees.
+"""serve_in_vllm.py MODEL PORT JOB: vLLM's model class, loader and weight-transfer backend on CPU ranks.
 
 vLLM's wheel cannot start a worker on a CPU, so this stands in for the worker and the server. It has their routes for
 updating weights, and `compare`, which holds each rank's parameters against a fresh load of another folder.

@@ -1,4 +1,4 @@
-"""A tiny Llama in FSDP2, DeepSpeed and Megatron-Core, behind one interface. All compute the same loss on the same batch."""
+"""A tiny Llama in FSDP2, DeepSpeed and Megatron-Core, behind one interface. All compute the same loss."""
 
 import mapc
 import on_cpu
@@ -170,7 +170,7 @@ class Megatron:
     def load_natively(self, path):
         from megatron.core import dist_checkpointing
 
-        # Over torch's Adam, Megatron can describe its optimizer only after a step, and stumbles over the weights' counts.
+        # Over torch's Adam, Megatron needs a first step to describe its optimizer, and stumbles over the steps' counts.
         [own] = self.optimizer.chained_optimizers
         fill, states = own._set_main_param_and_optimizer_states, lambda: own.optimizer.state.values()
         own._set_main_param_and_optimizer_states = lambda weight, tensors: fill(

@@ -1,4 +1,4 @@
-"""Real frameworks train three steps and save. Resumed at other degrees or elsewhere, they give the next three losses."""
+"""Real frameworks train three steps and save. Resumed anywhere, they give the next three losses."""
 
 import json
 
