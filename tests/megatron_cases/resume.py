@@ -1,6 +1,7 @@
 """resume.py CKPT HF [DEGREES]: Megatron-LM's own `load_checkpoint` resumes from CKPT, with Transformer Engine's Adam.
 
-What it then holds is saved through mapc into CKPT.held, and by Megatron into CKPT.own, for the caller to compare.
+What it then holds is saved through mapc into CKPT.held. Megatron saves it into CKPT.own, and in its default form into
+CKPT.buckets.
 """
 
 import sys
@@ -33,6 +34,8 @@ def resume(o: Options) -> None:
     optimizer = get_megatron_optimizer(settings, chunks, overrides)
     scheduler = training.get_optimizer_param_scheduler(optimizer)
     iteration, _ = checkpointing.load_checkpoint(chunks, optimizer, scheduler)
+    checkpointing.save_checkpoint(iteration, chunks, optimizer, scheduler, 0)
+    get_args().save, get_args().dist_ckpt_optim_fully_reshardable = f"{o.ckpt}.buckets", False
     checkpointing.save_checkpoint(iteration, chunks, optimizer, scheduler, 0)
 
     family, options = (

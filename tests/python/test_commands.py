@@ -181,7 +181,6 @@ def test_a_dry_run_writes_nothing(tmp_path, out):
         (TP2, "--to hf --from-tp 4", "the checkpoint has tp 2"),
         (TP2, "--to hf --dtype int8", "cannot cast"),
         (TP2, "--to collie --tp 0", "at least 1"),
-        ("megatron-llama-dist-optim", "--to hf --optimizer", "dp_reshardable"),
         ("hf-tied", "--to hf --optimizer", "no Adam moments"),
     ],
 )

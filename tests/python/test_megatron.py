@@ -6,7 +6,7 @@ import mapc
 import pytest
 import torch
 import transformers
-from support import ROOT, answer, assert_same, cli, python_of, run
+from support import ROOT, answer, assert_same, cli, python_of, refused, run
 
 DEEPSEEK = answer("megatron-deepseekv3-tp2-ep2-etp1")
 PREDICTING = answer("megatron-deepseekv3-mtp-pp2")
@@ -120,3 +120,8 @@ def test_the_trainer_resumes_from_what_torchs_own_optimizer_held(tmp_path, out, 
         assert fresh.param_groups[0]["betas"] == (0.8, 0.95)
     plan.load(other, f"{out}.held", state=state)
     assert (state["iteration"], state["samples"], state["scheduler"]["num_steps"]) == (2, 24, 24)
+
+    weights_alone = ["convert", f"{out}.buckets", "--to", "hf", "-o", tmp_path / "weights"]
+    refused(*weights_alone, "--optimizer", mentions="dp_reshardable")
+    cli(*weights_alone)
+    assert_same(tmp_path / "weights", save)
