@@ -10,8 +10,8 @@ from typing import Any
 
 from . import _launch, _native
 from ._holding import Bound, Held, stream_of
+from ._options import options
 from .errors import RankTimeoutError, UsageError
-from .plan import options
 
 Sizes = list[tuple[int, int]]
 

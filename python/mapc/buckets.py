@@ -8,10 +8,11 @@ from typing import Any
 
 from . import _native
 from ._holding import Bound, Held, stream_of
+from ._options import Path, Size, adapter_options, options
 from ._peers import Peers
 from .adapters import megatron
 from .errors import UsageError, warn
-from .plan import Path, Plan, Rank, Size, adapter_options, options
+from .plan import Plan, Rank
 from .reshard import bind
 
 Bucket = list[tuple[str, Any]]

@@ -9,42 +9,19 @@ from typing import Any
 
 from . import _launch, _memory, _native, adapters
 from ._adam import LiveAdam
+from ._files import average as average
+from ._files import convert as convert
 from ._holding import AXES, Bound, Held, Holding, stream_of
+from ._options import Path, Size, adapter_options, config_text, further_axes, options
 from ._training import Training
-from .adapters import megatron, optimizers, peft
+from .adapters import megatron, optimizers
 from .errors import UsageError, warn
 
-Path = str | os.PathLike[str]
-Size = int | str
 Rank = Mapping[str, int]
 StateDict = Mapping[str, Any]
 
 # One thread, so that saves reach storage in order. Python waits for it before exiting.
 _writer = ThreadPoolExecutor(1, "mapc-save")
-
-
-def options(**given: Any) -> str:
-    for key in ("keep", "drop", "keep_dtype", "fill"):
-        given[key] = [given[key]] if isinstance(given.get(key), str) else list(given.get(key, ()))
-    given["dtype"] = given.get("dtype") and str(given["dtype"])
-    return json.dumps({key: value for key, value in given.items() if value is not None}, default=os.fspath)
-
-
-def _config_text(config: Any) -> str:
-    if isinstance(config, str | os.PathLike):
-        text, warnings = _native.read_config(config)
-        warn(json.loads(warnings))
-        return text
-    config = getattr(config, "model_config", config)  # CoLLiE wraps transformers' config in its own.
-    if hasattr(config, "to_json_string"):
-        return str(config.to_json_string(use_diff=False))
-    if config is not None and not isinstance(config, Mapping):
-        raise UsageError(f"a config is a dict, a path or a transformers config, and not a {type(config).__name__}")
-    return json.dumps(config and dict(config), default=lambda value: str(value).removeprefix("torch."))
-
-
-def _further_axes(etp: int | None, axes: Mapping[str, int] | None) -> dict[str, int]:
-    return dict(axes or {}) | ({} if etp is None else {"etp": etp})
 
 
 def compile(
@@ -66,104 +43,10 @@ def compile(
     `set` holds what the command's `--set` takes.
     """
     mesh = json.dumps({"tp": tp, "pp": pp, "ep": ep, "vp": vp})
-    further = json.dumps(_further_axes(etp, axes))
-    plan = Plan(_native.Plan(map, _config_text(config), mesh, further, json.dumps(dict(set or {}))))
+    further = json.dumps(further_axes(etp, axes))
+    plan = Plan(_native.Plan(map, config_text(config), mesh, further, json.dumps(dict(set or {}))))
     warn(plan._facts["warnings"])
     return plan
-
-
-def convert(
-    path: Path,
-    to: str = "hf",
-    *,
-    output: Path | None = None,
-    source: str | None = None,
-    config: Any = None,
-    base: Path | None = None,
-    fill: Sequence[str] = (),
-    select: str | None = None,
-    from_set: Mapping[str, Any] | None = None,
-    tp: int = 1,
-    pp: int = 1,
-    ep: int = 1,
-    vp: int = 1,
-    etp: int | None = None,
-    axes: Mapping[str, int] | None = None,
-    set: Mapping[str, Any] | None = None,
-    format: str | None = None,
-    dtype: Any = None,
-    keep_dtype: Sequence[str] = (),
-    dequantize: bool = False,
-    quantize: str | None = None,
-    quantize_like: Path | None = None,
-    lora: str | None = None,
-    adapter_config: Any = None,
-    adapter_name: str | None = None,
-    optimizer: bool = False,
-    keep: Sequence[str] = (),
-    drop: Sequence[str] = (),
-    max_shard_size: Size | None = None,
-    memory: Size | None = None,
-    force: bool = False,
-    sync: bool = True,
-) -> dict[str, Any]:
-    """Convert files as `mapc convert` does, and return what its `--json` prints. `source` is its `--from`."""
-    chosen = dict(locals())
-    return _report(_native.convert(chosen.pop("path"), chosen.pop("to"), _job_options(**chosen)))
-
-
-def average(paths: Sequence[Path], to: str = "hf", *, weights: Sequence[float] = (), **chosen: Any) -> dict[str, Any]:
-    """Write the mean of checkpoints as `mapc average` does. It takes the options of `convert` too."""
-    if isinstance(paths, str | os.PathLike):
-        raise UsageError("an average takes a list of checkpoints, and not one path")
-    return _report(_native.average(list(paths), list(weights), to, _job_options(**chosen)))
-
-
-def _job_options(
-    *,
-    config: Any = None,
-    adapter_config: Any = None,
-    from_set: Mapping[str, Any] | None = None,
-    set: Mapping[str, Any] | None = None,
-    tp: int = 1,
-    pp: int = 1,
-    ep: int = 1,
-    vp: int = 1,
-    etp: int | None = None,
-    axes: Mapping[str, int] | None = None,
-    **plain: Any,
-) -> str:
-    is_path = isinstance(config, str | os.PathLike)
-    return options(
-        config=None if is_path else json.loads(_config_text(config)),
-        config_path=config if is_path else None,
-        adapter_config=_adapter_settings(adapter_config),
-        from_set=from_set and dict(from_set),
-        set=set and dict(set),
-        mesh={"tp": tp, "pp": pp, "ep": ep, "vp": vp},
-        axes=_further_axes(etp, axes),
-        **plain,
-    )
-
-
-def _adapter_settings(config: Any) -> Any:
-    """From a path, a dict or PEFT's config, which has sets and enums."""
-    if hasattr(config, "to_dict"):
-        config = json.loads(json.dumps(config.to_dict(), default=sorted))
-    return json.loads(_config_text(config))
-
-
-def adapter_options(model: Any) -> dict[str, Any]:
-    """What a PEFT model knows of its adapter, and its tensors do not."""
-    name, settings, config = peft.active_adapter(model)
-    stated = json.loads(_config_text(config)) if hasattr(config, "to_json_string") else None
-    return {"adapter_name": name, "adapter_config": _adapter_settings(settings), "config": stated}
-
-
-def _report(text: str) -> dict[str, Any]:
-    report: dict[str, Any] = json.loads(text)
-    warn(report["warnings"])
-    return report
 
 
 class Plan:

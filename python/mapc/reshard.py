@@ -5,9 +5,10 @@ from typing import Any
 
 from . import _native
 from ._holding import Bound
+from ._options import Size, options
 from ._peers import Peers, total
 from .errors import UsageError
-from .plan import Plan, Rank, Size, options
+from .plan import Plan, Rank
 
 
 class Reshard:

@@ -13,9 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 from .._launch import distributed
+from .._options import Size
 from .._peers import connect, give_up
 from ..errors import MapcError, UsageError
-from ..plan import Plan, Rank, Size
+from ..plan import Plan, Rank
 from ..reshard import Reshard, bind
 
 __all__ = ["Sender"]

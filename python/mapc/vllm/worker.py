@@ -8,9 +8,10 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTr
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import direct
 
+from .._options import Size
 from .._peers import connect, give_up
 from ..errors import UsageError
-from ..plan import Plan, Size, compile
+from ..plan import Plan, compile
 from ..reshard import Reshard
 
 
