@@ -6,9 +6,9 @@ plan.save(model, "step-1000/")    # no collective, nothing gathered
 plan.finish("step-1000/")         # a Hugging Face folder, or who is missing
 """
 
+from ._meeting import connect
 from ._native import VERSION as __version__
 from ._native import release_gpu_buffers
-from ._peers import connect
 from .buckets import Buckets
 from .errors import (
     CheckpointError,

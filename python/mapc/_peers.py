@@ -1,54 +1,24 @@
-"""The processes of a group: how they meet, and how they pass a reshard's messages."""
+"""The processes of a group, as they pass a reshard's messages."""
 
+import json
 import sys
-import time
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
 from . import _launch, _native
 from ._holding import Bound, Held, stream_of
+from ._meeting import wait_for_all
 from ._options import options
-from .errors import RankTimeoutError, UsageError
+from .errors import MapcError, RankTimeoutError, UsageError
 
 Sizes = list[tuple[int, int]]
 
 # Each peer has up to two messages, and NCCL is known to hang on batches of more than 256.
 _PEERS_IN_A_BATCH = 128
-_FAILURE = "mapc/failure"
-
-
-def connect(address: str, rank: int, size: int, *, backend: str = "gloo", timeout: float = 300) -> Any:
-    """A process group for processes that were launched apart. Rank 0 listens at `address`, which is `host:port`.
-
-    All `size` of them call it, each with a `rank` of its own. Their other groups are left alone.
-    """
-    import torch
-    import torch.distributed as dist
-
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdigit() or not 0 <= rank < size or backend not in ("gloo", "nccl"):
-        raise UsageError(
-            f"a group needs an address such as 'node0:29600', a rank below its size, and the backend 'gloo' or 'nccl'; "
-            f"it has {address!r}, rank {rank} of {size}, and {backend!r}"
-        )
-    wait = timedelta(seconds=timeout)
-    try:
-        store = dist.TCPStore(host.strip("[]"), int(port), size, is_master=rank == 0, timeout=wait)
-        if backend == "gloo":
-            device, kind, own = "cpu", "GLOO", dist.ProcessGroupGloo(store, rank, size, wait)
-        else:
-            settings = dist.ProcessGroupNCCL.Options()
-            settings._timeout = wait
-            device, kind, own = "cuda", "NCCL", dist.ProcessGroupNCCL(store, rank, size, settings)
-    except RuntimeError as error:
-        raise RankTimeoutError(f"the {size} processes did not meet at {address}: {error}") from error
-    group, kind = dist.ProcessGroup(store, rank, size), getattr(dist.ProcessGroup.BackendType, kind)
-    group._set_default_backend(kind)
-    group._register_backend(torch.device(device), kind, own)
-    return group
 
 
 def _store_of(group: Any) -> Any:
@@ -64,11 +34,6 @@ def _root(store: Any) -> Any:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return store
-
-
-def give_up(group: Any, cause: object) -> None:
-    """Tells all who wait for this process in `group`, now or later, that it will not come."""
-    _store_of(group).compare_set(_FAILURE, "", f"rank {group.rank()} has failed: {cause}")
 
 
 class Peers:
@@ -91,7 +56,7 @@ class Peers:
         self._buffers: list[Any] = []
         torch = sys.modules["torch"]
         has_gpu = torch.cuda.is_available() and torch.device("cuda") in self._group._device_types
-        self._is_nccl = has_gpu and self._group._get_backend(torch.device("cuda")).name() == "nccl"
+        self._is_nccl = has_gpu and "nccl" in self._group._get_backend(torch.device("cuda")).name()
 
     def share(self, occasion: str, own: bytes) -> list[bytes]:
         """What each process has to say."""
@@ -102,32 +67,37 @@ class Peers:
         keys = self._meet(occasion, zlib.compress(own if self.me == speaker else b""))
         return zlib.decompress(self._store.get(keys[speaker]))
 
-    def _meet(self, occasion: object, value: bytes = b"here") -> list[str]:
-        """Wait until all have come, through the store, so that whoever has not can be named."""
-        store, deadline = self._store, time.monotonic() + self.timeout
-        keys = [f"{self._prefix}/{occasion}/{rank}" for rank in range(len(self._names))]
-        store.set(keys[self.me], value)
-        while not store.check(keys):
-            if store.check([_FAILURE]):
-                raise RankTimeoutError(store.get(_FAILURE).decode())
-            if time.monotonic() > deadline:
-                absent = [f"rank {name}" for name, key in zip(self._names, keys, strict=True) if not store.check([key])]
-                if absent:
-                    raise RankTimeoutError(
-                        f"{', '.join(absent)} did not join the reshard within {self.timeout} s; "
-                        "every rank of the group must call it"
-                    )
-            time.sleep(0.001)
-        return keys
+    def _meet(self, occasion: object, value: bytes) -> list[str]:
+        keys = {f"{self._prefix}/{occasion}/{rank}": name for rank, name in enumerate(self._names)}
+        self._store.set(list(keys)[self.me], value)
+        wait_for_all(self._store, keys, self.timeout, "the reshard")
+        return list(keys)
 
-    def begin_step(self, *sides: Bound) -> None:
-        self._meet(self._steps)
+    def begin_step(self, check: Callable[[], None], *sides: Bound, bucket: int = 0) -> None:
+        """Nothing is sent unless all have come to the same `bucket`, and each has passed its own `check`."""
+        failure = None
+        try:
+            check()
+        except MapcError as error:
+            failure = error
+        keys = self._meet(self._steps, json.dumps([bucket, failure and str(failure)]).encode())
+        heard = [json.loads(bytes(value)) for value in self._store.multi_get(keys)]
         if self._steps:
             self._store.delete_key(f"{self._prefix}/{self._steps - 1}/{self.me}")
         elif self._is_nccl:
             # NCCL connects a group in its first call, which all must make. Not all have messages in the first round.
             self._wait(self._group.allreduce([sys.modules["torch"].zeros(1, device=self.device(*sides))]), "a rank")
         self._steps += 1
+        if failure:
+            raise failure
+        for name, (their_bucket, their_failure) in zip(self._names, heard, strict=True):
+            if their_failure:
+                raise UsageError(f"rank {name} has failed: {their_failure}")
+            if their_bucket != bucket:
+                raise UsageError(
+                    f"rank {name} has come to bucket {their_bucket}, and this one to bucket {bucket}; "
+                    "all have to go through the buckets to their end, so begin the step again"
+                )
 
     def device(self, *sides: Bound) -> Any:
         """Where the messages' buffers have to be."""

@@ -1,5 +1,6 @@
 """Gathers a trainer's weights for an inference engine: whole, under Hugging Face's names, and a few at a time."""
 
+import functools
 import json
 import math
 import sys
@@ -10,7 +11,7 @@ from . import _native
 from ._holding import Bound, Held, stream_of
 from ._options import Path, Size, adapter_options, options
 from ._peers import Peers
-from .adapters import megatron
+from .adapters import megatron, peft
 from .errors import UsageError, warn
 from .plan import Plan, Rank
 from .reshard import bind
@@ -44,6 +45,8 @@ class Buckets:
         memory: Size = "1GiB",
         timeout: float = 300,
     ) -> None:
+        if not isinstance(plan, Plan) or not isinstance(receivers, Sequence | None):
+            raise UsageError("each process gives the trainer's plan, and `receivers` is a list of ranks")
         self._peers, self._source = Peers(group, timeout), (plan, model, rank, False)
         bound, own_rank = bind(*self._source)
         chosen = dict(dtype=dtype, keep_dtype=keep_dtype, drop=drop, quantize=quantize, quantize_like=quantize_like)
@@ -61,24 +64,22 @@ class Buckets:
         if not receivers or receivers[0] < 0:
             raise UsageError(f"`receivers` are some of the group's ranks, and not {receivers}")
         holdings = f"[{','.join(each['holding'] for each in everyones)}]"
-        adapter = self._adapter(model) if lora else {}
+        self._merged = model if lora else None
+        self._adapters = _adapters_of(self._merged)
+        adapter = self._common_adapter() if lora else {}
         given = options(memory=memory, lora=lora, **chosen, **adapter)
         self._native = _native.Buckets(plan._native, holdings, receivers, self._peers.me, given)
         self._facts, self._is_receiver = json.loads(self._native.facts()), self._peers.me in receivers
+        if not self._facts["buckets"]:
+            raise UsageError("no process has given a model")
         self._buffers: list[tuple[Any, int]] = []
+        most = _native.memory_in(given) * 3 // 8
+        self._kept_size = max((each["bytes"] for each in self._facts["buckets"] if each["bytes"] <= most), default=0)
         warn(self._facts["warnings"])
 
-    def _adapter(self, model: Any) -> dict[str, Any]:
-        """A process that only receives has no model, and a pipeline stage may have no adapter."""
-        if model is None:
-            own = []
-        elif megatron.is_model(model):
-            own = [
-                {"adapter_config": {"r": rank, "lora_alpha": alpha}} for rank, alpha in megatron.adapter_sizes(model)
-            ]
-        else:
-            own = [adapter_options(model)]
-        found = [each for text in self._peers.share("adapter", json.dumps(own).encode()) for each in json.loads(text)]
+    def _common_adapter(self) -> dict[str, Any]:
+        everyones = self._peers.share("adapter", json.dumps(self._adapters).encode())
+        found = [each for text in everyones for each in json.loads(text)]
         sizes = {(each["adapter_config"].get("r"), each["adapter_config"].get("lora_alpha")) for each in found}
         if len(sizes) != 1:
             raise UsageError(f"`lora` needs adapters with one rank and one alpha, and the model has {sorted(sizes)}")
@@ -103,17 +104,20 @@ class Buckets:
 
     def __iter__(self) -> Iterator[Bucket]:
         sources, _ = bind(*self._source)
-        self._peers.begin_step(sources)
         for index, reshard in enumerate(self._native.reshards()):
             # An engine may take long over a bucket, so whoever is late is named here.
-            if index:
-                self._peers.begin_step(sources)
+            self._peers.begin_step(functools.partial(self._check, index, reshard, sources), sources, bucket=index)
             yield self._gather(index, reshard, sources)
+
+    def _check(self, index: int, reshard: _native.Reshard, sources: Bound) -> None:
+        if index == 0 and _adapters_of(self._merged) != self._adapters:
+            raise UsageError("the model has another adapter than the buckets were planned for; plan them again")
+        reshard.check_sources(sources.native, options(stream=stream_of(sources)))
 
     def _gather(self, index: int, reshard: _native.Reshard, sources: Bound) -> Bucket:
         torch, bucket = sys.modules["torch"], self._facts["buckets"][index]
         device = self._peers.device(sources) if sources.gpu is None else torch.device("cuda", sources.gpu)
-        buffer = self._free_buffer(device) if self._is_receiver else torch.empty(0, dtype=torch.uint8)
+        buffer = self._free_buffer(bucket["bytes"], device) if self._is_receiver else torch.empty(0, dtype=torch.uint8)
         target = Bound([Held("bucket", buffer)])
         self._peers.run(reshard, sources, target)
         if not self._is_receiver:
@@ -126,17 +130,30 @@ class Buckets:
             tensors.append((each["name"], own.view(dtype).view(each["shape"])))
         return tensors
 
-    def _free_buffer(self, device: Any) -> Any:
+    def _free_buffer(self, size: int, device: Any) -> Any:
         """A loop still holds one bucket while it asks for the next, so two buffers take turns."""
         torch = sys.modules["torch"]
+        if size > self._kept_size:
+            return torch.empty(size, dtype=torch.uint8, device=device)
         for buffer, users in self._buffers:
-            if buffer.device == device and _users_of(buffer) == users:
+            # Those who use it in another process cannot be counted.
+            is_given_away = buffer.is_cpu and buffer.is_shared()
+            if buffer.device == device and _users_of(buffer) == users and not is_given_away:
                 return buffer
-        buffer = torch.empty(
-            max(bucket["bytes"] for bucket in self._facts["buckets"]), dtype=torch.uint8, device=device
-        )
+        buffer = torch.empty(self._kept_size, dtype=torch.uint8, device=device)
         self._buffers = [*self._buffers[-1:], (buffer, _users_of(buffer))]
         return buffer
+
+
+def _adapters_of(model: Any) -> list[dict[str, Any]]:
+    """A process that only receives has no model, and a pipeline stage may have no adapter."""
+    if model is None:
+        return []
+    if megatron.is_model(model):
+        return [{"adapter_config": {"r": rank, "lora_alpha": alpha}} for rank, alpha in megatron.adapter_sizes(model)]
+    found = adapter_options(model)
+    peft.check_in_full_effect(model, found["adapter_name"])
+    return [found]
 
 
 def _users_of(tensor: Any) -> int:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from . import _native
-from ._holding import Bound
+from ._holding import Bound, stream_of
 from ._options import Size, options
 from ._peers import Peers, total
 from .errors import UsageError
@@ -73,7 +73,8 @@ class Reshard:
     def run(self) -> None:
         """Fill the targets from the sources' present values."""
         (sources, _), (targets, _) = self._bind()
-        self._peers.begin_step(sources, targets)
+        given = options(stream=stream_of(sources))
+        self._peers.begin_step(lambda: self._native.check_sources(sources.native, given), sources, targets)
         self._peers.run(self._native, sources, targets)
 
 

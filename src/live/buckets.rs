@@ -16,7 +16,7 @@ use crate::error::{Diagnostic, Result};
 use crate::format::Stored;
 use crate::io::Blob;
 use crate::runtime::node::Node;
-use crate::runtime::{self, Device, Region, Resources, Source, Task};
+use crate::runtime::{self, Device, Region, Resources, Source, Task, overflow};
 use crate::store::Checkpoint;
 use crate::tensor::{Tensor, Term};
 use crate::view::{Piece, View, dense_strides};
@@ -90,8 +90,10 @@ impl Buckets {
             computed.iter().for_each(|(_, tensor)| drop(stager.stage(tensor)));
             let mut schedule = Schedule::new(me, for_messages);
             for (offset, tensor) in &stager.wanted {
+                let own = gathered.get(gathered.partition_point(|each| each.offset < *offset));
+                let name = own.map_or("a weight", |each| &each.name).into();
                 let (offset, strides) = (offset / tensor.dtype.size(), dense_strides(tensor.shape()).into());
-                let (tensor, place) = (shards.origins_of(tensor), Place { target: 0, offset, strides });
+                let (tensor, place) = (shards.origins_of(tensor), Place { name, target: 0, offset, strides });
                 receivers.iter().for_each(|receiver| schedule.add(*receiver, tensor.clone(), place.clone()));
             }
             let reshard = Reshard::scheduled(own.clone(), None, schedule);
@@ -113,7 +115,9 @@ impl Bucket {
         let (mut stager, mut tasks) = (Stager::new(buffer.region, self.operands_start), Vec::new());
         for (offset, tensor) in &self.computed {
             let target = buffer.target_at(offset / tensor.dtype.size(), &dense_strides(tensor.shape()), tensor)?;
-            tasks.push(Task::Write { tensor: stager.stage(tensor), target });
+            let tensor = stager.stage(tensor);
+            tasks.extend(overflow::second_pass(&tensor));
+            tasks.push(Task::Write { tensor, target });
         }
         runtime::run(&tasks, resources)
     }
@@ -133,7 +137,13 @@ fn convert(plan: &Plan, holdings: &[&Holding], options: &Options) -> Result<(Low
     let mut input = Input::of(Checkpoint { config, ..Checkpoint::in_memory(plan.mesh, tensors) });
     let mut options = options.clone();
     if has_adapter {
+        let was_untied = is_untied(&input.checkpoint.config);
         lora::merge_live(&mut input, &options)?;
+        // An engine that takes the two for tied would pass over the head.
+        if !was_untied && is_untied(&input.checkpoint.config) {
+            return Err(err!(Usage, "the adapter makes the embedding differ from the head that is tied to it")
+                .help("set tie_word_embeddings to false in the plan's config, and start the engine with that too"));
+        }
         // PEFT's model has been merged in the form that it has in memory, such as with its experts fused.
         if input.derivation.is_restarted {
             options.set.extend(plan.choices.clone());
@@ -145,6 +155,10 @@ fn convert(plan: &Plan, holdings: &[&Holding], options: &Options) -> Result<(Low
     let of_encoding = lowered.encoded.take().map(|encoded| encoded.warnings).unwrap_or_default();
     lowered.warnings.extend(route.warnings.into_iter().chain(of_encoding));
     Ok((lowered, shards))
+}
+
+fn is_untied(config: &serde_json::Value) -> bool {
+    [config, &config["text_config"]].iter().find_map(|part| part["tie_word_embeddings"].as_bool()) == Some(false)
 }
 
 /// Cuts the model into runs of at most `most` bytes. A module stays in one, and so does the module around it if it

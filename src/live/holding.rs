@@ -40,6 +40,14 @@ impl Holding {
         matching::pair(circuit, self.rank, &self.tensors.iter().collect::<Vec<_>>(), options)
     }
 
+    /// Refuses tensors that are not those of this rank under `plan`, without asking any other process.
+    #[cfg(feature = "python")]
+    pub(crate) fn check_against(&self, plan: &Plan) -> Result<()> {
+        let options = Options::default();
+        let form = form(plan, &[self], &options)?;
+        self.paired(super::reshard::to_held(plan, form.as_deref()), &options).map(drop)
+    }
+
     pub(super) fn check(&self, tensors: &[Live]) -> Result<()> {
         let is_same = |(planned, live): (&Description, &Live)| planned.is_laid_out_like(&live.description);
         if self.tensors.len() != tensors.len() || !self.tensors.iter().zip(tensors).all(is_same) {
@@ -77,6 +85,11 @@ pub fn assemble<D: Data>(
                 Extent::Flat(start) => vec![*start],
             };
             let (first, replicas) = held.entry(slot).or_default().entry(start).or_insert((tensor, vec![]));
+            if first.whole_shape != tensor.whole_shape {
+                let (name, ours, theirs) = (&tensor.slot.name, &tensor.whole_shape, &first.whole_shape);
+                return Err(err!(Map, "two processes of one rank hold {name}, as {theirs:?} and as {ours:?}")
+                    .help("check each process's rank, and use a map that says how the tensor is split"));
+            }
             if (&first.shape, &first.strides, first.dtype) == (&tensor.shape, &tensor.strides, tensor.dtype) {
                 replicas.push((process, index));
             }

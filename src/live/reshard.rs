@@ -12,7 +12,7 @@ use crate::convert::{Form, Options, Plan};
 use crate::error::Result;
 use crate::mesh::Slot;
 use crate::plan::{Casting, Circuit, Role};
-use crate::runtime::{self, Resources};
+use crate::runtime::{self, Resources, overflow};
 use crate::tensor::Tensor;
 
 /// One process's part in a reshard, planned once and replayed for each step.
@@ -58,7 +58,7 @@ impl Reshard {
                 err!(Map, "no process holds what {} {:?} is made of", slot.name, description.whole_shape)
                     .help("check each process's rank")
             })?;
-            let place = Place { target, offset: 0, strides: description.strides[..].into() };
+            let place = Place { name: slot.name.as_str().into(), target, offset: 0, strides: description.strides[..].into() };
             schedule.add(receiver, description.share_of(output)?, place);
         }
         Ok(Self::scheduled(sources.into(), Some(targets), schedule))
@@ -74,8 +74,20 @@ impl Reshard {
         self.rounds.iter().map(|[sent, received]| (&sent[..], &received[..]))
     }
 
-    /// Copies what this process needs from itself.
+    /// Copies what this process needs from itself. It refuses if any value that it gives would overflow float16.
     pub fn copy_own(&self, sources: &[Live], targets: &mut [Live], resources: &Resources) -> Result<()> {
+        self.check_sources(sources, resources)?;
+        self.copy_checked(sources, targets, resources)
+    }
+
+    pub(crate) fn check_sources(&self, sources: &[Live], resources: &Resources) -> Result<()> {
+        self.sources.check(sources)?;
+        let sent = self.rounds().flat_map(|(sent, _)| sent).flat_map(|message| &message.transfers);
+        let passes = sent.chain(&self.local).filter_map(|transfer| overflow::second_pass(&transfer.read(sources)));
+        runtime::run(&passes.collect::<Vec<_>>(), resources)
+    }
+
+    pub(crate) fn copy_checked(&self, sources: &[Live], targets: &mut [Live], resources: &Resources) -> Result<()> {
         self.sources.check(sources).and(self.check_targets(targets))?;
         let tasks = self.local.iter().map(|transfer| transfer.write(transfer.read(sources), targets));
         runtime::run(&tasks.collect::<Result<Vec<_>>>()?, resources)

@@ -11,7 +11,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::format::Stored;
 use crate::runtime::{Source, Task};
-use crate::tensor::{Data, Tensor, Term};
+use crate::tensor::{Cause, Data, Tensor, Term};
 use crate::view::{Piece, View, dense_strides};
 
 /// Each piece starts on such a boundary in its message.
@@ -32,6 +32,8 @@ impl Data for Origin {
 /// Where a receiver wants a tensor: in which of its targets, and with what offset and strides in elements.
 #[derive(Clone)]
 pub struct Place {
+    /// For messages.
+    pub name: Arc<str>,
     pub target: usize,
     pub offset: u64,
     pub strides: Arc<[u64]>,
@@ -55,7 +57,7 @@ pub struct Message {
     pub peer: usize,
     /// The size of its buffer.
     pub bytes: u64,
-    transfers: Vec<Transfer>,
+    pub(super) transfers: Vec<Transfer>,
 }
 
 impl Message {
@@ -97,12 +99,13 @@ impl Transfer {
             Origin::Constant(constant) => constant.clone(),
             Origin::Held(_) => Source::Memory(sources[self.source].region),
         };
-        let term = Arc::new(Term { cause: None, ..term.on(data) });
+        let cause = Some(Cause { name: self.place.name.clone(), rule: None });
+        let term = Arc::new(Term { cause, ..term.on(data) });
         Tensor { dtype: self.dtype, view: View::strided(term, self.piece.offset, &self.shape(), &strides) }
     }
 
     pub fn write<'t>(&self, tensor: Stored, targets: &'t [Live]) -> Result<Task<'t>> {
-        let Place { target, offset, strides } = &self.place;
+        let Place { target, offset, strides, .. } = &self.place;
         let start: u64 = self.piece.start.iter().zip(&**strides).map(|(at, stride)| at * stride).sum();
         let strides: Vec<u64> = self.piece.loops.iter().map(|l| l.step * strides[l.axis]).collect();
         Ok(Task::Write { target: targets[*target].target_at(offset + start, &strides, &tensor)?, tensor })

@@ -5,7 +5,7 @@ use crate::convert::{Input, Lowered, Options, Plan, Route, Way, encoding};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::{Grid, Slot};
-use crate::runtime::{self, Target, Task, overflow};
+use crate::runtime::{self, Task, overflow};
 use crate::store::Checkpoint;
 use crate::store::save::Extent;
 
@@ -74,11 +74,7 @@ impl Transform<'_> {
                 live.description.share_of(output.ok_or_else(|| {
                     err!(Usage, "the plan has no output {} {shape:?} on {:?}", slot.name, slot.rank)
                 })?)?;
-            // Results that go straight to memory are not scanned. Only float16's range is worth a second pass.
-            if tensor.dtype == DType::F16 && overflow::cause(&tensor).is_some() {
-                let nowhere = Target::Sink(Box::new(|_: &[u8], _| Ok(())));
-                tasks.push(Task::Write { tensor: tensor.clone(), target: nowhere });
-            }
+            tasks.extend(overflow::second_pass(&tensor));
             tasks.push(Task::Write { target: live.target(&tensor)?, tensor });
         }
         runtime::run(&tasks, &self.options.resources)?;

@@ -51,9 +51,19 @@ impl Reshard {
         self.planned().rounds().map(|(sent, received)| (sizes(sent), sizes(received))).collect()
     }
 
+    #[staticmethod]
+    fn check_holding(plan: &Plan, holding: &str) -> PyResult<()> {
+        Ok(parse::<crate::Holding>(holding)?.check_against(&plan.0)?)
+    }
+
+    fn check_sources(&self, py: Python, sources: &Tensors, given: &str) -> PyResult<()> {
+        let resources = &options(given)?.resources;
+        interruptibly(py, &resources.progress, || self.planned().check_sources(&lock(&sources.0), resources))
+    }
+
     fn copy_own(&self, py: Python, sources: &Tensors, targets: &Tensors, given: &str) -> PyResult<()> {
         let resources = &options(given)?.resources;
-        let copy = || self.planned().copy_own(&lock(&sources.0), &mut lock(&targets.0), resources);
+        let copy = || self.planned().copy_checked(&lock(&sources.0), &mut lock(&targets.0), resources);
         interruptibly(py, &resources.progress, copy)
     }
 

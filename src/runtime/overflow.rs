@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Source, cpu};
+use super::{Source, Target, Task, cpu};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::tensor::{Cause, Tensor, Term};
@@ -14,6 +14,13 @@ const CHUNK: usize = 1 << 12;
 pub fn cause(tensor: &Tensor<Source>) -> Option<&Cause> {
     let mut terms = tensor.view.pieces.iter().map(|piece| &piece.source);
     terms.find(|term| term.cause.is_some() && term.can_overflow())?.cause.as_ref()
+}
+
+/// Results that go straight to memory are not scanned. Only float16's range is worth this second pass.
+pub fn second_pass<'a>(tensor: &Tensor<Source>) -> Option<Task<'a>> {
+    let nowhere = || Target::Sink(Box::new(|_: &[u8], _| Ok(())));
+    let is_needed = tensor.dtype == DType::F16 && cause(tensor).is_some();
+    is_needed.then(|| Task::Write { tensor: tensor.clone(), target: nowhere() })
 }
 
 /// `bytes` are the results for `tensor` from `offset` on.

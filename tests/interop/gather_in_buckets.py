@@ -58,8 +58,54 @@ def from_stages_and_shares():
     # An engine may hold on to tensors, as vLLM does until a layer is complete.
     held = {name: tensor for bucket in buckets for name, tensor in bucket}
     assert_same(held, {name: 4 * tensor for name, tensor in wanted.items() if me in (1, 2)})
+    # In another process too, for which torch moves them to shared memory.
+    lent = [tensor.share_memory_().untyped_storage().data_ptr() for _, tensor in next(iter(buckets))]
+    assert all(tensor.untyped_storage().data_ptr() not in lent for _, tensor in next(iter(buckets)))
+
     with pytest.raises(mapc.UsageError, match="different options"):
         mapc.Buckets(plan, own, rank=rank, dtype="float16" if me else None)
+    with pytest.raises(mapc.UsageError, match="has come to bucket"):
+        for _ in buckets:
+            if me == 1:
+                list(buckets)
+    assert_same(copied(buckets), {name: 4 * tensor for name, tensor in wanted.items() if me in (1, 2)})
+
+
+def refused_on_all_ranks():
+    me, plan = dist.get_rank(), mapc.compile("hf")
+    own = {"w": torch.full((4,), 1e6)} if me == 0 else None
+    with pytest.raises(mapc.UsageError, match="w would overflow"):
+        list(mapc.Buckets(plan, own, dtype="float16"))
+    target = {"w": torch.zeros(4, dtype=torch.float16)}
+    with pytest.raises(mapc.UsageError, match="w would overflow"):
+        mapc.Reshard(plan, plan, source=own, target=target).run()
+    assert not target["w"].any()
+    with pytest.raises(mapc.MapError, match=r"hold w, as \[1\] and as \[2\]"):
+        mapc.Buckets(plan, {"w": torch.ones(me + 1)})
+
+
+def adapters_that_change():
+    base = transformers.AutoModelForCausalLM.from_pretrained(corpus / "hf-tied/expected", dtype=torch.float32)
+    settings = dict(init_lora_weights=False, target_modules=["q_proj", "lm_head"])
+    model = peft.get_peft_model(base, peft.LoraConfig(**settings))
+    with pytest.raises(mapc.UsageError, match="tie_word_embeddings"):
+        mapc.Buckets(mapc.compile(f"hf.{base.config.model_type}", base.config), model, lora="merge")
+    untied = copy.deepcopy(base.config)
+    untied.tie_word_embeddings = False
+    buckets = mapc.Buckets(mapc.compile(f"hf.{untied.model_type}", untied), model, lora="merge")
+    engine, tokens = type(base)(untied), torch.arange(8)[None]
+    engine.load_state_dict(copied(buckets))
+    torch.testing.assert_close(engine(tokens).logits, model(tokens).logits)
+
+    with model.disable_adapter(), pytest.raises(mapc.UsageError, match="disabled"):
+        list(buckets)
+    model.add_adapter("other", peft.LoraConfig(**settings))
+    model.set_adapter("other")
+    with pytest.raises(mapc.UsageError, match="another adapter"):
+        list(buckets)
+    model.merge_adapter()
+    with pytest.raises(mapc.UsageError, match="would count twice"):
+        list(buckets)
 
 
 def quantised_from_fused_experts():
@@ -94,6 +140,8 @@ def merged(family, case, **targets):
 def run_rank():
     dist.init_process_group("gloo")
     from_stages_and_shares()
+    refused_on_all_ranks()
+    adapters_that_change()
     quantised_from_fused_experts()
     merged("llama", "collie-llama-tp2", target_modules="all-linear")
     experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]

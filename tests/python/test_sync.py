@@ -14,6 +14,7 @@ import mapc.vllm
 import pytest
 import torch
 import transformers
+from mapc._meeting import join, open_store
 from support import CORPUS, ROOT, answer, free_port, python_of, run, tiny_model, torchrun, weights
 
 INTEROP = ROOT / "tests/interop"
@@ -29,19 +30,33 @@ def test_processes_that_were_launched_apart_reshard_in_a_group_of_their_own():
     assert run(sys.executable, INTEROP / "reshard_apart.py", CORPUS).stdout.count("resharded") == 4
 
 
-def test_an_engine_that_fails_is_heard_at_once():
-    class Engine:
-        def init_weight_transfer_engine(self, info):
-            self.group = mapc.connect(info["address"], info["trainers"], 2)
+class BrokenEngine:
+    def init_weight_transfer_engine(self, info):
+        store = torch.distributed.PrefixStore(str(info["number"]), open_store(info["address"], False, 60))
+        self.group = join(store, 1, 2, "gloo", 60)
 
-        def start_weight_update(self):
-            raise RuntimeError("out of memory")
+    def start_weight_update(self):
+        raise RuntimeError("out of memory")
 
+
+def test_an_engine_that_fails_is_heard_at_once_and_a_new_sender_takes_the_same_address():
     model = answer("collie-llama-tp2")
+    plan, own = mapc.compile("hf.llama", model), weights(model)
     given = dict(address=f"127.0.0.1:{free_port()}", workers=1, timeout=3600)
-    sender = mapc.vllm.Sender(mapc.compile("hf.llama", model), weights(model), Engine(), **given)
-    with pytest.raises(mapc.MapcError, match="vLLM has failed.*out of memory"):
-        sender.run()
+    with pytest.raises(mapc.MapcError, match="its weights are as they were"):
+        mapc.vllm.Sender(plan, own, object(), **given)
+    for _ in range(2):
+        sender = mapc.vllm.Sender(plan, own, BrokenEngine(), **given)
+        with pytest.raises(mapc.MapcError, match="vLLM has failed.*out of memory"):
+            sender.run()
+
+
+@pytest.mark.parametrize(("name", "advice"), [("q_proj.lora_A.weight", "mapc.Buckets"), ("v_head.weight", "v_head")])
+def test_a_model_that_does_not_fit_is_refused_before_the_engine_is_called(name, advice):
+    model = answer("collie-llama-tp2")
+    own = weights(model) | {name: torch.ones(2, 2)}
+    with pytest.raises(mapc.MapcError, match=advice):
+        mapc.vllm.Sender(mapc.compile("hf.llama", model), own, object(), address="127.0.0.1:1", workers=1)
 
 
 @contextlib.contextmanager

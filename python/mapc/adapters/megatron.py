@@ -75,4 +75,6 @@ def adapter_sizes(model: Any) -> list[tuple[int, float]]:
     wrappers = [inner for chunk in _chunks(model) for inner in chunk.modules() if "AdapterWrapper" in classes(inner)]
     if any("LoRALinear" not in classes(wrapper) for wrapper in wrappers):
         raise UsageError("of Megatron-Bridge's adapters, only plain LoRA is merged on the way to an engine")
+    if not all(getattr(wrapper, "_adapter_enabled", True) for wrapper in wrappers):
+        raise UsageError("the adapter is disabled, and would be merged all the same; enable it first")
     return sorted({(wrapper.adapter.dim, wrapper.adapter.alpha) for wrapper in wrappers})

@@ -1,5 +1,6 @@
 """PEFT's models, which know what no tensor records, such as an adapter's alpha."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,3 +20,16 @@ def active_adapter(model: Any) -> tuple[str, Any, Any]:
     if any(getattr(layer, "merged_adapters", None) for layer in inner.modules()):
         raise UsageError("the adapter is merged into the weights already, and would count twice; call unmerge_adapter")
     return names[0], inner.peft_config[names[0]], getattr(inner, "config", None)
+
+
+def check_in_full_effect(model: Any, name: str) -> None:
+    """The model has to compute what a merge by the adapter's config gives."""
+    inner = module.unwrap(model)
+    power = 0.5 if getattr(inner.peft_config[name], "use_rslora", False) else 1
+    for layer in inner.modules():
+        if not isinstance(getattr(layer, "lora_alpha", None), Mapping) or name not in layer.lora_alpha:
+            continue
+        if layer.disable_adapters or not math.isclose(
+            layer.scaling[name], layer.lora_alpha[name] / layer.r[name] ** power
+        ):
+            raise UsageError("the adapter is disabled or rescaled, and would be merged in full; undo that first")

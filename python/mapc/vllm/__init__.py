@@ -5,6 +5,7 @@ This is the trainer's side, which does not need vLLM. The engine needs mapc, and
 """
 
 import contextlib
+import itertools
 import json
 import threading
 import urllib.error
@@ -12,14 +13,21 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any
 
+from .. import _native
+from .._holding import Bound
 from .._launch import distributed
+from .._meeting import check_group, give_up, join, open_store
 from .._options import Size
-from .._peers import connect, give_up
 from ..errors import MapcError, UsageError
 from ..plan import Plan, Rank
 from ..reshard import Reshard, bind
 
 __all__ = ["Sender"]
+
+# A sender that has failed may be referred to for long, and its port would not be free. So all senders at one address
+# share a store, and each has its own keys in it.
+_stores: dict[str, Any] = {}
+_numbers = itertools.count()
 
 
 class Sender:
@@ -43,23 +51,30 @@ class Sender:
         memory: Size = "256MiB",
         timeout: float = 300,
     ) -> None:
-        layout, dist = plan._facts["layout"], distributed()
+        import torch.distributed
+
+        layout, dist, number = plan._facts["layout"], distributed(), next(_numbers)
         if layout is None:
             raise UsageError("the trainer's plan needs a layout, as `hf.llama` and `megatron.llama` have")
         me, trainers = (dist.get_rank(), dist.get_world_size()) if dist else (0, 1)
-        backend = backend or ("gloo" if bind(plan, model, rank, False)[0].gpu is None else "nccl")
+        bound = _checked(plan, model, rank)
+        backend = backend or ("gloo" if bound.gpu is None else "nccl")
+        check_group(me, trainers + workers, backend)
+        if address not in _stores:
+            _stores[address] = open_store(address, me == 0, timeout)
+        self._store = torch.distributed.PrefixStore(str(number), _stores[address])
         self._engine = None if me else _Server(engine, timeout) if isinstance(engine, str) else engine
-        self._group: Any = None
         self._reshard: Reshard | None = None
         self._given: dict[str, Any] = dict(source=model, source_rank=rank, memory=memory, timeout=timeout)
-        self._plan = plan
+        self._plan, self._me = plan, me
         info = dict(
             address=address, trainers=trainers, workers=workers, backend=backend, memory=memory, timeout=timeout
         )
-        info["map"] = f"vllm.{layout.partition('.')[2]}"
+        info |= {"number": number, "map": f"vllm.{layout.partition('.')[2]}"}
         self._group = self._with_engine(
             lambda engine: engine.init_weight_transfer_engine(info),
-            lambda: connect(address, me, trainers + workers, backend=backend, timeout=timeout),
+            lambda: join(self._store, me, trainers + workers, backend, timeout),
+            "vLLM could not be connected, and its weights are as they were",
         )
 
     @property
@@ -69,38 +84,47 @@ class Sender:
 
     def run(self) -> None:
         """Give the engine the model's present weights. On rank 0, it returns once the engine can generate again."""
-        self._with_engine(_update, self._send)
+        self._with_engine(_update, self._send, "vLLM has failed, and may hold a mixture of weights")
 
     def _send(self) -> None:
         # The workers' tensors have their plain form only during an update, so the first one is planned inside it.
         self._reshard = self._reshard or Reshard(self._plan, None, group=self._group, **self._given)
         self._reshard.run()
 
-    def _with_engine(self, call: Callable[[Any], object], own_part: Callable[[], Any]) -> Any:
+    def _with_engine(self, call: Callable[[Any], object], own_part: Callable[[], Any], complaint: str) -> Any:
         """A call to the engine returns only when its workers are done, and they wait for `own_part`."""
-        if self._engine is None:
-            return own_part()
         failures: list[Exception] = []
 
         def call_engine() -> None:
             try:
-                call(self._engine)
+                if self._engine is not None:
+                    call(self._engine)
             except Exception as error:
                 failures.append(error)
-                if self._group is not None:
-                    give_up(self._group, f"vLLM says: {error}")
+                give_up(self._store, f"{complaint}: {error}")
 
         caller = threading.Thread(target=call_engine, name="mapc-vllm", daemon=True)
         caller.start()
         try:
             result = own_part()
             caller.join()
-        except MapcError:
+        except Exception as error:
             if not failures:
+                give_up(self._store, f"rank {self._me} of the trainer has failed: {error}")
                 raise
         if failures:
-            raise MapcError(f"vLLM has failed, and may hold a mixture of weights: {failures[0]}") from failures[0]
+            raise MapcError(f"{complaint}: {failures[0]}") from failures[0]
         return result
+
+
+def _checked(plan: Plan, model: Any, rank: Rank | None) -> Bound:
+    """A model that does not fit its plan is refused before the engine hears of it."""
+    bound, own_rank = bind(plan, model, rank, False)
+    holding = bound.native.holding(own_rank)
+    if ".lora_A." in holding or ".adapter.linear_in." in holding:
+        raise UsageError("this model has an adapter, which mapc.Buckets merges on the way with lora='merge'")
+    _native.Reshard.check_holding(plan._native, holding)
+    return bound
 
 
 def _update(engine: Any) -> None:

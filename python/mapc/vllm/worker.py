@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch.distributed import PrefixStore
 from vllm import distributed, envs
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import direct
 
+from .._meeting import check_group, give_up, join, open_store
 from .._options import Size
-from .._peers import connect, give_up
 from ..errors import UsageError
 from ..plan import Plan, compile
 from ..reshard import Reshard
@@ -20,6 +21,7 @@ class Meeting(WeightTransferInitInfo):  # type: ignore[misc]
     """In the group, the trainer's processes come first."""
 
     address: str
+    number: int
     trainers: int
     workers: int
     backend: str
@@ -39,15 +41,18 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
         parallel = self.parallel_config
         self._meeting, self._reshard = init_info, None
         own = parallel.data_parallel_index * parallel.world_size + parallel.rank
-        if own >= init_info.workers:
-            raise UsageError(f"the trainer expects {init_info.workers} workers, and the engine has more")
-        size = init_info.trainers + init_info.workers
-        self._group = connect(
-            init_info.address, init_info.trainers + own, size, backend=init_info.backend, timeout=init_info.timeout
-        )
-        # Only now, since the trainer would otherwise wait for this worker until its time is up.
-        self._check()
-        self._plan = self._compile(init_info.map)
+        rank, size = init_info.trainers + own, init_info.trainers + init_info.workers
+        self._store = PrefixStore(str(init_info.number), open_store(init_info.address, False, init_info.timeout))
+        try:
+            if own >= init_info.workers:
+                raise UsageError(f"the trainer expects {init_info.workers} workers, and the engine has more")
+            check_group(rank, size, init_info.backend)
+            self._check()
+            self._plan = self._compile(init_info.map)
+        except Exception as error:
+            give_up(self._store, f"a worker of vLLM refuses: {error}")
+            raise
+        self._group = join(self._store, rank, size, init_info.backend, init_info.timeout)
 
     def _check(self) -> None:
         parallel = self.parallel_config
@@ -58,6 +63,8 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
             raise UsageError(f"this engine's weights are quantised; {advice}, with `quantize_like`")
         if parallel.enable_eplb or parallel.expert_placement_strategy != "linear":
             raise UsageError(f"this engine does not keep its experts in order; {advice}")
+        if parallel.data_parallel_size > 1 and self.model_config.is_moe:
+            raise UsageError(f"this engine spreads its experts over data-parallel ranks; {advice}")
 
     def _compile(self, name: str) -> Plan:
         if not name.replace(".", "_").isidentifier():
@@ -86,7 +93,7 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
             self._reshard = self._reshard or self._plan_reshard(parameters)
             self._reshard.run()
         except Exception as error:
-            give_up(self._group, error)
+            give_up(self._store, f"a worker of vLLM has failed: {error}")
             raise
         for name in parameters:
             direct.mark_loaded(self.model, name)
@@ -100,4 +107,4 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
         reload.finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
-        self._reshard = self._group = None
+        self._reshard = self._group = self._store = None
