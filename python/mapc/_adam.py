@@ -28,6 +28,7 @@ class LiveAdam:
     def __init__(self, optimizer: Any, holding: Holding, home: Callable[[Held], dict[str, int]]) -> None:
         self._found, self._process, self._home = optimizers.find(optimizer), holding.process(), home
         self._names: dict[int, dict[tuple[str, int], Held]] = defaultdict(dict)
+        self._begun: list[Stepped] = []
         for held in holding.tensors:
             self._names[id(held.parameter)].setdefault((held.name, held.rank["vp"]), held)
         for stepped in self._found.stepped:
@@ -72,19 +73,29 @@ class LiveAdam:
             return []
         return [share for share in shares if share.extent or self._process["shard"] == 0]
 
-    def step(self) -> int | None:
+    def _steps(self, counts: Callable[[Any], bool]) -> dict[int, str]:
+        """Each count of steps with a weight that has it, among those whose second moment `counts`."""
         steps: dict[int, str] = {}
         for stepped in self._found.stepped:
             state = stepped.adam.state.get(stepped.tensor, {})
             step = state.get("step", stepped.group.get("step"))
-            if MOMENTS[0] in state and step is not None:
+            if MOMENTS[1] in state and step is not None and counts(state[MOMENTS[1]]):
                 for _, weight in self._weights(stepped):
                     steps.setdefault(int(step), weight.name)
+        return steps
+
+    def step(self) -> int | None:
+        steps = self._steps(lambda _: True)
+        if len(steps) > 1:
+            # `load` gives moments to weights that may never get a gradient.
+            used = self._steps(lambda moment: bool(getattr(moment, "_local_tensor", moment).any()))
+            steps = used | {max(steps): steps[max(steps)]}
         if len(steps) > 1:
             counts = ", and ".join(f"{name} {step}" for step, name in list(steps.items())[:2])
             raise UsageError(
                 f"mapc carries one count of steps for all weights, and they differ: {counts}; "
-                "a weight whose gradient is None skips a step, which zero_grad(set_to_none=False) avoids"
+                "a weight skips a step while it is frozen or its gradient is None. "
+                "Pass the optimizer in `state` if it is not sharded, or save it with its own framework"
             )
         return next(iter(steps), None)
 
@@ -110,6 +121,7 @@ class LiveAdam:
                 for moment in MOMENTS:
                     state[moment] = sys.modules["torch"].zeros_like(stepped.tensor, dtype=dtype, requires_grad=False)
                 _set_step(stepped, 0)
+                self._begun.append(stepped)
             for run, weight in self._weights(stepped):
                 own = {moment: state[moment] for moment in MOMENTS}
                 if not _is_part_of(stepped.tensor, run.parameter):
@@ -117,18 +129,30 @@ class LiveAdam:
                 shares += [self._share(run, weight, ending, tensor) for ending, tensor in own.items()]
         return shares
 
+    def undo(self) -> None:
+        """Takes back the state that `tensors_to_fill` has made."""
+        for stepped in self._begun:
+            del stepped.adam.state[stepped.tensor]
+
     def restore(self, resumed: dict[str, Any]) -> None:
         """Sets the steps and settings, once the tensors are filled."""
         step, new = resumed["step"] or 0, {_key(slot) for slot in resumed["without_moments"]}
         for adam in filter(optimizers.counts_steps_by_group, self._found.adams):
             for group in adam.param_groups:
                 group["step"] = step
+        has_moments = False
         for stepped in self._found.stepped:
             _set_step(stepped, step)
             keys = [(weight.name, weight.rank["vp"]) for _, weight in self._weights(stepped)]
-            # torch begins such a weight's count when it gets its first gradient.
-            if stepped.runs and stepped.runs[0].start is None and new.intersection(keys):
+            has_moments |= not new.issuperset(keys)
+            is_frozen = (
+                any(run.parameter is stepped.tensor for run in stepped.runs) and not stepped.tensor.requires_grad
+            )
+            # Before the first step, and for a frozen weight, torch has no state.
+            if (is_frozen or not step) and stepped.runs and stepped.runs[0].start is None and new.intersection(keys):
                 del stepped.adam.state[stepped.tensor]
+        if resumed["step"] is None and has_moments:
+            _warn("the checkpoint does not say how many steps its moments have taken, so the count begins at zero")
         if new and step:
             _warn(f"the checkpoint has no moments for {_some({name for name, _ in new})}, so theirs begin at zero")
 

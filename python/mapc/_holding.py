@@ -32,6 +32,8 @@ class Holding:
     tensors: list[Held]
     place: dict[str, int] | None = None
     save_dtype: str | None = None
+    # The framework's own numbers, where the plan has others for `place`.
+    coordinates: dict[str, int] = field(default_factory=dict)
 
     def process(self) -> dict[str, Any]:
         place = self.place or {}

@@ -14,7 +14,7 @@ from ._files import convert as convert
 from ._holding import AXES, Bound, Held, Holding, stream_of
 from ._options import Path, Size, adapter_options, config_text, further_axes, options
 from ._training import Training
-from .adapters import megatron, optimizers
+from .adapters import deepspeed, megatron, optimizers
 from .errors import UsageError, warn
 
 Rank = Mapping[str, int]
@@ -94,7 +94,8 @@ class Plan:
 
     def _holding(self, model: Any, rank: Rank | None, is_target: bool) -> Holding:
         holding = adapters.holding(model, rank, self.mesh, is_target)
-        holding.place = self._located(holding.place or {})
+        holding.coordinates = holding.place or {}
+        holding.place = self._located(holding.coordinates)
         return holding
 
     def _located(self, place: Rank) -> dict[str, int]:
@@ -116,21 +117,26 @@ class Plan:
         if copies is None:
             world = _launch.distributed().get_world_size() if _launch.distributed() else 1
             copies = max(1, world // (len(self._ranks()) // self.mesh["vp"] * place.get("shards", 1)))
+        arrangement = adapters.arrangement(model, holding)
         if optimizer is None:
-            return Training(None, {}, state, copies)
+            return Training(None, {}, state, copies, arrangement)
         is_shared_out = any(map(megatron.is_distributed, optimizers.members(optimizer)))
 
         @functools.cache
         def first_rank(axes: tuple[str, ...]) -> dict[str, int]:
             # Where the experts are cut as all else is, the plan has no axis for them.
-            own = {"tp" if axis == "etp" and axis not in self.mesh else axis: place.get(axis, 0) for axis in axes}
+            own = {
+                "tp" if axis == "etp" and axis not in self.mesh else axis: holding.coordinates.get(axis, 0)
+                for axis in axes
+            }
             return {axis: at for axis, at in self._located(own).items() if axis in AXES}
 
         def home(weight: Held) -> dict[str, int]:
             rank = first_rank(megatron.axes_of_state(weight.parameter)) if is_shared_out else holding.process()["rank"]
             return rank | weight.rank
 
-        return Training(LiveAdam(optimizer, holding, home), optimizers.own_state(model, optimizer), state, copies)
+        adam = LiveAdam(optimizer, holding, home)
+        return Training(adam, optimizers.own_state(model, optimizer), state, copies, arrangement)
 
     def load(
         self,
@@ -157,11 +163,18 @@ class Plan:
         given = options(
             source=source, drop=drop, dequantize=dequantize, memory=memory, threads=threads, stream=stream_of(bound)
         )
-        found, saved = self._native.load(path, bound.native, training.to_load(), json.dumps(holding.process()), given)
+        process = json.dumps(holding.process())
+        try:
+            found, saved = self._native.load(path, bound.native, training.to_load(), process, given)
+        except BaseException:
+            training.undo()
+            raise
         resumed = json.loads(found)
         warn(resumed["warnings"])
         adapters.after_load(model, resumed["step"], optimizer is not None)
         training.restore(resumed, saved)
+        if optimizer is not None:
+            deepspeed.warn_of_scheduler(model, state or {})
 
     def _save_arguments(
         self, model: Any, optimizer: Any, state: StateDict | None, rank: Rank | None, save_id: object, **given: Any

@@ -96,6 +96,7 @@ impl Plan {
         if let Some(lives) = wanted.optimizer {
             let own: Vec<&Slot> = pairs.iter().map(|(_, slot)| slot).collect();
             resumed.without_moments = filling.add_optimizer(lives, &own, &weights, &optimizer)?;
+            resumed.warnings.extend(narrowing(lives, &optimizer));
             (resumed.step, resumed.groups) = (optimizer.step, groups_of(&own, &optimizer));
         }
         options.resources.progress.expect(filling.tasks.iter().map(Task::bytes).sum());
@@ -111,7 +112,8 @@ impl Plan {
             let options = Options { reverse, set: self.settings.clone(), ..options.with_degrees(self.mesh) };
             let Route { checkpoint, circuit, parameters, left_out, .. } =
                 Route::apply(&input.checkpoint, &self.map, &options)?;
-            return Ok(Inward { checkpoint, weights: circuit, moments: None, parameters, left_out, warnings: vec![] });
+            let warnings = if options.optimizer { checkpoint.warnings.clone() } else { vec![] };
+            return Ok(Inward { checkpoint, weights: circuit, moments: None, parameters, left_out, warnings });
         };
         let (known, saved_with) = (known::all(&self.map.library)?, input.saved_with.as_ref());
         let reading = identify(&known, &input.checkpoint, saved_with, Some(layout), options)
@@ -152,7 +154,10 @@ impl Plan {
         let own = process.among(wanted.copies.unwrap_or(1))?;
         for name in saved {
             match state.read(name, Run { mesh: self.mesh, width: own.shards }, own.rank, own.shard)? {
-                Some(bytes) => drop(into.state.insert(name.into(), bytes)),
+                Some(bytes) => {
+                    into.state.insert(name.into(), bytes);
+                    into.matched.extend(state.differs_between_processes(name).then(|| name.into()));
+                }
                 None => into.unmatched.push(name.into()),
             }
         }
@@ -224,6 +229,17 @@ impl<'a> Filling<'a> {
         let is_first = |live: &Live| live.description.slot.name.ends_with(MOMENTS[0]);
         Ok(absent.into_iter().filter(|(live, _)| is_first(live)).map(|(_, slot)| slot.clone()).collect())
     }
+}
+
+/// An optimizer that works in 16 bits cannot go on exactly from one that did not. In float16, small moments vanish.
+fn narrowing(lives: &[Live], saved: &Optimizer) -> Option<Diagnostic> {
+    let narrowest = lives.iter().map(|live| live.description.dtype).min_by_key(|dtype| dtype.size())?;
+    let narrowest_saved = saved.moments.tensors.values().map(|moment| moment.dtype.size()).min()?;
+    (narrowest.size() < narrowest_saved).then(|| {
+        err!(Usage: LostValues, "the saved moments and weights are rounded to {narrowest}, in which this optimizer works")
+            .help("keep the model in float32, or use an optimizer that has master weights")
+            .into_warning()
+    })
 }
 
 fn groups_of(own: &[&Slot], optimizer: &Optimizer) -> Vec<ParameterGroup> {

@@ -58,7 +58,8 @@ impl Reshard {
                 err!(Map, "no process holds what {} {:?} is made of", slot.name, description.whole_shape)
                     .help("check each process's rank")
             })?;
-            let place = Place { name: slot.name.as_str().into(), target, offset: 0, strides: description.strides[..].into() };
+            let place =
+                Place { name: slot.name.as_str().into(), target, offset: 0, strides: description.strides[..].into() };
             schedule.add(receiver, description.share_of(output)?, place);
         }
         Ok(Self::scheduled(sources.into(), Some(targets), schedule))

@@ -75,6 +75,8 @@ pub struct Resumed {
     /// This process's entries.
     #[serde(skip)]
     pub state: BTreeMap<String, Vec<u8>>,
+    /// Those among them in which the saved processes differed, and which were matched by this one's coordinates.
+    pub matched: Vec<String>,
     /// Entries in which the saved processes differed, and for which this process has no match among those.
     pub unmatched: Vec<String>,
     /// What the caller should hear.

@@ -129,13 +129,13 @@ impl Checkpoint {
             return checkpoint.check_stated(request).map(|()| checkpoint);
         }
         if request.optimizer && checkpoint.optimizer.is_none() {
-            checkpoint.optimizer = Some(optimizer::beside(&folder, &checkpoint, request)?);
+            checkpoint.optimizer = Some(optimizer::beside(&folder, &mut checkpoint, request)?);
         }
         // What lies beside a save's parts is from an earlier save.
         if request.state && checkpoint.plan.is_none() {
             for place in sidecar::places(&folder, &checkpoint) {
                 if checkpoint.state.is_none() {
-                    checkpoint.state = sidecar::read_state(&place, request.inputs)?;
+                    checkpoint.state = sidecar::read_state(&place, &folder, request.inputs)?;
                 }
             }
         }

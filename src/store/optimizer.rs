@@ -105,7 +105,20 @@ pub fn moment_name(path: &str) -> Option<String> {
 }
 
 pub fn unusable(why: impl std::fmt::Display) -> Error {
-    err!(Checkpoint, "cannot carry the optimizer's state: {why}").help("convert the weights alone, without --optimizer")
+    err!(Checkpoint, "cannot carry the optimizer's state: {why}")
+        .help("take the weights alone, without --optimizer or `optimizer=`")
+}
+
+impl Optimizer {
+    /// For a format that has no place for it.
+    pub fn note_on_decay(&self) -> Option<&'static str> {
+        let is_plain_adam = |group: &Group| {
+            group.settings.get("decoupled_weight_decay") == Some(&false.into())
+                && group.settings.get("weight_decay").and_then(Value::as_f64) != Some(0.0)
+        };
+        let note = "the run added its weight decay to the gradient, as Adam does and AdamW does not; choose that again";
+        self.groups.iter().any(is_plain_adam).then_some(note)
+    }
 }
 
 pub fn amsgrad_refusal() -> Error {
@@ -252,14 +265,14 @@ impl Optimizer {
 }
 
 /// The optimizer's state in files of its own, in `folder` or in one below it.
-pub fn beside(folder: &Location, checkpoint: &Checkpoint, request: Request) -> Result<Optimizer> {
+pub fn beside(folder: &Location, checkpoint: &mut Checkpoint, request: Request) -> Result<Optimizer> {
     let about_optimizer = |place: &Location| {
         Ok::<_, Error>(
             place.list()?.into_iter().filter(|entry| entry.name.contains("optim") && !entry.name.starts_with('.')),
         )
     };
     for place in sidecar::places(folder, checkpoint) {
-        if let Some(optimizer) = sidecar::read_optimizer(&place, checkpoint.mesh, request.inputs)? {
+        if let Some(optimizer) = sidecar::read_optimizer(&place, folder, checkpoint, request.inputs)? {
             return Ok(optimizer);
         }
     }

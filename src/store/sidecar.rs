@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::format::{Stored, safetensors};
 use crate::io::{Blob, Inputs, Location};
 use crate::mesh::{Grid, Rank, Slot};
-use crate::text;
+use crate::{runtime, text};
 
 const MOMENTS_STEM: &str = "optimizer";
 const MASTERS_STEM: &str = "optimizer-masters";
@@ -18,6 +18,10 @@ const STATE_FILE: &str = "training-state.safetensors";
 /// Keys of the files' metadata. Each file has one of the two.
 const GROUPS: &str = "groups";
 const PROCESSES: &str = "processes";
+/// The step's folder that they belong to, where they lie beside it. A trainer may add other steps later.
+const FOLDER: &str = "folder";
+/// Whether the rank has a file of master weights too.
+const HAS_MASTERS: &str = "has_masters";
 
 fn file_name(stem: &str, rank: Rank, mesh: Grid) -> String {
     let Rank { tp, pp, ep, vp } = rank;
@@ -55,6 +59,14 @@ pub fn places(folder: &Location, checkpoint: &Checkpoint) -> Vec<Location> {
     [folder.clone()].into_iter().chain(checkpoint.store.traits().has_step_folders.then(|| folder.parent())).collect()
 }
 
+fn is_for_another_step(contents: &safetensors::Contents, weights: &Location) -> bool {
+    contents.metadata.get(FOLDER).is_some_and(|folder| folder.as_str() != Some(&weights.name()))
+}
+
+fn metadata(key: &'static str, value: String, folder: Option<&str>) -> Vec<(&'static str, String)> {
+    [(key, value)].into_iter().chain(folder.map(|folder| (FOLDER, folder.into()))).collect()
+}
+
 fn by_rank(tensors: &Tensors) -> BTreeMap<Rank, Vec<(String, Stored)>> {
     let mut ranks = BTreeMap::<_, Vec<_>>::new();
     for (slot, tensor) in &tensors.tensors {
@@ -63,8 +75,8 @@ fn by_rank(tensors: &Tensors) -> BTreeMap<Rank, Vec<(String, Stored)>> {
     ranks
 }
 
-pub fn write_optimizer(optimizer: &Optimizer, mesh: Grid) -> Result<Vec<OutputFile>> {
-    let mut moments = by_rank(&optimizer.moments);
+pub fn write_optimizer(optimizer: &Optimizer, mesh: Grid, folder: Option<&str>) -> Result<Vec<OutputFile>> {
+    let (mut moments, masters) = (by_rank(&optimizer.moments), by_rank(&optimizer.masters));
     // Before the first step there are only settings.
     if moments.is_empty() {
         moments.insert(Rank::default(), vec![]);
@@ -77,19 +89,27 @@ pub fn write_optimizer(optimizer: &Optimizer, mesh: Grid) -> Result<Vec<OutputFi
         }
     }
     for (rank, tensors) in moments {
-        let mut metadata = vec![(GROUPS, json!(listed.get(&rank).unwrap_or(&unplaced)).to_string())];
+        let mut metadata = metadata(GROUPS, json!(listed.get(&rank).unwrap_or(&unplaced)).to_string(), folder);
+        metadata.extend(masters.contains_key(&rank).then(|| (HAS_MASTERS, "true".into())));
         metadata.extend(optimizer.step.map(|step| ("step", step.to_string())));
         let parts = safetensors::write(tensors, &metadata)?;
         files.push(OutputFile { name: file_name(MOMENTS_STEM, rank, mesh), parts });
     }
-    for (rank, tensors) in by_rank(&optimizer.masters) {
-        let parts = safetensors::write(tensors, &[(GROUPS, "[]".into())])?;
+    for (rank, tensors) in masters {
+        let parts = safetensors::write(tensors, &metadata(GROUPS, "[]".into(), folder))?;
         files.push(OutputFile { name: file_name(MASTERS_STEM, rank, mesh), parts });
     }
     Ok(files)
 }
 
-pub fn read_optimizer(folder: &Location, mesh: Grid, inputs: &Inputs) -> Result<Option<Optimizer>> {
+/// From `folder`, for the `checkpoint` whose weights are in `weights`.
+pub fn read_optimizer(
+    folder: &Location,
+    weights: &Location,
+    checkpoint: &mut Checkpoint,
+    inputs: &Inputs,
+) -> Result<Option<Optimizer>> {
+    let (mesh, mut had_masters) = (checkpoint.mesh, Vec::new());
     let (mut optimizer, mut lists) = (Optimizer { kind: "named", ..Optimizer::default() }, Vec::new());
     for name in folder.list()?.iter().map(|entry| &entry.name) {
         let (rank, are_masters) = match (rank_of(name, MOMENTS_STEM), rank_of(name, MASTERS_STEM)) {
@@ -100,6 +120,9 @@ pub fn read_optimizer(folder: &Location, mesh: Grid, inputs: &Inputs) -> Result<
         // DeepSpeed's layer files do not say which stage has them.
         let rank = Rank { pp: if mesh.pp == 1 { 0 } else { rank.pp }, ..rank };
         let contents = safetensors::read(&inputs.open(&folder.join(name))?)?;
+        if is_for_another_step(&contents, weights) {
+            continue;
+        }
         let tensors = if are_masters { &mut optimizer.masters } else { &mut optimizer.moments };
         for (key, tensor) in contents.tensors {
             tensors.insert(Slot::new(key, rank), tensor, name)?;
@@ -109,6 +132,7 @@ pub fn read_optimizer(folder: &Location, mesh: Grid, inputs: &Inputs) -> Result<
         }
         let field = |key: &str| contents.metadata.get(key).and_then(Value::as_str).unwrap_or_default();
         optimizer.step = field("step").parse().ok();
+        had_masters.extend((field(HAS_MASTERS) == "true").then_some(rank));
         let Ok(mut groups) = serde_json::from_str::<Vec<Group>>(field(GROUPS)) else { continue };
         if name != &file_name(MOMENTS_STEM, rank, Grid::WHOLE) {
             for group in &mut groups {
@@ -119,20 +143,59 @@ pub fn read_optimizer(folder: &Location, mesh: Grid, inputs: &Inputs) -> Result<
     }
     let is_there = !optimizer.moments.tensors.is_empty() || !lists.is_empty();
     optimizer.groups = Group::merge(lists);
+    if had_masters.iter().any(|rank| optimizer.masters.tensors.keys().all(|slot| slot.rank != *rank)) {
+        let warning = err!(Checkpoint: LostValues, "{folder} lacks master weights that were saved with its optimizer")
+            .help(format!("copy {MASTERS_STEM}*.safetensors too; without them the run goes on from rounded weights"));
+        checkpoint.warnings.push(warning.into_warning());
+    }
+    check_masters(&optimizer.masters, &checkpoint.weights, folder)?;
     Ok(is_there.then_some(optimizer))
 }
 
-pub fn write_state(state: &TrainingState) -> Result<OutputFile> {
-    let values = state.values.iter().map(|(digest, bytes)| (digest.clone(), bytes.clone())).collect();
-    Ok(OutputFile { name: STATE_FILE.into(), parts: safetensors::write(values, &[(PROCESSES, state.index())])? })
+/// Masters take the place of their weights, so those of a model that was since overwritten would bring it back.
+fn check_masters(masters: &Tensors, weights: &Tensors, folder: &Location) -> Result<()> {
+    const SAMPLES: usize = 8;
+    let matrices: Vec<_> = masters.tensors.iter().filter(|(_, master)| master.shape().len() > 1).collect();
+    for (slot, master) in matrices.iter().step_by(matrices.len().div_ceil(SAMPLES).max(1)) {
+        let Some(weight) = weights.tensors.get(*slot).filter(|weight| weight.shape() == master.shape()) else {
+            continue;
+        };
+        // One unit of bfloat16, or float16's smallest, allows for any way of rounding.
+        let differ = |(master, weight): (f64, f64)| (master - weight).abs() > master.abs() / 128.0 + 1e-7;
+        if first_values(master)?.into_iter().zip(first_values(weight)?).any(differ) {
+            let error = err!(Checkpoint, "{} differs from its master copy in {folder}", slot.name)
+                .note("the weights may have been overwritten since the optimizer was saved");
+            return Err(error.help("use another save, or take the weights without the optimizer"));
+        }
+    }
+    Ok(())
 }
 
-pub fn read_state(folder: &Location, inputs: &Inputs) -> Result<Option<TrainingState>> {
+fn first_values(tensor: &Stored) -> Result<Vec<f64>> {
+    let (rank, mut size) = (tensor.shape().len(), tensor.shape().to_vec());
+    for (axis, extent) in size.iter_mut().enumerate() {
+        *extent = (*extent).min(if axis + 1 == rank { 4096 } else { 1 });
+    }
+    runtime::read_numbers(&tensor.with_view(tensor.view.window(&vec![0; rank], &size)))
+}
+
+pub fn write_state(state: &TrainingState, folder: Option<&str>) -> Result<OutputFile> {
+    let values = state.values.iter().map(|(digest, bytes)| (digest.clone(), bytes.clone())).collect();
+    Ok(OutputFile {
+        name: STATE_FILE.into(),
+        parts: safetensors::write(values, &metadata(PROCESSES, state.index(), folder))?,
+    })
+}
+
+pub fn read_state(folder: &Location, weights: &Location, inputs: &Inputs) -> Result<Option<TrainingState>> {
     let file = folder.join(STATE_FILE);
     if !file.is_file()? {
         return Ok(None);
     }
     let contents = safetensors::read(&inputs.open(&file)?)?;
+    if is_for_another_step(&contents, weights) {
+        return Ok(None);
+    }
     let index = contents.metadata.get(PROCESSES).and_then(Value::as_str).unwrap_or_default();
     TrainingState::from_index(index, contents.tensors.into_iter().collect(), &file).map(Some)
 }

@@ -67,6 +67,10 @@ impl TrainingState {
         self.entries.keys().map(String::as_str)
     }
 
+    pub fn differs_between_processes(&self, name: &str) -> bool {
+        self.entries.get(name).is_some_and(|holders| holders.len() > 1)
+    }
+
     /// The value for a process of `run`. Nothing, if the saved processes differed in it and none is this one's match.
     pub fn read(&self, name: &str, run: Run, rank: Rank, index: u32) -> Result<Option<Vec<u8>>> {
         let Some(wanted) = self.entries.get(name).and_then(|holders| self.choose(holders, run, rank, index)) else {

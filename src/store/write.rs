@@ -89,14 +89,17 @@ pub fn files(store: &dyn Store, content: &Content, largest: u64) -> Result<Vec<O
         let spell = if name.ends_with(".yaml") { format::config::to_yaml } else { format::config::to_bytes };
         files.push(OutputFile::bytes(name, spell(&content.args)));
     }
+    let own = store.lay_out(content, largest)?;
+    let step_folder =
+        own.iter().find_map(|file| Some(file.name.split_once('/')?.0)).filter(|_| traits.has_step_folders);
     if let Some(optimizer) = &content.optimizer
         && !traits.is_nested
         && !traits.is_for_resuming
     {
-        files.extend(sidecar::write_optimizer(optimizer, content.mesh)?);
+        files.extend(sidecar::write_optimizer(optimizer, content.mesh, step_folder)?);
     }
-    files.extend(content.state.as_ref().map(sidecar::write_state).transpose()?);
-    files.extend(store.lay_out(content, largest)?);
+    files.extend(content.state.as_ref().map(|state| sidecar::write_state(state, step_folder)).transpose()?);
+    files.extend(own);
     Ok(files)
 }
 

@@ -96,7 +96,7 @@ def test_every_field_of_megatron_is_classified(tmp_path):
     assert found == dict.fromkeys(found, ["an_option_of_a_later_release"])
 
 
-@pytest.mark.parametrize("degrees", [FOLDED, pytest.param("--tp 2 --pp 2", marks=pytest.mark.full)])
+@pytest.mark.parametrize("degrees", [FOLDED, pytest.param("--tp 1 --ep 2 --etp 2", marks=pytest.mark.full)])
 def test_the_trainer_resumes_from_what_torchs_own_optimizer_held(tmp_path, out, degrees):
     start, save = DEEPSEEK, tmp_path / "save"
     model = transformers.AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32)

@@ -4,6 +4,8 @@ import collections
 import itertools
 import json
 import random
+import shutil
+import sys
 import warnings
 
 import mapc
@@ -13,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file, save_file
-from support import ROOT, answer, assert_same, cli, cli_json, refused, source, tiny_model, weights
+from support import ROOT, answer, assert_same, cli, cli_json, refused, run, source, tiny_model, weights
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 PLAN = mapc.compile("hf")
@@ -106,7 +108,8 @@ def test_a_load_that_lacks_something_changes_nothing(out):
     with pytest.raises(mapc.CheckpointError, match="no state for epoch"):
         PLAN.load(model, out, state={"step": 0, "epoch": 0})
     with pytest.raises(mapc.CheckpointError, match="no Adam moments"):
-        PLAN.load(model, out, optimizer=adam(model))
+        PLAN.load(model, out, optimizer=(fresh := adam(model)))
+    assert not fresh.state
     torch.testing.assert_close(model.state_dict(), layers(1).state_dict(), rtol=0, atol=0)
 
 
@@ -177,11 +180,70 @@ def test_other_groups_take_what_their_weights_agree_on_and_name_the_rest(out):
     step(model, optimizer := adam(model, lr=0.3))
     saved(out, model, optimizer=optimizer)
     other = layers(1)
+    other[0].bias.requires_grad_(False)
     fresh = torch.optim.Adam(other.parameters(), lr=torch.tensor(1.0), weight_decay=0.25)
     message = said(lambda: PLAN.load(other, out, optimizer=fresh))
     assert "keeps its own decoupled_weight_decay, weight_decay" in message and "no moments for 0.bias" in message
     [group] = fresh.param_groups
     assert (group["lr"], group["weight_decay"]) == (torch.tensor(0.3), 0.25) and other[0].bias not in fresh.state
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+def test_a_weight_that_had_no_moments_does_not_hinder_later_saves(out, is_used):
+    model = layers()
+    model[0].bias.requires_grad_(False)
+    step(model, optimizer := adam(model))
+    saved(out, model, optimizer=optimizer)
+    PLAN.load(other := layers(1), out, optimizer=(fresh := adam(other)))
+    other[0].bias.requires_grad_(is_used)
+    step(other, fresh)
+    PLAN.load(model, saved(out, other, optimizer=fresh), optimizer=optimizer)
+    assert optimizer.state[model[1].bias]["step"] == 2
+    assert optimizer.state[model[0].bias]["exp_avg"].any() == is_used
+
+
+def test_what_cannot_go_on_as_it_was_is_named(out):
+    def build(model, order):
+        optimizer = torch.optim.AdamW([dict(params=model[index].parameters(), lr=0.1 + index) for index in order])
+        return dict(optimizer=optimizer, state={"scheduler": torch.optim.lr_scheduler.LinearLR(optimizer)})
+
+    step(model := layers(), (given := build(model, [0, 1]))["optimizer"])
+    saved(out, model, **given)
+    assert "'scheduler' keeps its rates by the positions" in said(lambda: PLAN.load(model, out, **build(model, [1, 0])))
+    half = layers().half()
+    assert "rounded to float16" in said(lambda: PLAN.load(half, out, optimizer=adam(half)))
+    with pytest.raises(mapc.CheckpointError, match="'scheduler' does not take its saved state"):
+        PLAN.load(model, out, optimizer=(fresh := adam(model)), state={"scheduler": torch.Generator()})
+    assert fresh.state[model[0].bias]["step"] == 1
+    save_file(load_file(out / "optimizer.safetensors"), out / "optimizer.safetensors", {"step": "many"})
+    assert "does not say how many steps" in said(lambda: PLAN.load(model, out, optimizer=adam(model)))
+
+
+def test_master_weights_that_are_missing_or_of_other_weights_are_noticed(out):
+    step(model := layers(), optimizer := adam(model))
+    saved(out, model, optimizer=optimizer, dtype="bfloat16")
+    save_file(layers(1).bfloat16().state_dict(), out / "model.safetensors")
+    with pytest.raises(mapc.CheckpointError, match="0.weight differs from its master copy"):
+        PLAN.load(model, out, optimizer=optimizer)
+    (out / "optimizer-masters.safetensors").unlink()
+    assert "lacks master weights" in said(lambda: PLAN.load(model, out, optimizer=optimizer))
+
+
+def test_a_later_step_does_not_get_the_state_of_the_converted_one(tmp_path, out):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama", tmp_path / "start"))
+    plan, optimizer = mapc.compile("hf.llama", model.config), torch.optim.AdamW(model.parameters())
+    plan.save(model, tmp_path / "save", optimizer=optimizer, state={"step": 1})
+    cli("convert", tmp_path / "save", "--to", "megatron", "--optimizer", "-o", out)
+    plan.load(model, out, optimizer=optimizer, state={"step": 0})
+    shutil.copytree(next(path for path in out.iterdir() if path.is_dir()), out / "iter_0000500")
+    (out / "latest_checkpointed_iteration.txt").write_text("500")
+    for wanted in (dict(optimizer=optimizer), dict(state={"step": 0})):
+        with pytest.raises(mapc.CheckpointError, match="no state for step|no Adam moments"):
+            plan.load(model, out, **wanted)
+
+
+def test_a_loaders_state_does_not_pass_between_data_and_tensor_parallel_ranks(out):
+    run(sys.executable, ROOT / "tests/interop/state_in_meshes.py", out)
 
 
 def test_groups_follow_their_weights_through_a_map(tmp_path, out):

@@ -62,6 +62,11 @@ def _of_chunk(model: Any, is_target: bool) -> Holding:
     return deepspeed.partitions(tensors, is_target) or dtensor.shards(tensors) or Holding(tensors)
 
 
+def arrangement(model: Any, holding: Holding) -> str:
+    """Empty, unless some of the processes that share a rank of the plan read the same data."""
+    return megatron.arrangement(model) or dtensor.arrangement(holding.tensors)
+
+
 def after_load(model: Any, step: int | None, has_optimizer: bool) -> None:
     if has_optimizer:
         deepspeed.count_steps(model, step or 0)

@@ -1,11 +1,13 @@
 """DeepSpeed: pipelines, and ZeRO-3, where each rank has an equal run of every flattened parameter."""
 
 import sys
+import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from .._holding import Held, Holding
-from ..errors import CheckpointError
+from ..errors import CheckpointError, MapcWarning
 from .module import classes
 
 
@@ -58,3 +60,9 @@ def count_steps(model: Any, step: int) -> None:
     """For a run that comes from another framework. DeepSpeed's own counters replace this."""
     if "DeepSpeedEngine" in classes(model):
         model.global_steps, model.global_samples = step, step * model.train_batch_size()
+
+
+def warn_of_scheduler(model: Any, state: Mapping[str, Any]) -> None:
+    scheduler = model.lr_scheduler if "DeepSpeedEngine" in classes(model) else None
+    if scheduler is not None and not any(entry is scheduler for entry in state.values()):
+        warnings.warn("the engine's lr_scheduler is not in `state`, so its schedule begins anew", MapcWarning, 3)

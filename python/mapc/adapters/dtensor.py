@@ -40,6 +40,20 @@ def shards(tensors: list[Held]) -> Holding | None:
     return Holding(found, place)
 
 
+def arrangement(tensors: list[Held]) -> str:
+    """FSDP alone cuts all parameters alike, along one axis of its mesh. With anything else, the mesh is described."""
+    distributed = [held.parameter for held in tensors if "DTensor" in classes(held.parameter)]
+    if not distributed:
+        return ""
+    kinds = {(tensor.device_mesh, tuple(tensor.placements)) for tensor in distributed}
+    cuts = sum(not placement.is_replicate() for placement in distributed[0].placements)
+    has_whole = any(held.extent is None and getattr(held.parameter, "requires_grad", False) for held in tensors)
+    if len(kinds) == 1 and cuts == 1 and not has_whole:
+        return ""
+    mesh = max((tensor.device_mesh for tensor in distributed), key=lambda mesh: mesh.size())
+    return f"mesh {mesh.mesh_dim_names} {tuple(mesh.shape)}"
+
+
 def local(held: Held) -> Held:
     tensor = held.data
     mesh, own = tensor.device_mesh, tensor._local_tensor.detach()

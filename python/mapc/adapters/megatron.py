@@ -53,6 +53,14 @@ def place(model: Any) -> dict[str, int] | None:
     }
 
 
+def arrangement(model: Any) -> str:
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state is None or not is_model(model) or not state.model_parallel_is_initialized():
+        return ""
+    degree = state.get_context_parallel_world_size()
+    return f"cp {degree}" if degree > 1 else ""
+
+
 def axes_of_state(parameter: Any) -> tuple[str, ...]:
     """The axes that cut a weight. The distributed optimizer shares its state out among all other processes."""
     return ("tp", "pp") if getattr(parameter, "allreduce", True) else ("ep", "etp", "pp")

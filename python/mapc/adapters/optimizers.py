@@ -100,7 +100,7 @@ def _check(adam: Any) -> None:
     if not (is_fused or "torch" in sys.modules and is_torchs(adam)):
         raise UsageError(
             f"mapc carries the state of Adam and AdamW, and not that of a {type(adam).__name__}; "
-            "save it with its own framework, or pass it in `state` to resume at the same degrees"
+            "save it with its own framework, or pass it in `state` if it is not sharded"
         )
     if any(group.get("amsgrad") for group in adam.param_groups):
         raise UsageError("mapc cannot carry the state of AMSGrad, which has a third moment")

@@ -77,6 +77,9 @@ impl Store for Universal {
         let mut warning = err!(Usage: LostValues, "a resumed run has to bring these itself: {lost}")
             .note("at stage 3, torch's own Adam needs fused=True")
             .help("set checkpoint.load_universal, and pass load_lr_scheduler_states=False to load_checkpoint");
+        if let Some(note) = optimizer.note_on_decay() {
+            warning = warning.note(note);
+        }
         let weights = content.tensors_of(Rank::default());
         let untrained = weights.iter().filter(|(name, weight)| optimizer.in_float32(name, weight).is_none());
         let untrained = text::list_folded(untrained.map(|(name, _)| name.as_str()), 4);

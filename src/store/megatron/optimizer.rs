@@ -162,9 +162,12 @@ impl Store for FullyReshardable {
     fn on_resuming(&self, content: &Content) -> Option<Diagnostic> {
         let Run { lr, min_lr, weight_decay, .. } = Run::of(content, content.optimizer.as_ref()?).ok()?;
         let flags = format!("--lr {lr} --min-lr {min_lr} --weight-decay {weight_decay}");
-        let warning = err!(Usage: LostValues, "the schedule, the loss scale and random state are not carried")
+        let mut warning = err!(Usage: LostValues, "the schedule, the loss scale and random state are not carried")
             .note("Megatron gives all weights one learning rate, and decays those that are no vectors")
             .help(format!("start it with --use-distributed-optimizer --override-opt-param-scheduler {flags}"));
+        if let Some(note) = content.optimizer.as_ref()?.note_on_decay() {
+            warning = warning.note(note);
+        }
         Some(warning.into_warning())
     }
 }
