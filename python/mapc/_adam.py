@@ -2,7 +2,6 @@
 
 import numbers
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,7 +12,7 @@ from ._holding import Held, Holding
 from .adapters import dtensor, optimizers
 from .adapters.module import classes
 from .adapters.optimizers import MOMENTS, Run, Stepped
-from .errors import MapcWarning, UsageError
+from .errors import UsageError, warn_of_training
 
 # They choose an implementation or describe a group's members, so the resumed run's own hold.
 _LOCAL_SETTINGS = {"params", "param_names", "step", "foreach", "fused", "capturable", "differentiable"}
@@ -152,9 +151,13 @@ class LiveAdam:
             if (is_frozen or not step) and stepped.runs and stepped.runs[0].start is None and new.intersection(keys):
                 del stepped.adam.state[stepped.tensor]
         if resumed["step"] is None and has_moments:
-            _warn("the checkpoint does not say how many steps its moments have taken, so the count begins at zero")
+            warn_of_training(
+                "the checkpoint does not say how many steps its moments have taken, so the count begins at zero"
+            )
         if new and step:
-            _warn(f"the checkpoint has no moments for {_some({name for name, _ in new})}, so theirs begin at zero")
+            warn_of_training(
+                f"the checkpoint has no moments for {_some({name for name, _ in new})}, so theirs begin at zero"
+            )
 
         saved = {_key(slot): group["settings"] for group in resumed["groups"] for slot in group["members"]}
         kept: set[str] = set()
@@ -164,7 +167,7 @@ class LiveAdam:
                 if keys:
                     kept |= _restore_settings(adam, group, [saved[key] for key in keys if key in saved])
         if kept:
-            _warn(
+            warn_of_training(
                 f"the optimizer keeps its own {_some(kept)}, since the checkpoint has no one value for all of a "
                 "group's weights, or one that this optimizer cannot take"
             )
@@ -176,10 +179,6 @@ def _key(slot: dict[str, Any]) -> tuple[str, int]:
 
 def _some(names: set[str]) -> str:
     return ", ".join(sorted(names)[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, MapcWarning, stacklevel=5)
 
 
 def _is_part_of(tensor: Any, parameter: Any) -> bool:
@@ -224,7 +223,7 @@ def _settings(adam: Any, group: dict[str, Any]) -> dict[str, Any]:
         try:
             settings[key] = _plain(group[key])
         except (TypeError, ValueError, RuntimeError):
-            _warn(f"the optimizer's setting {key!r} is a {type(group[key]).__name__}, and is not saved")
+            warn_of_training(f"the optimizer's setting {key!r} is a {type(group[key]).__name__}, and is not saved")
     return settings | {_DECOUPLED: _is_decoupled(adam, group)}
 
 

@@ -1,7 +1,6 @@
 """The `optimizer` and `state` of a save or a load, as the native module takes them."""
 
 import json
-import warnings
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -9,7 +8,7 @@ from . import _native, _state
 from ._adam import LiveAdam
 from ._holding import Bound
 from .adapters.module import classes
-from .errors import CheckpointError, MapcWarning, UsageError
+from .errors import CheckpointError, UsageError, warn_of_training
 
 # Entries that mapc adds for an optimizer begin so.
 _OWN = "mapc: "
@@ -93,7 +92,7 @@ class Training:
                     "and `state` only in part. Build it as the saved run did, or leave it out"
                 ) from error
         if left := [name for name in unmatched if name in state]:
-            _warn(
+            warn_of_training(
                 f"the state of {', '.join(left)} is not restored: the saved processes differed in it, "
                 "and this run has others"
             )
@@ -102,18 +101,16 @@ class Training:
         for name in self._own_state.keys() & saved.keys():
             _state.restore(self._own_state[name], _state.parse(name, saved[name]))
         if any("loss scale" in name for name in self._own_state.keys() - saved.keys()):
-            _warn("the checkpoint has no loss scale for this framework, so it starts anew")
+            warn_of_training("the checkpoint has no loss scale for this framework, so it starts anew")
         adam.restore(resumed)
         for name, entry in (self._state or {}).items():
             if _has_other_groups(entry):
-                _warn(f"{name!r} keeps its rates by the positions of the saved groups, and this optimizer has others")
+                warn_of_training(
+                    f"{name!r} keeps its rates by the positions of the saved groups, and this optimizer has others"
+                )
 
 
 def _has_other_groups(scheduler: Any) -> bool:
     if "LRScheduler" not in classes(scheduler) or not hasattr(scheduler, "base_lrs"):
         return False
     return list(scheduler.base_lrs) != [group.get("initial_lr") for group in scheduler.optimizer.param_groups]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, MapcWarning, stacklevel=5)

@@ -78,3 +78,8 @@ def from_native(details: str) -> MapcError:
 def warn(diagnostics: Iterable[dict[str, Any]]) -> None:
     for diagnostic in diagnostics:
         warnings.warn(str(Diagnostic(**diagnostic)), MapcWarning, stacklevel=3)
+
+
+def warn_of_training(message: str) -> None:
+    """Of an optimizer or further state, which are handled several calls below the caller's `save` or `load`."""
+    warnings.warn(message, MapcWarning, stacklevel=5)
