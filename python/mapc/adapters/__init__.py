@@ -1,6 +1,6 @@
 """Finds a rank's coordinates and its real local data in each framework. None is imported unless the caller has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from .. import _launch, _memory
@@ -11,7 +11,7 @@ from . import collie, colossalai, deepspeed, dtensor, megatron, module
 
 def holding(model: Any, rank: Mapping[str, int] | None, mesh: Mapping[str, int], is_target: bool) -> Holding:
     """What this process holds of `model`. For a target, that is every copy that has to be filled."""
-    chunks = list(model) if isinstance(model, Sequence) else [model]
+    chunks = module.chunks(model)
     result = Holding([])
     for stage, chunk in enumerate(chunks):
         found = _of_chunk(chunk, is_target)

@@ -2,11 +2,11 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ..errors import UsageError
-from .module import classes, comes_from, unwrap
+from .module import chunks, classes, comes_from, unwrap
 
 
 def refuse_outstanding_gather(model: Any) -> None:
@@ -29,14 +29,17 @@ def _awaits_gather(group: Any) -> bool:
     return group.param_gather_handle is not None or (has_trained and not group.param_gather_dispatched)
 
 
-def place(model: Any) -> dict[str, int] | None:
+def _parallel_state(model: Any) -> Any:
+    """None, unless the model is Megatron's and its groups are set up."""
     state = sys.modules.get("megatron.core.parallel_state")
-    if (
-        state is None
-        or isinstance(model, Mapping)
-        or not comes_from(unwrap(model), "megatron")
-        or not state.model_parallel_is_initialized()
-    ):
+    if state is None or not is_model(model) or not state.model_parallel_is_initialized():
+        return None
+    return state
+
+
+def place(model: Any) -> dict[str, int] | None:
+    state = _parallel_state(model)
+    if state is None:
         return None
     ep, etp = state.get_expert_model_parallel_rank(), state.get_expert_tensor_parallel_rank()
     eps, etps = state.get_expert_model_parallel_world_size(), state.get_expert_tensor_parallel_world_size()
@@ -54,8 +57,8 @@ def place(model: Any) -> dict[str, int] | None:
 
 
 def arrangement(model: Any) -> str:
-    state = sys.modules.get("megatron.core.parallel_state")
-    if state is None or not is_model(model) or not state.model_parallel_is_initialized():
+    state = _parallel_state(model)
+    if state is None:
         return ""
     degree = state.get_context_parallel_world_size()
     return f"cp {degree}" if degree > 1 else ""
@@ -70,17 +73,13 @@ def is_distributed(optimizer: Any) -> bool:
     return comes_from(optimizer, "megatron") and "DistributedOptimizer" in classes(optimizer)
 
 
-def _chunks(model: Any) -> list[Any]:
-    return list(model) if isinstance(model, Sequence) else [model]
-
-
 def is_model(model: Any) -> bool:
-    return all(not isinstance(chunk, Mapping) and comes_from(unwrap(chunk), "megatron") for chunk in _chunks(model))
+    return all(not isinstance(chunk, Mapping) and comes_from(unwrap(chunk), "megatron") for chunk in chunks(model))
 
 
 def adapter_sizes(model: Any) -> list[tuple[int, float]]:
     """The ranks and alphas of Megatron-Bridge's adapters."""
-    wrappers = [inner for chunk in _chunks(model) for inner in chunk.modules() if "AdapterWrapper" in classes(inner)]
+    wrappers = [inner for chunk in chunks(model) for inner in chunk.modules() if "AdapterWrapper" in classes(inner)]
     if any("LoRALinear" not in classes(wrapper) for wrapper in wrappers):
         raise UsageError("of Megatron-Bridge's adapters, only plain LoRA is merged on the way to an engine")
     if not all(getattr(wrapper, "_adapter_enabled", True) for wrapper in wrappers):

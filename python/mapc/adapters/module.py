@@ -1,6 +1,7 @@
 """Plain torch modules, and the wrappers around them."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from .._holding import Held
@@ -16,6 +17,11 @@ def classes(value: Any) -> set[str]:
 
 def comes_from(value: Any, package: str) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
+
+
+def chunks(model: Any) -> list[Any]:
+    """Its virtual stages."""
+    return list(model) if isinstance(model, Sequence) else [model]
 
 
 def unwrap(model: Any) -> Any:
