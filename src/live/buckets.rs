@@ -137,10 +137,11 @@ fn convert(plan: &Plan, holdings: &[&Holding], options: &Options) -> Result<(Low
     let mut input = Input::of(Checkpoint { config, ..Checkpoint::in_memory(plan.mesh, tensors) });
     let mut options = options.clone();
     if has_adapter {
-        let was_untied = is_untied(&input.checkpoint.config);
+        let is_untied = |input: &Input| lora::stated_tie(&input.checkpoint.config) == Some(false);
+        let was_untied = is_untied(&input);
         lora::merge_live(&mut input, &options)?;
         // An engine that takes the two for tied would pass over the head.
-        if !was_untied && is_untied(&input.checkpoint.config) {
+        if !was_untied && is_untied(&input) {
             return Err(err!(Usage, "the adapter makes the embedding differ from the head that is tied to it")
                 .help("set tie_word_embeddings to false in the plan's config, and start the engine with that too"));
         }
@@ -155,10 +156,6 @@ fn convert(plan: &Plan, holdings: &[&Holding], options: &Options) -> Result<(Low
     let of_encoding = lowered.encoded.take().map(|encoded| encoded.warnings).unwrap_or_default();
     lowered.warnings.extend(route.warnings.into_iter().chain(of_encoding));
     Ok((lowered, shards))
-}
-
-fn is_untied(config: &serde_json::Value) -> bool {
-    [config, &config["text_config"]].iter().find_map(|part| part["tie_word_embeddings"].as_bool()) == Some(false)
 }
 
 /// Cuts the model into runs of at most `most` bytes. A module stays in one, and so does the module around it if it

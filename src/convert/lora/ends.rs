@@ -20,6 +20,11 @@ const TASKS: [(&str, &str); 3] = [
 /// A config names each.
 const MOST_LABELS: u64 = 1 << 20;
 
+/// Whether the head is the embedding, if the config says.
+pub fn stated_tie(config: &Value) -> Option<bool> {
+    config["tie_word_embeddings"].as_bool().or(config["text_config"]["tie_word_embeddings"].as_bool())
+}
+
 fn leaf(module: &str) -> &str {
     module.rsplit('.').next().unwrap_or(module)
 }
@@ -103,8 +108,7 @@ impl Tie {
         let class = config["architectures"][0].as_str().unwrap_or("ForCausalLM");
         let is_language_model = class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel");
         let has_head = named.is_some() || is_language_model || class.ends_with("Generation") || class.ends_with("LM");
-        let stated = config["tie_word_embeddings"].as_bool().or(config["text_config"]["tie_word_embeddings"].as_bool());
-        if !has_head || !stated.unwrap_or(own.is_none()) {
+        if !has_head || !stated_tie(config).unwrap_or(own.is_none()) {
             return Ok(None);
         }
         let tie = Self { head: named.unwrap_or(HEAD).into(), embedding, lacks_head: own.is_none() };

@@ -15,6 +15,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+pub use ends::stated_tie;
 pub use export::may_be_exported;
 pub use megatron::is_factor as is_megatrons;
 pub use product::at_most_float32;
