@@ -1,6 +1,6 @@
 //! The files in which mapc keeps a run's optimizer and further state, beside a model whose store has no place for them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
@@ -109,7 +109,7 @@ pub fn read_optimizer(
     checkpoint: &mut Checkpoint,
     inputs: &Inputs,
 ) -> Result<Option<Optimizer>> {
-    let (mesh, mut had_masters) = (checkpoint.mesh, Vec::new());
+    let (mesh, mut had_masters) = (checkpoint.mesh, BTreeSet::new());
     let (mut optimizer, mut lists) = (Optimizer { kind: "named", ..Optimizer::default() }, Vec::new());
     for name in folder.list()?.iter().map(|entry| &entry.name) {
         let (rank, are_masters) = match (rank_of(name, MOMENTS_STEM), rank_of(name, MASTERS_STEM)) {
@@ -143,7 +143,8 @@ pub fn read_optimizer(
     }
     let is_there = !optimizer.moments.tensors.is_empty() || !lists.is_empty();
     optimizer.groups = Group::merge(lists);
-    if had_masters.iter().any(|rank| optimizer.masters.tensors.keys().all(|slot| slot.rank != *rank)) {
+    let have_masters = optimizer.masters.tensors.keys().map(|slot| slot.rank).collect();
+    if !had_masters.is_subset(&have_masters) {
         let warning = err!(Checkpoint: LostValues, "{folder} lacks master weights that were saved with its optimizer")
             .help(format!("copy {MASTERS_STEM}*.safetensors too; without them the run goes on from rounded weights"));
         checkpoint.warnings.push(warning.into_warning());
