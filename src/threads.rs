@@ -20,11 +20,23 @@ pub fn for_each<S>(
     state: impl Fn() -> Result<S> + Sync,
     work: impl Fn(&mut S, usize) -> Result<()> + Sync,
 ) -> Result<()> {
+    for_each_and_finish(count, threads, state, work, |_| Ok(()))
+}
+
+/// The same, and each thread calls `finish` when no work is left.
+pub fn for_each_and_finish<S>(
+    count: usize,
+    threads: usize,
+    state: impl Fn() -> Result<S> + Sync,
+    work: impl Fn(&mut S, usize) -> Result<()> + Sync,
+    finish: impl Fn(&mut S) -> Result<()> + Sync,
+) -> Result<()> {
     let (next, failures) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
     let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|index| *index < count);
     let worker = || {
         let outcome = state().map_err(|error| (0, error)).and_then(|mut state| {
-            std::iter::from_fn(claim).try_for_each(|index| work(&mut state, index).map_err(|error| (index, error)))
+            std::iter::from_fn(claim).try_for_each(|index| work(&mut state, index).map_err(|error| (index, error)))?;
+            finish(&mut state).map_err(|error| (count, error))
         });
         if let Err(failure) = outcome {
             next.store(count, Ordering::Relaxed);

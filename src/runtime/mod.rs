@@ -132,15 +132,15 @@ impl Resources {
 
     /// How many lanes to run, and what each may hold.
     fn share(&self, device: Device, is_remote: bool) -> (usize, Limits) {
+        let memory = usize::try_from(self.memory).unwrap_or(usize::MAX);
         let (usual, preferred, largest) = match device {
             _ if is_remote => (8, 8 * MIB, 16 * MIB),
             Device::Cpu => (threads::cores().min(16), 512 * KIB, 24 * MIB),
-            // While one lane reads, a second can be on the bus and a third writing.
-            Device::Cuda(_) => (threads::cores().clamp(3, 8), 8 * MIB, 16 * MIB),
+            // It takes a dozen cores to fill the bus from the page cache, but more lanes must not mean smaller tiles.
+            Device::Cuda(_) => (threads::cores().clamp(3, (memory / (16 * MIB)).clamp(8, 16)), 2 * MIB, 16 * MIB),
         };
-        let memory = usize::try_from(self.memory).unwrap_or(usize::MAX);
         let lanes = self.threads.unwrap_or(usual).clamp(1, (memory / (256 * KIB)).max(1));
-        // A GPU's lane has each buffer twice: pinned, and on the device.
+        // A GPU's lane has as much pinned memory as it has on the device.
         let each = (memory / lanes / if device == Device::Cpu { 1 } else { 2 }).min(largest);
         let input = if preferred > MIB { each / 2 } else { each / 3 };
         (lanes, Limits { input, output: each - input, preferred: preferred.min(input), device })
@@ -150,10 +150,11 @@ impl Resources {
 /// One thread's buffers, and the processor that moves bytes between them.
 trait Lane {
     /// Where reads land, and where tiles are put together, with at least those sizes. A buffer that has to grow may
-    /// lose its contents.
+    /// lose its contents. The second is empty if the host cannot reach it.
     fn buffers(&mut self, input: usize, output: usize) -> Result<(&mut [u8], &mut [u8])>;
 
-    /// Does `moves`, which draw on the first `input` bytes of the input buffer. That buffer is free afterwards.
+    /// Does `moves`, which draw on the first `input` bytes of the input buffer. They may still be under way afterwards,
+    /// so the next reads have to ask for a buffer again.
     ///
     /// # Safety
     /// Every address that the moves reach must be valid, and those written must not be in use elsewhere.
@@ -167,6 +168,11 @@ trait Lane {
 
     /// A range of the output buffer, with all moves done.
     fn fetch(&mut self, start: usize, length: usize) -> Result<&[u8]>;
+
+    /// Waits for the moves that are under way.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Runs all of `tasks`, in no particular order.
@@ -203,13 +209,14 @@ fn run_tiles<L: Lane>(
             Some(*end)
         })
         .collect();
-    threads::for_each(ends.last().copied().unwrap_or(0), lanes, lane, |lane, tile| {
+    let work = |lane: &mut L, tile: usize| {
         progress.check()?;
         let index = ends.partition_point(|end| *end <= tile);
         let group: &Group = &groups[index];
         let (start, shape) = group.tile(tile + group.tiles() - ends[index]);
         run_tile(group, &start, &shape, limits, progress, lane)
-    })
+    };
+    threads::for_each_and_finish(ends.last().copied().unwrap_or(0), lanes, lane, work, L::finish)
 }
 
 /// A tile whose operands are too large for the lane is done in parts.

@@ -169,51 +169,76 @@ impl Drop for Current {
     }
 }
 
-/// Equally long buffers in pinned host memory and on the device. It must be dropped within its context.
+/// Memory that the driver hands out. It must be dropped within its context, and while no stream uses it.
+pub trait Buffer: Default {
+    fn new(size: usize) -> Result<Self>;
+    fn size(&self) -> usize;
+}
+
 #[derive(Default)]
-pub struct Mirror {
-    host: usize,
-    pub device: usize,
+pub struct OnDevice {
+    pub address: usize,
     size: usize,
 }
 
-impl Mirror {
-    pub fn new(size: usize) -> Result<Self> {
-        let (mut mirror, mut device, mut host) = (Self { host: 0, device: 0, size }, 0, null_mut());
-        // SAFETY: both calls only write the pointers given. Without flags, pinned memory is cached and quick to read.
-        unsafe {
-            allocate("allocate a buffer on the GPU", || driver!(cuMemAlloc_v2(&mut device, size)))?;
-            mirror.device = device as usize;
-            allocate("pin host memory", || driver!(cuMemHostAlloc(&mut host, size, 0)))?;
-            mirror.host = host as usize;
-        }
-        Ok(mirror)
+impl Buffer for OnDevice {
+    fn new(size: usize) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: it only writes `address`.
+        allocate("allocate a buffer on the GPU", || unsafe { driver!(cuMemAlloc_v2(&mut address, size)) })?;
+        Ok(Self { address: address as usize, size })
     }
 
-    pub fn size(&self) -> usize {
+    fn size(&self) -> usize {
         self.size
     }
+}
 
-    /// No transfer of it may be under way.
-    pub fn host(&mut self) -> &mut [u8] {
+impl Drop for OnDevice {
+    fn drop(&mut self) {
+        if self.size > 0 {
+            // SAFETY: `new` allocated it, and the owner's stream has been waited for.
+            unsafe { driver!(cuMemFree_v2(self.address as sys::CUdeviceptr)) };
+        }
+    }
+}
+
+/// Host memory that a transfer can use while the host goes on.
+#[derive(Default)]
+pub struct Pinned {
+    address: usize,
+    size: usize,
+}
+
+impl Buffer for Pinned {
+    fn new(size: usize) -> Result<Self> {
+        let mut address = null_mut();
+        // SAFETY: it only writes `address`. Without flags, pinned memory is cached and quick to read.
+        allocate("pin host memory", || unsafe { driver!(cuMemHostAlloc(&mut address, size, 0)) })?;
+        Ok(Self { address: address as usize, size })
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+}
+
+impl Pinned {
+    /// No transfer may be writing it. While one reads it, it must not be changed.
+    pub fn bytes(&mut self) -> &mut [u8] {
         if self.size == 0 {
             return &mut [];
         }
         // SAFETY: the driver allocated and mapped `size` bytes, which only this value hands out.
-        unsafe { std::slice::from_raw_parts_mut(self.host as *mut u8, self.size) }
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.size) }
     }
 }
 
-impl Drop for Mirror {
+impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: `new` allocated whichever is not null, and the owner's stream has been waited for.
-        unsafe {
-            if self.device != 0 {
-                driver!(cuMemFree_v2(self.device as sys::CUdeviceptr));
-            }
-            if self.host != 0 {
-                driver!(cuMemFreeHost(self.host as *mut c_void));
-            }
+        if self.size > 0 {
+            // SAFETY: `new` allocated it, and the owner's stream has been waited for.
+            unsafe { driver!(cuMemFreeHost(self.address as *mut c_void)) };
         }
     }
 }
@@ -240,21 +265,21 @@ impl Stream {
         self.0 as sys::CUstream
     }
 
-    pub fn upload(&self, mirror: &mut Mirror, length: usize) -> Result<()> {
-        let (device, host) = (mirror.device as sys::CUdeviceptr, &mirror.host()[..length]);
-        if length == 0 {
-            return Ok(());
-        }
-        // SAFETY: both halves have `length` bytes, and outlive the stream's work.
-        let status = unsafe { driver!(cuMemcpyHtoDAsync_v2(device, host.as_ptr().cast(), length, self.handle())) };
-        check("copy to the GPU", status)
+    /// # Safety
+    /// The device must have as many bytes at `to`. Both must be left alone until the stream has been waited for.
+    pub unsafe fn upload(&self, from: &[u8], to: usize) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        check("copy to the GPU", unsafe {
+            driver!(cuMemcpyHtoDAsync_v2(to as sys::CUdeviceptr, from.as_ptr().cast(), from.len(), self.handle()))
+        })
     }
 
-    pub fn download(&self, mirror: &mut Mirror, start: usize, length: usize) -> Result<()> {
-        let (device, host) = ((mirror.device + start) as sys::CUdeviceptr, &mut mirror.host()[start..][..length]);
-        // SAFETY: both halves have the range, and outlive the stream's work.
+    /// # Safety
+    /// As for [`Self::upload`].
+    pub unsafe fn download(&self, from: usize, to: &mut [u8]) -> Result<()> {
+        // SAFETY: passed on from the caller.
         check("copy from the GPU", unsafe {
-            driver!(cuMemcpyDtoHAsync_v2(host.as_mut_ptr().cast(), device, length, self.handle()))
+            driver!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from as sys::CUdeviceptr, to.len(), self.handle()))
         })
     }
 

@@ -3,37 +3,40 @@
 use std::sync::OnceLock;
 
 use super::Gpu;
-use super::driver::{Current, Mirror, Stream};
+use super::driver::{Buffer, Current, OnDevice, Pinned, Stream};
 
 pub struct TestBuffer {
-    mirror: Mirror,
+    device: OnDevice,
+    host: Pinned,
     _current: Current,
 }
 
 impl TestBuffer {
     pub fn new(ordinal: u32, bytes: &[u8]) -> Self {
         let current = Gpu::get(ordinal).unwrap().context.enter().unwrap();
-        let mut mirror = Mirror::new(bytes.len()).unwrap();
-        mirror.host().copy_from_slice(bytes);
-        // Nothing waits for it here: the runtime has to.
-        Stream::borrowed(0).upload(&mut mirror, bytes.len()).unwrap();
-        Self { mirror, _current: current }
+        let (device, mut host) = (OnDevice::new(bytes.len()).unwrap(), Pinned::new(bytes.len()).unwrap());
+        host.bytes().copy_from_slice(bytes);
+        // SAFETY: they are equally long, and `drop` waits. Nothing waits here: the runtime has to.
+        unsafe { Stream::borrowed(0).upload(host.bytes(), device.address).unwrap() };
+        Self { device, host, _current: current }
     }
 
     pub fn address(&self) -> usize {
-        self.mirror.device
+        self.device.address
     }
 
     pub fn size(&self) -> u64 {
-        self.mirror.size() as u64
+        self.device.size() as u64
     }
 
     /// Through a stream of its own, so that work which is still queued elsewhere shows as missing.
     pub fn bytes(&mut self) -> Vec<u8> {
         static STREAM: OnceLock<Stream> = OnceLock::new();
-        let (stream, size) = (STREAM.get_or_init(|| Stream::new().unwrap()), self.mirror.size());
-        stream.download(&mut self.mirror, 0, size).and_then(|()| stream.wait()).unwrap();
-        self.mirror.host().to_vec()
+        let stream = STREAM.get_or_init(|| Stream::new().unwrap());
+        // SAFETY: they are equally long, and the wait follows.
+        unsafe { stream.download(self.device.address, self.host.bytes()).unwrap() };
+        stream.wait().unwrap();
+        self.host.bytes().to_vec()
     }
 }
 
