@@ -1,6 +1,5 @@
 """What one process holds of a model, and where that process is among the others."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,23 +58,12 @@ class Bound:
     """Tensors as the native module sees them. It keeps their memory alive."""
 
     def __init__(self, tensors: Iterable[Held]) -> None:
-        self._memories, described = [], []
+        self._described = []
         for held in tensors:
             memory = _memory.find(held.name, held.data)
-            description = {
-                "slot": {"name": held.name, "rank": held.rank},
-                "dtype": memory.dtype,
-                "shape": memory.shape,
-                "strides": memory.strides,
-                "extent": held.extent or "whole",
-                "whole_shape": memory.shape if held.whole_shape is None else list(held.whole_shape),
-                "is_optional": held.is_optional,
-                "identity": held.identity or memory.address or id(held.data),
-            }
-            self._memories.append(memory)
-            described.append([description, memory.address, memory.gpu, memory.is_writable])
-        self.native = _native.Tensors(json.dumps(described))
-        self.gpu = next((memory.gpu for memory in self._memories if memory.gpu is not None), None)
+            self._described.append((held, memory, held.identity or memory.address or id(held.data)))
+        self.native = _native.Tensors(self._described)
+        self.gpu = next((memory.gpu for _, memory, _ in self._described if memory.gpu is not None), None)
 
 
 def stream_of(*sides: Bound) -> int:

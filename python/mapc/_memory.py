@@ -3,6 +3,7 @@
 import ctypes
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .errors import CheckpointError, UsageError
@@ -11,8 +12,8 @@ from .errors import CheckpointError, UsageError
 class Memory(NamedTuple):
     address: int
     dtype: str
-    shape: list[int]
-    strides: list[int]  # In elements.
+    shape: Sequence[int]
+    strides: Sequence[int]  # In elements.
     gpu: int | None
     is_writable: bool
     owner: Any  # Keeps the memory alive.
@@ -58,7 +59,7 @@ def _of_torch(name: str, tensor: Any) -> Memory:
             )
         if not (tensor.is_cuda or tensor.is_cpu):
             raise UsageError(f"{name} is on {tensor.device}, and mapc works on the CPU and on CUDA")
-        shape, strides, storage = list(tensor.shape), list(tensor.stride()), tensor.untyped_storage()
+        shape, strides, storage = tensor.shape, tensor.stride(), tensor.untyped_storage()
         elements = tensor.numel()
         span = elements if tensor.is_contiguous() else _span(shape, strides)
         if elements and storage.nbytes() < (tensor.storage_offset() + span) * tensor.element_size():
@@ -77,7 +78,7 @@ def _of_torch(name: str, tensor: Any) -> Memory:
         )
 
 
-def _span(shape: list[int], strides: list[int]) -> int:
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The elements from the first to the last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 

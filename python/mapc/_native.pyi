@@ -1,13 +1,16 @@
 from collections.abc import Callable
 from os import PathLike
 
+from ._holding import Held
+from ._memory import Memory
+
 _Path = str | PathLike[str]
 _Sizes = list[tuple[int, int]]
 
 VERSION: str
 
 class Tensors:
-    def __new__(cls, described: str) -> Tensors: ...
+    def __new__(cls, described: list[tuple[Held, Memory, int]]) -> Tensors: ...
     def holding(self, rank: str) -> str: ...
 
 class Training:

@@ -1,6 +1,7 @@
-//! `mapc._native`. Arguments and results cross as JSON, and `python/mapc` gives them their types.
+//! `mapc._native`. Arguments other than tensors, and results, cross as JSON, and `python/mapc` gives them their types.
 
 mod sync;
+mod tensors;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,10 +14,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::compile::Settings;
-use crate::live::Description;
 use crate::mesh::Axes;
 use crate::threads::lock;
-use crate::{Adam, Device, Error, Holding, Live, Map, Mesh, Options, ParameterGroup, Progress, Result, Wanted};
+use crate::{Adam, Error, Live, Map, Mesh, Options, ParameterGroup, Progress, Result, Wanted};
+use tensors::Tensors;
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -136,27 +137,6 @@ fn options(text: &str) -> Result<Options> {
     options.resources.memory = size(given.memory, options.resources.memory)?;
     (options.resources.threads, options.resources.stream) = (given.threads, given.stream);
     Ok(options)
-}
-
-/// Live tensors. The Python side keeps their memory alive for as long as it uses this.
-#[pyclass(frozen)]
-struct Tensors(Mutex<Vec<Live<'static>>>);
-
-#[pymethods]
-impl Tensors {
-    #[new]
-    fn new(described: &str) -> PyResult<Self> {
-        let all: Vec<(Description, usize, Option<u32>, bool)> = parse(described)?;
-        let live = all.into_iter().map(|(description, address, gpu, is_writable)| {
-            // SAFETY: `mapc._holding.Bound` takes these from objects that it holds on to, after checking their storage.
-            unsafe { Live::described(description, address, gpu.map_or(Device::Cpu, Device::Cuda), is_writable) }
-        });
-        Ok(Self(live.collect::<Result<Vec<_>>>()?.into()))
-    }
-
-    fn holding(&self, rank: &str) -> PyResult<String> {
-        Ok(json!(Holding::of(parse(rank)?, &lock(&self.0))).to_string())
-    }
 }
 
 /// An optimizer's tensors and a trainer's further state, to save or to fill.
