@@ -82,6 +82,15 @@ impl Move<'_> {
         (self.dtype.size() as usize, self.result().size() as usize)
     }
 
+    /// A lone cast to the dtype that they have does not.
+    pub fn changes_values(&self) -> bool {
+        match self.steps {
+            [] => false,
+            [Step::Cast { .. }] => self.dtype != self.result(),
+            _ => true,
+        }
+    }
+
     pub fn elements(&self) -> usize {
         self.axes.iter().map(|axis| axis.extent).product()
     }
@@ -176,7 +185,7 @@ pub struct Stage<'a> {
 pub enum Delivery<'a> {
     Write {
         tensor: &'a Tensor<Source>,
-        sink: &'a dyn Sink,
+        sink: Option<&'a dyn Sink>,
         from: Place,
         length: usize,
         runs: Runs,
@@ -248,13 +257,13 @@ impl<'a> Batch<'a> {
             Task::Compare { tensors: [a, b], differs } => {
                 Delivery::Compare { starts: [assemble(self, a), assemble(self, b)], length, differs: &**differs }
             }
-            Task::Write { tensor, target: Target::Sink(sink) } => {
+            Task::Write { tensor, target: target @ (Target::Sink(_) | Target::Nowhere) } => {
                 let from = self
                     .contiguous_in_host(tensor, start, shape, &dense)
                     .unwrap_or_else(|| Place::Output(assemble(self, tensor)));
                 Delivery::Write {
                     tensor,
-                    sink: &**sink,
+                    sink: if let Target::Sink(sink) = target { Some(&**sink) } else { None },
                     from,
                     length,
                     runs: runs_of_box(tensor.shape(), start, shape, size as u64),

@@ -281,7 +281,9 @@ fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
                     if let Some(cause) = cause {
                         overflow::check(tensor, cause, run, offset)?;
                     }
-                    sink.write_at(run, offset)?;
+                    if let Some(sink) = sink {
+                        sink.write_at(run, offset)?;
+                    }
                 }
             }
             Delivery::Scatter { at, length, movement } => {

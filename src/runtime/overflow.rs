@@ -18,9 +18,8 @@ pub fn cause(tensor: &Tensor<Source>) -> Option<&Cause> {
 
 /// Results that go straight to memory are not scanned. Only float16's range is worth this second pass.
 pub fn second_pass<'a>(tensor: &Tensor<Source>) -> Option<Task<'a>> {
-    let nowhere = || Target::Sink(Box::new(|_: &[u8], _| Ok(())));
     let is_needed = tensor.dtype == DType::F16 && cause(tensor).is_some();
-    is_needed.then(|| Task::Write { tensor: tensor.clone(), target: nowhere() })
+    is_needed.then(|| Task::Write { tensor: tensor.clone(), target: Target::Nowhere })
 }
 
 /// `bytes` are the results for `tensor` from `offset` on.

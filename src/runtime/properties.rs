@@ -287,6 +287,25 @@ fn a_comparison_sees_one_flipped_bit_and_nothing_else() {
 }
 
 #[test]
+fn one_overflow_is_found_wherever_it_lies_and_an_infinity_is_none() {
+    for (seed, mut case) in cases() {
+        let dtype = [DType::BF16, DType::F32, DType::F64][case.random.usize(..3)];
+        let shape = [0; 2].map(|_| [1, 7, 40, 130][case.random.usize(..4)]);
+        let (strides, span) = case.strides(&shape);
+        let planted = [65280.0, 65536.0, -65536.0, f64::INFINITY][seed as usize % 4];
+        let mut values = vec![1.0; span as usize];
+        values[(case.random.u64(..shape[0]) * strides[0] + case.random.u64(..shape[1]) * strides[1]) as usize] =
+            planted;
+        let mut buffer = Buffer::new(encode(values, dtype), &mut case.random);
+        let tensor = Tensor::strided(Source::Memory(buffer.region()), dtype, 0, &shape, &strides);
+        let pass = overflow::second_pass(&tensor.cast_weight(DType::F16, "w")).unwrap();
+        let refusal = run(&[pass], &case.resources(span)).err().map(|error| error.to_string());
+        assert_eq!(refusal.is_some(), planted.abs() == 65536.0, "seed {seed}: {refusal:?}");
+        assert!(refusal.is_none_or(|text| text.contains("w would overflow")), "seed {seed}");
+    }
+}
+
+#[test]
 fn casts_of_every_16_bit_pattern_and_of_ties_round_to_even() {
     let cast = |bytes: Vec<u8>, from: DType, to: DType| {
         let tensor = Tensor::dense(Source::constant(bytes.clone()), from, &[bytes.len() as u64 / from.size()]).cast(to);

@@ -110,6 +110,8 @@ impl<F: Fn(&[u8], u64) -> Result<()> + Send + Sync> Sink for F {
 
 pub enum Target<'a> {
     Sink(Box<dyn Sink + 'a>),
+    /// The tensor is only looked at for overflow.
+    Nowhere,
     /// The address of the first element, and strides in bytes.
     Memory {
         address: usize,

@@ -54,6 +54,13 @@ def on_device():
     return [to_device(shard) for shard in SHARDS], blank_like(WHOLE)
 
 
+def kept_bytes():
+    """What mapc's buffers took on the GPU, until this freed them."""
+    used = used_outside_torch()
+    mapc.release_gpu_buffers()
+    return used - used_outside_torch()
+
+
 @contextlib.contextmanager
 def busy_stream(cycles):
     stream = torch.cuda.Stream()
@@ -156,6 +163,19 @@ def test_a_transpose_of_more_than_4_gib(side):
     assert_equal(turned, {"w": large["w"].t()})
 
 
+def test_overflow_is_looked_for_where_the_tensor_is():
+    plan, state = mapc.compile("hf"), {"w": torch.randn(2048, 1024).bfloat16()}
+    wanted = {"w": state["w"].half()}
+    mapc.release_gpu_buffers()
+    assert_equal(plan.apply(to_device(state), out=blank_like(wanted), dtype="float16", threads=1), wanted)
+    # The driver rounds the table up to 2 MiB, and a tile would take as much again.
+    assert kept_bytes() <= 2 << 20
+
+    state["w"][2047, 1021] = 1e5
+    with pytest.raises(mapc.UsageError, match="w would overflow"):
+        plan.apply(to_device(state), out=blank_like(wanted), dtype="float16")
+
+
 def dequantised(codes, scales, block):
     scheme = {"quant_method": "fp8", "weight_block_size": block}
     plan = mapc.compile("hf", {"quantization_config": scheme, "dtype": "bfloat16"})
@@ -176,9 +196,7 @@ def test_every_fp8_code_is_dequantised_in_place_as_torch_does_it(shape, block):
     mapc.release_gpu_buffers()
     got = dequantised(codes, scales, block)
     assert_equal(got, {"w.weight": wanted})
-    used = used_outside_torch()
-    mapc.release_gpu_buffers()
-    assert used - used_outside_torch() <= 2 << 20 < wanted.nbytes
+    assert kept_bytes() <= 2 << 20 < wanted.nbytes
 
 
 @pytest.mark.parametrize(("code", "scale"), [(0xFF, 1.0), (0x7E, 1e36), (0, float("inf"))])

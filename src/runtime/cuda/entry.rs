@@ -112,14 +112,14 @@ pub struct Entry {
     longer: u32,
     rows: u32,
     columns: u32,
-    unused: u32,
+    is_check: u32,
     axis: [EntryAxis; AXES],
     step: [EntryStep; STEPS],
 }
 
 impl Entry {
     /// `movement` must have fewer than `AXES` axes, since one is kept for the bytes of an element, and fewer than
-    /// 2^31 bytes. With `flag`, the entry compares and does not copy.
+    /// 2^31 bytes. With `flag`, it is a [check](super::check).
     pub fn new(movement: &Move, from: usize, to: usize, flag: Option<u32>) -> Result<(Kernel, Self)> {
         let (size, result_size) = movement.sizes();
         let mut entry = Self {
@@ -128,6 +128,7 @@ impl Entry {
             size: size as u32,
             result_size: result_size as u32,
             flag: flag.unwrap_or(0),
+            is_check: flag.is_some().into(),
             ..Self::zeroed()
         };
         let has_doubles = entry.set_steps(movement)?;
@@ -185,8 +186,7 @@ impl Entry {
 
     /// It returns whether any step involves float64.
     fn set_steps(&mut self, movement: &Move) -> Result<bool> {
-        let changes_nothing = matches!(movement.steps, [Step::Cast { .. }]) && movement.dtype == movement.result();
-        if movement.steps.is_empty() || changes_nothing {
+        if !movement.changes_values() {
             return Ok(false);
         }
         if movement.steps.len() > STEPS {

@@ -31,11 +31,11 @@ struct Entry {
   u32 first_block, units;
   u32 size, result_size;   // Bytes of an element. `copy` and `compare` take an aligned run of up to 16 as one.
   u32 type, axes, steps;
-  u32 flag;                // `compare` sets this one.
+  u32 flag;                // A check sets this one.
   u32 repeats;             // Accesses for each thread, or tiles for each block.
   u32 folded, longer;      // The first `longer` indices of axis `folded` have one more repeat.
   u32 rows, columns;       // Of a transpose's result: elements, or patches if it is wide.
-  u32 unused;
+  u32 is_check;            // If so, a conversion stores nothing, and looks for infinity in float16.
   Axis axis[AXES];         // Innermost first.
   Step step[STEPS];
 };
@@ -243,13 +243,20 @@ KERNEL(compare, 4) {
   else compare_as<u8>(entry, at, flags);
 }
 
+template <u32 N> __device__ inline void flag_infinity(const Entry& entry, const u32 (&halves)[N], u64 flags) {
+  bool has_found = false;
+  UNROLLED(k, N) has_found |= (halves[k] & 0x7fff) == 0x7c00;
+  if (has_found) store<u32>(flags + 4ull * entry.flag, 1);
+}
+
 KERNEL(convert, 4) {
   const Entry& entry = own_entry(table, entries);
   for (Cursor at = own_cursor(entry); at.repeats > 0; at.repeats -= 16) {
     u32 bits[16];
     load_elements(at.from, entry.from_step, at.repeats, entry.size, bits);
     apply_steps(entry, bits);
-    store_elements(at.to, entry.to_step, at.repeats, entry.result_size, bits);
+    if (entry.is_check) flag_infinity(entry, bits, flags);
+    else store_elements(at.to, entry.to_step, at.repeats, entry.result_size, bits);
   }
 }
 
@@ -264,7 +271,8 @@ KERNEL(convert_wide, 3) {
   for (Cursor at = own_cursor(entry); at.repeats > 0; at.repeats -= 8) {
     u32 bits[32];
     convert_quads(entry, at.from, at.repeats, bits);
-    if (entry.result_size == 4) store_quads<4>(at.to, entry.to_step, at.repeats, bits);
+    if (entry.is_check) flag_infinity(entry, bits, flags);
+    else if (entry.result_size == 4) store_quads<4>(at.to, entry.to_step, at.repeats, bits);
     else store_quads<2>(at.to, entry.to_step, at.repeats, bits);
   }
 }
@@ -289,7 +297,8 @@ KERNEL(convert_double, 4) {
     }
 
     u32 single = value != value ? 0x7fc00000 : __float_as_uint((float)value);
-    if (type == F32) store<u32>(at.to, single);
+    if (entry.is_check) flag_infinity<1>(entry, {narrow(single, F16)}, flags);
+    else if (type == F32) store<u32>(at.to, single);
     else if (type != F64) store<u16>(at.to, narrow(single, type));
     else if (value != value) store<u64>(at.to, 0x7ff8ull << 48);
     else store<double>(at.to, value);

@@ -99,13 +99,13 @@ impl<'a> GpuLane<'a> {
         Ok(())
     }
 
-    /// Whether any of the moves with each flag found a difference.
+    /// Whether any of the moves with each flag [found something](super::check).
     ///
     /// # Safety
     /// Every address that the moves reach must be valid.
-    pub unsafe fn compare(&mut self, comparisons: &[(Move, u32)], flags: usize) -> Result<Vec<bool>> {
+    pub unsafe fn check(&mut self, checks: &[(Move, u32)], flags: usize) -> Result<Vec<bool>> {
         let mut tables = Tables::default();
-        for (movement, flag) in comparisons {
+        for (movement, flag) in checks {
             tables.add(movement, self.addresses(), Some(*flag))?;
         }
         // SAFETY: the caller vouches for the moves.
@@ -302,7 +302,7 @@ impl Lane for GpuLane<'_> {
         let axes = [Axis { extent: length, from: 1, to: 1 }].into_iter().collect();
         let movement = Move { from: Place::Output(a), to: Place::Output(b), axes, dtype: DType::U8, steps: &[] };
         // SAFETY: both ranges are tiles in the output buffer.
-        Ok(unsafe { self.compare(&[(movement, 0)], 1)? }[0])
+        Ok(unsafe { self.check(&[(movement, 0)], 1)? }[0])
     }
 
     fn fetch(&mut self, start: usize, length: usize) -> Result<&[u8]> {

@@ -1,6 +1,7 @@
 //! Moves on an NVIDIA GPU. Each lane has its own stream and pinned buffers, so lanes overlap I/O, transfers and kernels.
 
 mod call;
+mod check;
 mod driver;
 mod entry;
 #[cfg(test)]
@@ -15,7 +16,7 @@ mod test_buffer;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use super::batch::{Batch, Limits, Move, Place, moves};
+use super::batch::{Batch, Limits};
 use super::{Device, Resources, Source, Target, Task, run_batch};
 use crate::error::Result;
 use crate::threads::lock;
@@ -70,7 +71,7 @@ impl Gpu {
     }
 
     /// Does what lies wholly on this GPU on the caller's stream, waits for that stream, and
-    /// returns the other tasks. Among those are comparisons that failed, to be looked at tile by tile.
+    /// returns the other tasks. Among those are the checks that found something, to be looked at tile by tile.
     pub(super) fn run_resident<'a>(
         &self,
         tasks: Vec<&'a Task<'a>>,
@@ -87,18 +88,18 @@ impl Gpu {
         };
         let limits = Limits { input: usize::MAX, output: 0, preferred: 1 << 19, device };
         let mut batch = Batch::new(limits);
-        let (mut rest, mut compared, mut comparisons) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut rest, mut checked, mut checks) = (Vec::new(), Vec::new(), Vec::new());
         for task in tasks {
             let shape = task.tensors()[0].shape();
-            match (task, comparison(task, device)) {
+            match (task, check::moves_of(task, device)) {
                 (Task::Write { target: Target::Memory { device: there, .. }, .. }, _)
                     if *there == device && task.sources().all(is_here) =>
                 {
                     batch.add(task, &vec![0; shape.len()], shape);
                 }
                 (_, Some(moves)) => {
-                    comparisons.extend(moves.into_iter().map(|movement| (movement, compared.len() as u32)));
-                    compared.push(task);
+                    checks.extend(moves.into_iter().map(|movement| (movement, checked.len() as u32)));
+                    checked.push(task);
                 }
                 _ => rest.push(task),
             }
@@ -109,31 +110,10 @@ impl Gpu {
         resources.progress.advance(batch.bytes);
         let mut rest = in_place::run(rest, device, &mut lane, &resources.progress)?;
         // SAFETY: the moves lie inside the regions of the tasks' tensors.
-        let differing = unsafe { lane.compare(&comparisons, compared.len())? };
+        let findings = unsafe { lane.check(&checks, checked.len())? };
         // Even if nothing was launched, since the other tasks use other streams.
         lane.wait()?;
-        rest.extend(compared.into_iter().zip(differing).filter(|(_, differs)| *differs).map(|(task, _)| task));
+        rest.extend(checked.into_iter().zip(findings).filter(|(_, has_found)| *has_found).map(|(task, _)| task));
         Ok(rest)
     }
-}
-
-/// The moves that compare two tensors where they lie, if one of them is an ordinary strided tensor.
-fn comparison<'a>(task: &'a Task, device: Device) -> Option<Vec<Move<'a>>> {
-    let Task::Compare { tensors: [a, b], .. } = task else { return None };
-    let (term, offset, strides) = b.view.as_strided().filter(|(term, ..)| term.steps.is_empty())?;
-    let address = |source: &Source| {
-        if let Source::Memory(region) = source {
-            Some(region.address()).filter(|_| region.device == device)
-        } else {
-            None
-        }
-    };
-    let bytes = |elements: u64| (elements * b.dtype.size()) as usize;
-    let (to, strides) =
-        (Place::Address(address(&term.data)? + bytes(offset)), strides.into_iter().map(bytes).collect::<Vec<_>>());
-    let placed = moves(a, &vec![0; strides.len()], a.shape(), to, &strides).into_iter().map(|(source, movement)| {
-        let from = Place::Address(movement.from.address(address(source)?, 0));
-        movement.steps.is_empty().then_some(Move { from, ..movement })
-    });
-    placed.collect()
 }

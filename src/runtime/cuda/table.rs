@@ -20,7 +20,7 @@ pub struct Table {
 pub struct Tables(BTreeMap<Kernel, Vec<Entry>>);
 
 impl Tables {
-    /// `buffers` are the addresses of the input and output buffers. With `flag`, it compares and does not copy.
+    /// `buffers` are the addresses of the input and output buffers. With `flag`, it is a [check](super::check).
     pub fn add(&mut self, movement: &Move, buffers: (usize, usize), flag: Option<u32>) -> Result<()> {
         let bytes = movement.elements() * movement.sizes().0;
         if movement.axes.len() >= AXES || bytes > MOST_BYTES {
