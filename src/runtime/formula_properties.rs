@@ -242,15 +242,22 @@ fn scaled(recipe: Recipe, largest: f32, weight: f32, dtype: DType) -> (f32, f32)
 fn encoding_equals_the_formula_and_measures_its_error() {
     for seed in 0..2 * CASES {
         let random = &mut Rng::with_seed(seed);
-        let (shape, dtype) = (random_shape(random), random_dtype(random));
+        // A GPU has a kernel of its own for these, and `check` gives these seeds the memory for such blocks.
+        let is_wide = seed % 12 == 2;
+        let (shape, dtype) = if is_wide {
+            ([random.u64(1..300), 8 * random.u64(1..40)], BF16)
+        } else {
+            (random_shape(random), random_dtype(random))
+        };
         let recipes = [
             (Recipe::Multiplied, F32),
             (Recipe::PowerOfTwo, F8E8M0),
             (Recipe::Divided, dtype),
             (Recipe::DividedInt4, dtype),
         ];
-        let (recipe, scales_dtype) = recipes[random.usize(..4)];
+        let (recipe, scales_dtype) = recipes[random.usize(..if is_wide { 2 } else { 4 })];
         let block = match recipe {
+            _ if is_wide => [128, 128],
             Recipe::DividedInt4 => [1, 8 * random.u64(1..6)],
             _ if shape[1] < 150 && random.bool() => [1, shape[1]],
             _ => [[1, 5, 16][random.usize(..3)], [1, 7, 32, 48][random.usize(..4)]],
@@ -410,6 +417,7 @@ fn what_is_not_finite_is_refused_wherever_it_lies() {
         ];
         for node in [
             Node::encoding(&"w".into(), floats(values.clone(), BF16), Recipe::Multiplied, [2, 4], F32),
+            Node::encoding(&"w".into(), floats(values.clone(), BF16), Recipe::Multiplied, [128, 128], F32),
             Node::new(&"w".into(), [4, 16], Formula::AddProduct { factor: 1.0 }, factors, BF16),
             Node::packing(&"w".into(), floats(values.clone(), BF16).reshape(&[2, 32]).unwrap(), Blocks::Q8_0),
             Node::packing(&"w".into(), floats(values.clone(), F32).reshape(&[2, 32]).unwrap(), Blocks::Q4_0),

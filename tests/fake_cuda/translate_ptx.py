@@ -20,6 +20,7 @@ EXPRESSIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "neg": "-{0}",
+    "abs": "canonical(std::abs({0}))",
     "min": "std::min({0}, {1})",
     "max": "std::max({0}, {1})",
     "mul.lo": "{0} * {1}",

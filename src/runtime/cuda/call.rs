@@ -11,6 +11,8 @@ use crate::runtime::node::{BLOCK, Codes, Formula, Outcome, ROLES, Role};
 const FLAGS: usize = 2;
 /// The side of what one thread of the wide kernel decodes.
 const PATCH: usize = 8;
+/// What one block of threads of the wide kernel encodes.
+const WIDE_BLOCK: [u64; 2] = [128, 128];
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -87,11 +89,13 @@ impl Prepared {
             Formula::Encode { recipe, block } => {
                 call.block = [0, 1].map(|axis| block[axis].min(call.shape[axis].into()) as u32);
                 call.kind = recipe as u32;
-                call.team = (call.block[0] * call.block[1].div_ceil(8)).next_power_of_two().min(THREADS);
+                let is_wide = block == WIDE_BLOCK && !recipe.divides() && is_in_eights(computation, &call);
+                let eights = call.block[0] * call.block[1].div_ceil(8);
+                call.team = if is_wide { THREADS } else { eights.next_power_of_two().min(THREADS) };
                 let scales = computation.results[1];
                 blocks = (scales.rows * scales.columns).div_ceil((THREADS / call.team) as usize);
                 words += 2 * blocks;
-                Kernel::Encode
+                if is_wide { Kernel::EncodeWide } else { Kernel::Encode }
             }
             Formula::Pack(kind) => {
                 call.kind = kind as u32;
@@ -126,6 +130,15 @@ fn is_in_patches(computation: &Computation, call: &Call) -> bool {
         && [call.shape, call.block, call.skipped].as_flattened().iter().all(|size| size.is_multiple_of(PATCH as u32))
         && main.is_multiple_of(PATCH as u64)
         && result.is_multiple_of(2 * PATCH as u64)
+}
+
+/// Whether the weight is bfloat16, and each row of it and of its codes is aligned groups of eight.
+fn is_in_eights(computation: &Computation, call: &Call) -> bool {
+    let [main, result] = [Role::Main as usize, ROLES].map(|role| call.matrices[role].at);
+    computation.operand(Role::Main).is_some_and(|weight| weight.dtype == DType::BF16)
+        && call.shape[1].is_multiple_of(8)
+        && main.is_multiple_of(16)
+        && result.is_multiple_of(8)
 }
 
 pub fn outcome(words: &[u32]) -> Outcome {

@@ -36,6 +36,7 @@ pub enum Kernel {
     Decode,
     DecodeWide,
     Encode,
+    EncodeWide,
     AddProduct,
     Blend,
     PackBlocks,
@@ -43,7 +44,7 @@ pub enum Kernel {
 
 impl Kernel {
     /// In the order of the variants.
-    pub const NAMES: [&CStr; 13] = [
+    pub const NAMES: [&CStr; 14] = [
         c"copy",
         c"compare",
         c"convert",
@@ -54,6 +55,7 @@ impl Kernel {
         c"decode",
         c"decode_wide",
         c"encode",
+        c"encode_wide",
         c"add_product",
         c"blend",
         c"pack_blocks",

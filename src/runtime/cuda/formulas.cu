@@ -1,5 +1,5 @@
 // The kernels that compute a window of a node. This file follows `kernel.cu`, and `call.rs` gives it its arguments.
-// Every operation and its order are those of `cpu/formulas.rs`, so that both give the same bytes.
+// Every rounding and its order are those of `cpu/formulas.rs`, so that both give the same bytes.
 //
 // A thread takes eight neighbouring elements of a row, which is a word of four-bit codes.
 
@@ -86,6 +86,46 @@ __device__ inline void store_values(const Matrix& matrix, Eight at, const float 
   if (matrix.type == F16) UNROLLED(k, 8) bits[k] = nearest_half(values[k]);
   if (matrix.type == F32) store_eight<4, u32>(address(matrix, at.row, 4 * at.column), at.count, bits);
   else store_eight<2, u16>(address(matrix, at.row, 2 * at.column), at.count, bits);
+}
+
+// ---- What the threads of a block find together. All of them have to make these calls. ----
+
+enum { FEW = 16 };
+
+// Each result takes two rounds: a few threads combine the values of all, and then those few values are combined.
+struct Exchange {
+  u32 largest[THREADS], largest_of_few[THREADS];
+  float squares[2][THREADS], squares_of_few[2][FEW];
+};
+
+// A team is a power of two of neighbouring threads.
+__device__ inline u32 largest_in_team(Exchange& shared, u32 largest, u32 team) {
+  u32 member = threadIdx.x % team, first = threadIdx.x - member, few = min(team, (u32)FEW);
+  shared.largest[threadIdx.x] = largest;
+  __syncthreads();
+  if (member < few) {
+    for (u32 other = few; other < team; other += few) largest = max(largest, shared.largest[threadIdx.x + other]);
+    shared.largest_of_few[threadIdx.x] = largest;
+  }
+  __syncthreads();
+  for (u32 other = 0; other < few; other++) largest = max(largest, shared.largest_of_few[first + other]);
+  return largest;
+}
+
+__device__ inline void report_squares(Exchange& shared, const float (&squares)[2], u64 flags) {
+  UNROLLED(k, 2) shared.squares[k][threadIdx.x] = squares[k];
+  __syncthreads();
+  if (threadIdx.x < 2 * FEW) {
+    float sum = 0;
+    UNROLLED(k, THREADS / FEW) sum += shared.squares[threadIdx.x / FEW][k * FEW + threadIdx.x % FEW];
+    shared.squares_of_few[threadIdx.x / FEW][threadIdx.x % FEW] = sum;
+  }
+  __syncthreads();
+  if (threadIdx.x < 2) {
+    float sum = 0;
+    UNROLLED(k, FEW) sum += shared.squares_of_few[threadIdx.x][k];
+    store<float>(flags + 4ull * (SQUARES + 2 * blockIdx.x + threadIdx.x), sum);
+  }
 }
 
 // ---- Dequantising ----
@@ -196,13 +236,29 @@ __device__ inline Scaling scaling_of(u32 recipe, float largest, u32 type) {
   return {scale, 1.0f / scale};
 }
 
+__device__ inline void store_scale(const Matrix& scales, u32 band, u32 group, float scale) {
+  u32 bits = __float_as_uint(scale);
+  if (scales.type == RAW) store<u8>(address(scales, band, group), bits >> 23);
+  else if (scales.type == F32) store<u32>(address(scales, band, 4 * group), bits);
+  else store<u16>(address(scales, band, 2 * group), narrow(bits, scales.type));
+}
+
+// For a value with no sign. Its sum with 2^20 times its power of two has room for just three bits of its fraction.
+__device__ inline float nearest_e4m3(float value) {
+  u32 bits = min(__float_as_uint(value), 0x43e00000u);
+  float power = __uint_as_float(max(bits & 0x7f800000, 121u << 23));
+  return __fmaf_rn(power, -1048576.0f, __fmaf_rn(power, 1048576.0f, __uint_as_float(bits)));
+}
+
+// 2^-120 of such a value has its code from bit 20 on, and no other bits.
+__device__ inline u32 placed_e4m3(float nearest) { return __float_as_uint(nearest * __uint_as_float(7 << 23)); }
+
 // These leave `value` as that of its code.
 __device__ inline u32 encode_e4m3(float& value) {
-  u32 sign = __float_as_uint(value) & 0x80000000, bits = min(magnitude(value), 0x43e00000u);
-  u32 power = max(bits & 0x7f800000, 121u << 23);
-  float large = __uint_as_float(power + (20 << 23)), sum = __uint_as_float(bits) + large;
-  value = __uint_as_float(sign | __float_as_uint(sum - large));
-  return sign >> 24 | (power >> 20) - (121 << 3) + __float_as_uint(sum) - __float_as_uint(large);
+  u32 sign = __float_as_uint(value) & 0x80000000;
+  float nearest = nearest_e4m3(fabsf(value));
+  value = __uint_as_float(sign | __float_as_uint(nearest));
+  return sign >> 24 | placed_e4m3(nearest) >> 20;
 }
 
 __device__ inline u32 encode_int4(float& value) {
@@ -235,7 +291,7 @@ __device__ inline void encode_eight(const Call& call, Eight at, Scaling scaling,
 
 // A team reads its block twice, the second time from the cache.
 FORMULA(encode) {
-  __shared__ struct { u32 largest; float squares[2]; } of_thread[THREADS];
+  __shared__ Exchange shared;
   const Call& call = *table;
   const Matrix &weight = call.matrix[MAIN], &scales = call.matrix[RESULT_SCALES];
   u32 own = blockIdx.x * (THREADS / call.team) + threadIdx.x / call.team, member = threadIdx.x % call.team;
@@ -252,31 +308,66 @@ FORMULA(encode) {
     load_values(weight, eight(unit), values);
     UNROLLED(k, 8) largest = max(largest, magnitude(values[k]));
   }
-  of_thread[threadIdx.x].largest = largest;
-  __syncthreads();
-  for (u32 other = 0; other < call.team; other++) largest = max(largest, of_thread[threadIdx.x - member + other].largest);
+  largest = largest_in_team(shared, largest, call.team);
 
   float squares[2] = {};
   if (largest >= 0x7f800000) {
     store<u32>(flags + 4 * NON_FINITE, 1);
   } else if (band * call.height < call.rows) {
     Scaling scaling = scaling_of(call.kind, __uint_as_float(largest), weight.type);
-    u32 bits = __float_as_uint(scaling.scale);
-    if (member == 0 && scales.type == RAW) store<u8>(address(scales, band, group), bits >> 23);
-    else if (member == 0 && scales.type == F32) store<u32>(address(scales, band, 4 * group), bits);
-    else if (member == 0) store<u16>(address(scales, band, 2 * group), narrow(bits, scales.type));
+    if (member == 0) store_scale(scales, band, group, scaling.scale);
     for (u32 unit = member; unit < call.height * in_row; unit += call.team) {
       Eight at = eight(unit);
       if (at.count > 0) encode_eight(call, at, scaling, squares);
     }
   }
+  report_squares(shared, squares, flags);
+}
 
-  UNROLLED(k, 2) of_thread[threadIdx.x].squares[k] = squares[k];
-  __syncthreads();
-  if (threadIdx.x >= 2) return;
-  float sum = 0;
-  for (u32 other = 0; other < THREADS; other++) sum += of_thread[other].squares[threadIdx.x];
-  store<float>(flags + 4ull * (SQUARES + 2 * blockIdx.x + threadIdx.x), sum);
+// Four bfloat16 values to their codes, by a recipe that multiplies.
+__device__ inline u32 encode_four(u32 first, u32 second, Scaling scaling, float (&squares)[2]) {
+  u32 codes = __byte_perm(first, second, 0x7531) & 0x80808080;
+  UNROLLED(k, 4) {
+    u32 pair = k < 2 ? first : second;
+    float value = fabsf(__uint_as_float(k % 2 ? pair & 0xffff0000 : pair << 16));
+    float nearest = nearest_e4m3(value * scaling.multiplier), error = __fmaf_rn(nearest, -scaling.scale, value);
+    codes += k == 3 ? placed_e4m3(nearest) << 4 : placed_e4m3(nearest) >> 20 - 8 * k;
+    squares[0] = __fmaf_rn(error, error, squares[0]);
+    squares[1] = __fmaf_rn(value, value, squares[1]);
+  }
+  return codes;
+}
+
+// bfloat16 to FP8 in blocks of 128 by 128, where rows are whole eights. The threads hold a block, and so read it once.
+FORMULA(encode_wide) {
+  enum { SIDE = 128, IN_ROW = SIDE / 8, ROWS_APART = THREADS / IN_ROW, LINES = SIDE / ROWS_APART };
+  __shared__ Exchange shared;
+  const Call& call = *table;
+  const Matrix &weight = call.matrix[MAIN], &result = call.matrix[RESULT], &scales = call.matrix[RESULT_SCALES];
+  u32 band = blockIdx.x / scales.columns, group = blockIdx.x % scales.columns;
+  u32 row = band * SIDE + threadIdx.x / IN_ROW, column = group * SIDE + threadIdx.x % IN_ROW * 8;
+  int count = row < call.rows && column < call.columns ? (call.rows - row - 1) / ROWS_APART + 1 : 0;
+  u64 from = address(weight, row, 2 * column), to = address(result, row, column);
+  Words<16> lines[LINES];
+  load_round<Words<16>>(from, ROWS_APART * weight.pitch, count, lines);
+
+  u32 largest = 0;
+  UNROLLED(k, 4 * LINES) {
+    u32 magnitudes = lines[k / 4].word[k % 4] & 0x7fff7fff;
+    largest = max(largest, max(magnitudes, magnitudes << 16));
+  }
+  largest = largest_in_team(shared, largest & 0xffff0000, THREADS);
+  if (largest >= 0x7f800000) return store<u32>(flags + 4 * NON_FINITE, 1);
+
+  Scaling scaling = scaling_of(call.kind, __uint_as_float(largest), BF16);
+  if (threadIdx.x == 0) store_scale(scales, band, group, scaling.scale);
+  float squares[2] = {};
+  Words<8> codes[LINES];
+  UNROLLED(line, LINES) UNROLLED(k, 2) {
+    codes[line].word[k] = encode_four(lines[line].word[2 * k], lines[line].word[2 * k + 1], scaling, squares);
+  }
+  store_round<Words<8>>(to, ROWS_APART * result.pitch, count, codes);
+  report_squares(shared, squares, flags);
 }
 
 // ---- Sums ----
@@ -343,16 +434,10 @@ __device__ inline void pack_block(const Call& call, u32 row, u32 block, u64 flag
 
 // A thread takes one block.
 FORMULA(pack_blocks) {
-  __shared__ float of_thread[THREADS][2];
+  __shared__ Exchange shared;
   const Call& call = *table;
   u32 unit = blockIdx.x * THREADS + threadIdx.x, in_row = call.columns / 32;
   float squares[2] = {};
   if (unit / in_row < call.rows) pack_block(call, unit / in_row, unit % in_row, flags, squares);
-
-  UNROLLED(k, 2) of_thread[threadIdx.x][k] = squares[k];
-  __syncthreads();
-  if (threadIdx.x >= 2) return;
-  float sum = 0;
-  for (u32 other = 0; other < THREADS; other++) sum += of_thread[other][threadIdx.x];
-  store<float>(flags + 4ull * (SQUARES + 2 * blockIdx.x + threadIdx.x), sum);
+  report_squares(shared, squares, flags);
 }

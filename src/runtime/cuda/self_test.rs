@@ -11,7 +11,7 @@ use crate::runtime::{self, Device, Progress, Source, Target, Task};
 use crate::tensor::{Data, Step, Tensor};
 
 /// A weight is merged, quantised and dequantised, and then blended with itself.
-fn formulas(random: &mut fastrand::Rng) -> [Tensor<Source>; 4] {
+fn formulas(random: &mut fastrand::Rng) -> [Tensor<Source>; 5] {
     let (name, shape, block) = ("self-test".into(), [24, 32], [16, 16]);
     let mut floats = |shape: [u64; 2]| {
         let bytes = (0..shape[0] * shape[1]).flat_map(|_| (random.f32() - 0.5).to_le_bytes()).collect();
@@ -34,8 +34,9 @@ fn formulas(random: &mut fastrand::Rng) -> [Tensor<Source>; 4] {
         vec![Operand::new(Role::Left, decoded.result(0), [1, 1]), Operand::new(Role::Right, weight.clone(), [1, 1])];
     let blended = Node::new(&name, shape, Formula::Blend { weights: [1.0, 2.0], divisor: 3.0 }, operands, DType::F32);
     let packed = Node::packing(&name, weight.clone(), Blocks::Q8_0);
+    let wide = Node::encoding(&name, weight.clone(), Recipe::Multiplied, [128, 128], DType::F32);
     let int4 = Node::encoding(&name, weight, Recipe::DividedInt4, [1, 16], DType::BF16);
-    [blended.result(0), int4.result(0), packed.result(0), in_patches.result(0)]
+    [blended.result(0), int4.result(0), packed.result(0), in_patches.result(0), wide.result(0)]
 }
 
 pub fn run(gpu: &Gpu) -> Result<()> {
