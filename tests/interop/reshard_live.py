@@ -81,6 +81,7 @@ group = mapc.connect(f"127.0.0.1:{port[0]}", me, 4, backend=dist.get_backend(), 
 buckets = mapc.Buckets(mapc.compile("hf.llama", model), sharded, group=group, dtype="bfloat16", memory="64KiB")
 whole = {name: tensor.cpu() for bucket in buckets for name, tensor in bucket}
 torch.testing.assert_close(whole, load_file(model / "model.safetensors"), rtol=0, atol=0)
+group.shutdown()
 
 reshard._peers.timeout = 0.5
 if me != 2:
