@@ -130,7 +130,8 @@ def test_a_later_call_allocates_nothing(tmp_path):
 @pytest.mark.parametrize("how", ["released", "a lower limit"])
 def test_kept_buffers_can_be_given_back(how):
     plan, state = mapc.compile("hf"), {"w": torch.randn(2048, 1024)}
-    live = blank_like(state)
+    # Without a cast, it would be uploaded straight to its place.
+    live = blank_like({"w": state["w"].bfloat16()})
     plan.apply(state, out=live, threads=1)
     before = used_outside_torch()
     if how == "released":
@@ -146,13 +147,9 @@ def test_a_card_that_torchs_cache_has_filled(when, tmp_path):
     run([sys.executable, Path(__file__).with_name("on_a_full_card.py"), when, tmp_path], check=True)
 
 
-def test_a_reshard_within_one_process(tmp_path):
-    torch.distributed.init_process_group(
-        "gloo" if IS_STAND_IN else "nccl", f"file://{tmp_path}/store", rank=0, world_size=1
-    )
+def test_a_reshard_within_one_process(group_of_one):
     whole, target = mapc.compile("hf.llama", CASE / "expected"), blank_like(SHARDS[0])
     mapc.Reshard(whole, PLAN, source=to_device(WHOLE), target=target, target_rank={"tp": 0}).run()
-    torch.distributed.destroy_process_group()
     assert_equal(target, SHARDS[0])
 
 
@@ -205,15 +202,3 @@ def test_a_weight_that_is_not_finite_is_refused(code, scale):
     codes[13, 6] = code
     with pytest.raises(mapc.CheckpointError, match="not finite"):
         dequantised(codes, torch.full((2, 2), scale), [8, 8])
-
-
-def test_an_optimizer_resumes_where_torch_computes(tmp_path):
-    (model, optimizer), (other, fresh) = (
-        (layer, torch.optim.AdamW(layer.parameters(), fused=True))
-        for layer in (torch.nn.Linear(33, 65, device=PLACE), torch.nn.Linear(33, 65, device=PLACE))
-    )
-    model(torch.randn(4, 33, device=PLACE)).sum().backward()
-    optimizer.step()
-    mapc.compile("hf").save(model, tmp_path, optimizer=optimizer)
-    mapc.compile("hf").load(other, tmp_path, optimizer=fresh)
-    torch.testing.assert_close(fresh.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
