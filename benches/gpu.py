@@ -11,6 +11,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -180,12 +181,19 @@ def transfers() -> Iterator[Row]:
         theirs = wall_seconds(lambda: [host[name].copy_(tensor) for name, tensor in state.items()])
         yield row("`apply` into host memory", ours, download, "torch's `copy_`", theirs)
 
-        saves = tempfile.TemporaryDirectory(dir=folder)
+        saves, pending = tempfile.TemporaryDirectory(dir=folder), list[Future[None]]()
 
         def clear() -> None:
             nonlocal saves
+            while pending:
+                pending.pop().result()
             saves.cleanup()
             saves = tempfile.TemporaryDirectory(dir=folder)
+
+        ours = wall_seconds(lambda: pending.append(plan.save_async(live, saves.name, sync=False)), clear)
+        clear()
+        theirs = wall_seconds(lambda: {name: tensor.cpu() for name, tensor in state.items()})
+        yield row("`save_async`, until it returns", ours, download, "torch's `cpu()`", theirs)
 
         ours = wall_seconds(lambda: plan.save(live, saves.name, sync=False), clear)
         theirs = wall_seconds(lambda: save_file(state, f"{saves.name}/model.safetensors"), clear)
@@ -199,6 +207,7 @@ def main() -> None:
     parser.add_argument("group", choices=groups)
     # These maps have no layouts, and say so at each call.
     warnings.simplefilter("ignore", mapc.MapcWarning)
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     misses = []
     for row in groups[parser.parse_args().group]():
         print(f"| {' | '.join(row.cells)} |", flush=True)
