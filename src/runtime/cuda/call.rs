@@ -11,6 +11,8 @@ use crate::runtime::node::{BLOCK, Codes, Formula, Outcome, ROLES, Role};
 const FLAGS: usize = 2;
 /// The side of what one thread of the wide kernel decodes.
 const PATCH: usize = 8;
+/// The rows to which one thread adds a product.
+const PRODUCT_LINES: usize = 4;
 /// What one block of threads of the wide kernel encodes.
 const WIDE_BLOCK: [u64; 2] = [128, 128];
 
@@ -105,6 +107,7 @@ impl Prepared {
             }
             Formula::AddProduct { factor } => {
                 call.factors[0] = factor;
+                blocks = (rows.div_ceil(PRODUCT_LINES) * columns.div_ceil(8)).div_ceil(THREADS as usize);
                 Kernel::AddProduct
             }
             Formula::Blend { weights, divisor } => {

@@ -27,8 +27,8 @@ struct Call {
   u32 unused;
 };
 
-#define FORMULA(name) \
-  extern "C" __global__ void __launch_bounds__(THREADS, 4) name(const Call* __restrict__ table, u32, u64 flags)
+#define FORMULA(name, blocks) \
+  extern "C" __global__ void __launch_bounds__(THREADS, blocks) name(const Call* __restrict__ table, u32, u64 flags)
 
 // The elements of one thread. Only the first `count` exist.
 struct Eight {
@@ -40,9 +40,10 @@ __device__ inline Eight eight_at(const Call& call, u32 row, u32 column) {
   return {row, column, row < call.rows ? (int)call.columns - (int)column : 0};
 }
 
-__device__ inline Eight own_eight(const Call& call) {
+// If a thread takes several `lines`, this is the first.
+__device__ inline Eight own_eight(const Call& call, u32 lines = 1) {
   u32 unit = blockIdx.x * THREADS + threadIdx.x, in_row = (call.columns + 7) / 8;
-  return eight_at(call, unit / in_row, unit % in_row * 8);
+  return eight_at(call, unit / in_row * lines, unit % in_row * 8);
 }
 
 __device__ inline u64 address(const Matrix& matrix, u32 row, u32 byte) { return matrix.at + row * matrix.pitch + byte; }
@@ -160,7 +161,7 @@ __device__ inline float apply_scale(const Call& call, float value, float zero, f
   return call.divides ? (value - zero) / scale : (value - zero) * scale;
 }
 
-FORMULA(decode) {
+FORMULA(decode, 4) {
   const Call& call = *table;
   Eight at = own_eight(call);
   if (at.count <= 0) return;
@@ -189,7 +190,7 @@ FORMULA(decode) {
 }
 
 // FP8 to bfloat16, where blocks and matrices are whole patches of 8 by 8. A thread takes a patch, which has one scale.
-FORMULA(decode_wide) {
+FORMULA(decode_wide, 4) {
   const Call& call = *table;
   const Matrix &main = call.matrix[MAIN], &result = call.matrix[RESULT];
   u32 unit = blockIdx.x * THREADS + threadIdx.x, in_row = call.columns / 8;
@@ -290,7 +291,7 @@ __device__ inline void encode_eight(const Call& call, Eight at, Scaling scaling,
 }
 
 // A team reads its block twice, the second time from the cache.
-FORMULA(encode) {
+FORMULA(encode, 4) {
   __shared__ Exchange shared;
   const Call& call = *table;
   const Matrix &weight = call.matrix[MAIN], &scales = call.matrix[RESULT_SCALES];
@@ -339,7 +340,7 @@ __device__ inline u32 encode_four(u32 first, u32 second, Scaling scaling, float 
 }
 
 // bfloat16 to FP8 in blocks of 128 by 128, where rows are whole eights. The threads hold a block, and so read it once.
-FORMULA(encode_wide) {
+FORMULA(encode_wide, 4) {
   enum { SIDE = 128, IN_ROW = SIDE / 8, ROWS_APART = THREADS / IN_ROW, LINES = SIDE / ROWS_APART };
   __shared__ Exchange shared;
   const Call& call = *table;
@@ -372,24 +373,36 @@ FORMULA(encode_wide) {
 
 // ---- Sums ----
 
-FORMULA(add_product) {
+// Loading the right factor is the limit, so a thread uses each load for several rows.
+FORMULA(add_product, 3) {
+  enum { LINES = 4 };
   const Call& call = *table;
-  Eight at = own_eight(call);
-  if (at.count <= 0) return;
   const Matrix &left = call.matrix[LEFT], &right = call.matrix[RIGHT];
-  float values[8], sums[8] = {};
-  for (u32 index = 0; index < left.columns; index++) {
+  Eight first = own_eight(call, LINES);
+  if (first.count <= 0) return;
+  u64 lefts[LINES], rights = address(right, 0, 4 * first.column);
+  UNROLLED(line, LINES) lefts[line] = address(left, min(first.row + line, call.rows - 1), 0);
+
+  float sums[LINES][8] = {};
+  for (u32 index = 0; index < left.columns; index++, rights += right.pitch) {
     u32 bits[8];
-    load_eight<4, u32>(address(right, index, 4 * at.column), at.count, bits);
-    float own = number(left, at.row, index);
-    UNROLLED(k, 8) sums[k] = __fmaf_rn(own, __uint_as_float(bits[k]), sums[k]);
+    load_eight<4, u32>(rights, first.count, bits);
+    UNROLLED(line, LINES) {
+      float own = load<float>(lefts[line] + 4ull * index);
+      UNROLLED(k, 8) sums[line][k] = __fmaf_rn(own, __uint_as_float(bits[k]), sums[line][k]);
+    }
   }
-  load_values(call.matrix[MAIN], at, values);
-  UNROLLED(k, 8) values[k] += sums[k] * call.factor[0];
-  store_values(call.matrix[RESULT], at, values, flags);
+  UNROLLED(line, LINES) {
+    Eight at = eight_at(call, first.row + line, first.column);
+    if (at.count <= 0) return;
+    float values[8];
+    load_values(call.matrix[MAIN], at, values);
+    UNROLLED(k, 8) values[k] += sums[line][k] * call.factor[0];
+    store_values(call.matrix[RESULT], at, values, flags);
+  }
 }
 
-FORMULA(blend) {
+FORMULA(blend, 4) {
   const Call& call = *table;
   Eight at = own_eight(call);
   if (at.count <= 0) return;
@@ -433,7 +446,7 @@ __device__ inline void pack_block(const Call& call, u32 row, u32 block, u64 flag
 }
 
 // A thread takes one block.
-FORMULA(pack_blocks) {
+FORMULA(pack_blocks, 4) {
   __shared__ Exchange shared;
   const Call& call = *table;
   u32 unit = blockIdx.x * THREADS + threadIdx.x, in_row = call.columns / 32;
