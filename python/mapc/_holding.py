@@ -1,11 +1,13 @@
 """What one process holds of a model, and where that process is among the others."""
 
+import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from . import _memory, _native
-from .errors import UsageError
+from .errors import MapcWarning, UsageError
 
 AXES = ("tp", "pp", "ep", "vp")
 # Which of how many data-parallel copies a process is, and under ZeRO-3 or FSDP which shard of how many it has.
@@ -64,6 +66,17 @@ class Bound:
             self._described.append((held, memory, held.identity or memory.address or id(held.data)))
         self.native = _native.Tensors(self._described)
         self.gpu = next((memory.gpu for _, memory, _ in self._described if memory.gpu is not None), None)
+
+
+def warn_if_immutable(targets: Iterable[Held]) -> None:
+    """JAX does not mark its arrays as read-only when it shares them."""
+    jax_array = getattr(sys.modules.get("jax"), "Array", None)
+    if jax_array and any(isinstance(held.data, jax_array) for held in targets):
+        message = (
+            "JAX takes its arrays to be immutable, so it may share their memory or keep their old values; "
+            "fill NumPy arrays instead, and pass those to jax.device_put"
+        )
+        warnings.warn(message, MapcWarning, stacklevel=3)
 
 
 def stream_of(*sides: Bound) -> int:

@@ -11,7 +11,7 @@ from . import _launch, _memory, _native, adapters
 from ._adam import LiveAdam
 from ._files import average as average
 from ._files import convert as convert
-from ._holding import AXES, Bound, Held, Holding, stream_of
+from ._holding import AXES, Bound, Held, Holding, stream_of, warn_if_immutable
 from ._options import Path, Size, adapter_options, config_text, further_axes, options
 from ._training import Training
 from .adapters import deepspeed, megatron, optimizers
@@ -94,6 +94,8 @@ class Plan:
 
     def _holding(self, model: Any, rank: Rank | None, is_target: bool) -> Holding:
         holding = adapters.holding(model, rank, self.mesh, is_target)
+        if is_target:
+            warn_if_immutable(holding.tensors)
         holding.coordinates = holding.place or {}
         holding.place = self._located(holding.coordinates)
         return holding
@@ -316,8 +318,9 @@ class Plan:
         """
         whole = [dict.fromkeys(AXES, 0)]
         sources, ranks = (self._ranks(), whole) if self._facts["gathers"] else (whole, self._ranks())
-        held = _on_ranks(state_dicts, sources)
-        inputs, outputs = Bound(held), [] if out is None else [Bound(_on_ranks(out, ranks))]
+        held, targets = _on_ranks(state_dicts, sources), [] if out is None else _on_ranks(out, ranks)
+        warn_if_immutable(targets)
+        inputs, outputs = Bound(held), [] if out is None else [Bound(targets)]
         made: list[dict[str, Any]] = [{} for _ in ranks]
 
         def allocate(described: str) -> _native.Tensors:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import mapc
 import numpy
@@ -53,6 +54,24 @@ def test_load_fills_strided_tensors_in_place(plan, shards, wrap, checkpoint):
     live = {name: torch.zeros(tensor.shape[::-1], dtype=tensor.dtype).t() for name, tensor in shards[3].items()}
     plan.load({name: wrap(tensor) for name, tensor in live.items()}, checkpoint, rank=RANKS[3])
     assert_same(live, shards[3])
+
+
+def test_filling_jaxs_arrays_is_warned_of(plan, shards, monkeypatch):
+    # As JAX's do, these arrays give a capsule that has no flags.
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(Array=OldDLPack))
+    live = {name: OldDLPack(torch.zeros_like(tensor)) for name, tensor in shards[3].items()}
+    with pytest.warns(mapc.MapcWarning, match="immutable"):
+        plan.load(live, answer(CASE), rank=RANKS[3])
+    with pytest.warns(mapc.MapcWarning, match="immutable"):
+        mapc.compile("hf").apply(shards[3], out=live)
+
+
+@pytest.mark.parametrize(
+    ("state", "mentions"), [({7: numpy.ones(2)}, "name has to be text"), ({"w": numpy.array(["a"])}, "w has the dtype")]
+)
+def test_a_tensor_that_cannot_be_described_is_refused(state, mentions):
+    with pytest.raises(mapc.UsageError, match=mentions):
+        mapc.compile("hf").apply(state)
 
 
 def test_a_read_only_dlpack_tensor_is_read_and_never_filled():
