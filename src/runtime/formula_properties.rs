@@ -61,7 +61,7 @@ fn computed(tensors: &[Stored], memory: u64, path: Path) -> Result<Vec<Vec<u8>>>
     }
     let resources = Resources { memory, threads: Some(1), device: device(), ..Resources::default() };
     if let Path::Cpu(loops) = path {
-        let (lanes, limits) = resources.share(Device::Cpu, false);
+        let (lanes, limits) = resources.share(Device::Cpu, &[], 1);
         run_tiles(&tasks.iter().collect::<Vec<_>>(), lanes, limits, &resources.progress, || {
             Ok(LaneWith(cpu::CpuLane::default(), loops))
         })?;
@@ -433,6 +433,21 @@ fn what_is_not_finite_is_refused_wherever_it_lies() {
             }
         }
     }
+}
+
+#[test]
+fn however_many_cores_feed_a_gpu_a_lane_has_room_to_merge_and_quantise_a_row() {
+    let (shape, rank) = ([4096, 14336], 128);
+    let operands = vec![
+        Operand::new(Role::Main, Tensor::zeros(BF16, &shape), [1, 1]),
+        Operand::new(Role::Left, Tensor::zeros(F32, &[shape[0], rank]), [1, WHOLE]),
+        Operand::new(Role::Right, Tensor::zeros(F32, &[rank, shape[1]]), [WHOLE, 1]),
+    ];
+    let merged = Node::new(&"w".into(), shape, Formula::AddProduct { factor: 1.0 }, operands, BF16);
+    let codes = Node::encoding(&"w".into(), merged.result(0), Recipe::Divided, [1, WHOLE], BF16).result(0);
+    let task = Task::Write { tensor: codes, target: Target::Nowhere };
+    let (_, limits) = Resources::default().share(Device::Cuda(0), &[&task], 64);
+    assert!(tiling::group(&[&task], limits)[0].plan(&[0, 0], &[1, shape[1]], limits).fits());
 }
 
 #[test]

@@ -131,13 +131,15 @@ impl Resources {
     }
 
     /// How many lanes to run, and what each may hold.
-    fn share(&self, device: Device, is_remote: bool) -> (usize, Limits) {
+    fn share(&self, device: Device, tasks: &[&Task], cores: usize) -> (usize, Limits) {
         let memory = usize::try_from(self.memory).unwrap_or(usize::MAX);
         let (usual, preferred, largest) = match device {
-            _ if is_remote => (8, 8 * MIB, 16 * MIB),
-            Device::Cpu => (threads::cores().min(16), 512 * KIB, 24 * MIB),
-            // It takes a dozen cores to fill the bus from the page cache, but more lanes must not mean smaller tiles.
-            Device::Cuda(_) => (threads::cores().clamp(3, (memory / (16 * MIB)).clamp(8, 16)), 2 * MIB, 16 * MIB),
+            _ if tasks.iter().any(|task| task.is_remote()) => (8, 8 * MIB, 16 * MIB),
+            Device::Cpu => (cores.min(16), 512 * KIB, 24 * MIB),
+            // While one lane reads, a second can be on the bus and a third writing. An adapter's factor can take MiBs.
+            Device::Cuda(_) if tasks.iter().any(|task| task.computes()) => (cores.clamp(3, 8), 8 * MIB, 16 * MIB),
+            // It takes a dozen cores to fill the bus from the page cache, but smaller tiles would lose what they gain.
+            Device::Cuda(_) => (cores.clamp(3, (memory / (16 * MIB)).clamp(8, 16)), 2 * MIB, 8 * MIB),
         };
         let lanes = self.threads.unwrap_or(usual).clamp(1, (memory / (256 * KIB)).max(1));
         // A GPU's lane has as much pinned memory as it has on the device.
@@ -183,7 +185,7 @@ pub fn run(tasks: &[Task], resources: &Resources) -> Result<()> {
     if let Some(other) = devices.find(|other| *other != device) {
         return Err(err!(Usage, "tensors are on both {device} and {other}").help("move them to one GPU"));
     }
-    let (lanes, limits) = resources.share(device, tasks.iter().any(|task| task.is_remote()));
+    let (lanes, limits) = resources.share(device, &tasks, threads::cores());
     match device {
         Device::Cpu => run_tiles(&tasks, lanes, limits, &resources.progress, || Ok(cpu::CpuLane::default())),
         Device::Cuda(ordinal) => {

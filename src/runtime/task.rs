@@ -190,6 +190,10 @@ impl Task<'_> {
         self.sources().any(Source::is_remote)
     }
 
+    pub(super) fn computes(&self) -> bool {
+        self.sources().any(|source| matches!(source, Source::Computed(..)))
+    }
+
     /// Where its memory is.
     pub(super) fn devices(&self) -> impl Iterator<Item = Device> {
         let target =
