@@ -15,12 +15,13 @@ const STEPS: usize = 6;
 /// The side of a tile, in elements and in patches.
 const TILE: usize = 64;
 const PATCHES: usize = 16;
+/// How many tiles of elements one block takes, each below the last.
+const TILES_DOWN: usize = 4;
 /// The elements in one access of a wide conversion.
 const QUAD: usize = 4;
 /// A thinner matrix would leave most of a tile's threads idle.
 const THINNEST_TRANSPOSE: usize = 16;
 
-const TILES_PER_BLOCK: u32 = 4;
 const BYTES_PER_THREAD: usize = 256;
 const MOST_REPEATS: usize = 64;
 
@@ -163,7 +164,7 @@ impl Entry {
     }
 
     pub fn blocks(&self, kernel: Kernel) -> u32 {
-        self.units.div_ceil(if kernel.works_in_tiles() { self.repeats } else { THREADS })
+        if kernel.works_in_tiles() { self.units } else { self.units.div_ceil(THREADS) }
     }
 
     /// Takes in `other` if the two are alike and use alternate elements on one side, as interleaved columns do.
@@ -253,7 +254,7 @@ impl Entry {
         Kernel::Convert
     }
 
-    /// Puts two axes that count tiles in place of the innermost and of `across`.
+    /// Puts two axes that count blocks in place of the innermost and of `across`.
     fn transpose(&mut self, axes: &mut Vec<Axis>, across: usize) -> Kernel {
         let mut rows = axes.remove(across);
         let mut columns = axes.remove(0);
@@ -267,17 +268,16 @@ impl Entry {
             rows.from == size && from >= patch_rows * size && columns.from.is_multiple_of(patch_rows * size);
         let writes_fit = columns.to == self.result_size as usize && to == 16 && rows.to.is_multiple_of(16);
         let has_whole_patches = rows.extent.is_multiple_of(patch_rows) && columns.extent.is_multiple_of(patch_columns);
-        let (kernel, side, tiles_per_block) = if reads_fit && writes_fit && has_whole_patches {
+        let (kernel, height, width) = if reads_fit && writes_fit && has_whole_patches {
             rows = in_groups(rows, patch_rows);
             columns = in_groups(columns, patch_columns);
-            (Kernel::TransposeWide, PATCHES, 1)
+            (Kernel::TransposeWide, PATCHES, PATCHES)
         } else {
-            (Kernel::Transpose, TILE, TILES_PER_BLOCK)
+            (Kernel::Transpose, TILES_DOWN * TILE, TILE)
         };
         self.rows = rows.extent as u32;
         self.columns = columns.extent as u32;
-        self.repeats = tiles_per_block;
-        axes.splice(0..0, [in_groups(columns, side), in_groups(rows, side)]);
+        axes.splice(0..0, [in_groups(columns, width), in_groups(rows, height)]);
         kernel
     }
 

@@ -9,8 +9,8 @@ use crate::runtime::batch::{Place, moves};
 use crate::runtime::{self, Device, Region, Resources, Source, Target, Task};
 use crate::tensor::{Step, Tensor};
 
-/// More than a tile each way, and no multiple of one.
-const ROWS: u64 = 136;
+/// More than a block's tiles each way, and no multiple of them.
+const ROWS: u64 = 264;
 const COLUMNS: u64 = 272;
 const AREA: u64 = ROWS * COLUMNS;
 const BUFFER_BYTES: usize = 8 * 3 * AREA as usize;

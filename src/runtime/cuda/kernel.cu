@@ -10,7 +10,7 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-enum { THREADS = 256, TILE = 64, PATCHES = 16, AXES = 5, STEPS = 6 };
+enum { THREADS = 256, TILE = 64, TILES_DOWN = 4, PATCHES = 16, AXES = 5, STEPS = 6 };
 enum Type { RAW, F64, F32, F16, BF16 };
 enum Operator { KEEP, ADD, MULTIPLY, DIVIDE };
 
@@ -24,7 +24,7 @@ struct Step {
   u32 op, result;
 };
 
-// A unit is the work of one thread, or in a transpose one tile. There the first two axes count tiles.
+// A unit is the work of one thread, or in a transpose that of one block. There the first two axes count blocks.
 struct Entry {
   u64 from, to;
   u64 from_step, to_step;  // Bytes between a thread's successive accesses.
@@ -32,7 +32,7 @@ struct Entry {
   u32 size, result_size;   // Bytes of an element. `copy` and `compare` take an aligned run of up to 16 as one.
   u32 type, axes, steps;
   u32 flag;                // A check sets this one.
-  u32 repeats;             // Accesses for each thread, or tiles for each block.
+  u32 repeats;             // Accesses for each thread.
   u32 folded, longer;      // The first `longer` indices of axis `folded` have one more repeat.
   u32 rows, columns;       // Of a transpose's result: elements, or patches if it is wide.
   u32 is_check;            // If so, a conversion stores nothing, and looks for infinity in float16.
@@ -312,22 +312,22 @@ struct Tile {
   int height, width;  // From its corner to the matrix's edges.
 };
 
-__device__ inline Tile locate_tile(const Entry& entry, u32 unit, u32 side) {
+__device__ inline Tile own_tile(const Entry& entry, u32 height, u32 width) {
+  u32 unit = blockIdx.x - entry.first_block;
   Cursor corner = locate(entry, unit);
   u32 down = quotient(unit, entry.axis[0]), across = unit - down * entry.axis[0].extent;
   down -= quotient(down, entry.axis[1]) * entry.axis[1].extent;
-  return {corner.from, corner.to, (int)(entry.rows - down * side), (int)(entry.columns - across * side)};
+  return {corner.from, corner.to, (int)(entry.rows - down * height), (int)(entry.columns - across * width)};
 }
 
 // Single elements, of any alignment, by way of shared memory. Its padding keeps a warp's accesses in different banks.
-__device__ inline void turn_tile(const Entry& entry, u32 unit, u32 (*shared)[TILE + 1]) {
+__device__ inline void turn_tile(const Entry& entry, Tile tile, u32 (*shared)[TILE + 1]) {
   enum { GROUPS = THREADS / TILE, EACH = TILE / GROUPS };
-  Tile tile = locate_tile(entry, unit, TILE);
   const Axis &columns = entry.axis[0], &rows = entry.axis[1];
   int lane = threadIdx.x % TILE, first = threadIdx.x / TILE * EACH;
   u32 bits[EACH];
 
-  u64 from = tile.from + lane * (rows.from / TILE) + first * entry.from_step;
+  u64 from = tile.from + lane * (rows.from / (TILES_DOWN * TILE)) + first * entry.from_step;
   load_elements(from, entry.from_step, lane < tile.height ? tile.width - first : 0, entry.size, bits);
   apply_steps(entry, bits);
   UNROLLED(k, EACH) shared[first + k][lane] = bits[k];
@@ -339,11 +339,18 @@ __device__ inline void turn_tile(const Entry& entry, u32 unit, u32 (*shared)[TIL
   __syncthreads();
 }
 
+// A block goes down and its neighbours are beside it, so a sector that two tiles share is still in the cache for both.
 KERNEL(transpose, 4) {
   __shared__ u32 shared[TILE][TILE + 1];
   const Entry& entry = own_entry(table, entries);
-  u32 first = (blockIdx.x - entry.first_block) * entry.repeats;
-  for (u32 unit = first; unit < first + entry.repeats && unit < entry.units; unit++) turn_tile(entry, unit, shared);
+  Tile tile = own_tile(entry, TILES_DOWN * TILE, TILE);
+#pragma unroll 1
+  for (int down = 0; down < TILES_DOWN && tile.height > 0; down++) {
+    turn_tile(entry, tile, shared);
+    tile.from += entry.axis[1].from / TILES_DOWN;
+    tile.to += entry.axis[1].to / TILES_DOWN;
+    tile.height -= TILE;
+  }
 }
 
 // A patch is what one thread turns in its registers. Its rows are 16 bytes long.
@@ -377,7 +384,7 @@ __device__ inline void convert_patch(const Entry& entry, u64 from, u64 to) {
 // A warp takes 8 by 4 patches, so that it reads and writes whole sectors with no need of shared memory.
 KERNEL(transpose_wide, 3) {
   const Entry& entry = own_entry(table, entries);
-  Tile tile = locate_tile(entry, blockIdx.x - entry.first_block, PATCHES);
+  Tile tile = own_tile(entry, PATCHES, PATCHES);
   const Axis &columns = entry.axis[0], &rows = entry.axis[1];
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int row = warp % 2 * 8 + lane % 8, column = warp / 2 * 4 + lane / 8;
