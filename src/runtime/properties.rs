@@ -291,15 +291,28 @@ fn one_overflow_is_found_wherever_it_lies_and_an_infinity_is_none() {
     for (seed, mut case) in cases() {
         let dtype = [DType::BF16, DType::F32, DType::F64][case.random.usize(..3)];
         let shape = [0; 2].map(|_| [1, 7, 40, 130][case.random.usize(..4)]);
-        let (strides, span) = case.strides(&shape);
-        let planted = [65280.0, 65536.0, -65536.0, f64::INFINITY][seed as usize % 4];
-        let mut values = vec![1.0; span as usize];
-        values[(case.random.u64(..shape[0]) * strides[0] + case.random.u64(..shape[1]) * strides[1]) as usize] =
-            planted;
-        let mut buffer = Buffer::new(encode(values, dtype), &mut case.random);
-        let tensor = Tensor::strided(Source::Memory(buffer.region()), dtype, 0, &shape, &strides);
-        let pass = overflow::second_pass(&tensor.cast_weight(DType::F16, "w")).unwrap();
-        let refusal = run(&[pass], &case.resources(span)).err().map(|error| error.to_string());
+        let (planted, factor) =
+            ([65280.0, 65536.0, -65536.0, f64::INFINITY][seed as usize % 4], [1.0, 4.0][case.random.usize(..2)]);
+        // Three tensors of two parts each, and one of those parts has the value.
+        let (chosen, mut parts) = (case.random.usize(..6), Vec::new());
+        for index in 0..6 {
+            let (strides, span) = case.strides(&shape);
+            let mut values = vec![1.0; span as usize];
+            if index == chosen {
+                let at = case.random.u64(..shape[0]) * strides[0] + case.random.u64(..shape[1]) * strides[1];
+                values[at as usize] = planted / factor;
+            }
+            let mut buffer = Buffer::new(encode(values, dtype), &mut case.random);
+            parts.push(Tensor::strided(Source::Memory(buffer.region()), dtype, 0, &shape, &strides));
+            case.buffers.push(buffer);
+        }
+        let mut passes = Vec::new();
+        for pair in parts.chunks(2) {
+            let joined = pair[0].with_view(View::concat(vec![pair[0].view.clone(), pair[1].view.clone()], 1));
+            let scaled = if factor == 1.0 { joined } else { joined.then(Step::Multiply(factor)) };
+            passes.push(overflow::second_pass(&scaled.cast_weight(DType::F16, "w")).unwrap());
+        }
+        let refusal = run(&passes, &case.resources(2 * shape[0] * shape[1])).err().map(|error| error.to_string());
         assert_eq!(refusal.is_some(), planted.abs() == 65536.0, "seed {seed}: {refusal:?}");
         assert!(refusal.is_none_or(|text| text.contains("w would overflow")), "seed {seed}");
     }
