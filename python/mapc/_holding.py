@@ -68,7 +68,7 @@ class Bound:
         self.gpu = next((memory.gpu for _, memory, _ in self._described if memory.gpu is not None), None)
 
 
-def warn_if_immutable(targets: Iterable[Held]) -> None:
+def warn_if_immutable(targets: Iterable[Held], stacklevel: int) -> None:
     """JAX does not mark its arrays as read-only when it shares them."""
     jax_array = getattr(sys.modules.get("jax"), "Array", None)
     if jax_array and any(isinstance(held.data, jax_array) for held in targets):
@@ -76,7 +76,7 @@ def warn_if_immutable(targets: Iterable[Held]) -> None:
             "JAX takes its arrays to be immutable, so it may share their memory or keep their old values; "
             "fill NumPy arrays instead, and pass those to jax.device_put"
         )
-        warnings.warn(message, MapcWarning, stacklevel=3)
+        warnings.warn(message, MapcWarning, stacklevel=stacklevel)
 
 
 def stream_of(*sides: Bound) -> int:

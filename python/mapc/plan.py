@@ -95,7 +95,7 @@ class Plan:
     def _holding(self, model: Any, rank: Rank | None, is_target: bool) -> Holding:
         holding = adapters.holding(model, rank, self.mesh, is_target)
         if is_target:
-            warn_if_immutable(holding.tensors)
+            warn_if_immutable(holding.tensors, stacklevel=4)
         holding.coordinates = holding.place or {}
         holding.place = self._located(holding.coordinates)
         return holding
@@ -319,7 +319,7 @@ class Plan:
         whole = [dict.fromkeys(AXES, 0)]
         sources, ranks = (self._ranks(), whole) if self._facts["gathers"] else (whole, self._ranks())
         held, targets = _on_ranks(state_dicts, sources), [] if out is None else _on_ranks(out, ranks)
-        warn_if_immutable(targets)
+        warn_if_immutable(targets, stacklevel=3)
         inputs, outputs = Bound(held), [] if out is None else [Bound(targets)]
         made: list[dict[str, Any]] = [{} for _ in ranks]
 
