@@ -202,3 +202,15 @@ def test_a_weight_that_is_not_finite_is_refused(code, scale):
     codes[13, 6] = code
     with pytest.raises(mapc.CheckpointError, match="not finite"):
         dequantised(codes, torch.full((2, 2), scale), [8, 8])
+
+
+def test_an_optimizer_resumes_where_torch_computes(tmp_path):
+    (model, optimizer), (other, fresh) = (
+        (layer, torch.optim.AdamW(layer.parameters(), fused=True))
+        for layer in (torch.nn.Linear(33, 65, device=PLACE), torch.nn.Linear(33, 65, device=PLACE))
+    )
+    model(torch.randn(4, 33, device=PLACE)).sum().backward()
+    optimizer.step()
+    mapc.compile("hf").save(model, tmp_path, optimizer=optimizer)
+    mapc.compile("hf").load(other, tmp_path, optimizer=fresh)
+    torch.testing.assert_close(fresh.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
