@@ -80,7 +80,7 @@ impl Buckets {
             for (name, tensor) in tensors {
                 let offset = stager.reserve(&tensor);
                 gathered.push(Gathered { name, dtype: tensor.dtype, shape: tensor.shape().to_vec(), offset });
-                if is_computed(&tensor) {
+                if tensor.is_computed() {
                     computed.push((offset, tensor))
                 } else {
                     stager.wanted.push((offset, tensor))
@@ -170,7 +170,7 @@ fn in_buckets(tensors: Vec<(String, Stored)>, most: u64) -> Vec<Vec<(String, Sto
         let mut stager = Stager::for_planning();
         for (_, tensor) in tensors {
             stager.reserve(tensor);
-            if is_computed(tensor) {
+            if tensor.is_computed() {
                 stager.stage(tensor);
             }
         }
@@ -192,10 +192,6 @@ fn in_buckets(tensors: Vec<(String, Stored)>, most: u64) -> Vec<Vec<(String, Sto
         }
     }
     buckets
-}
-
-fn is_computed(tensor: &Stored) -> bool {
-    tensor.view.pieces.iter().any(|piece| matches!(piece.source.data, Source::Computed(..)))
 }
 
 /// Gives the operands of computed tensors places in a buffer, and rebuilds those tensors on them.
@@ -224,7 +220,7 @@ impl Stager {
     }
 
     fn stage(&mut self, tensor: &Stored) -> Stored {
-        if !is_computed(tensor) {
+        if !tensor.is_computed() {
             let (offset, shape) = (self.reserve(tensor), tensor.shape());
             self.wanted.push((offset, tensor.clone()));
             let first = offset / tensor.dtype.size();

@@ -82,7 +82,7 @@ impl Move<'_> {
         (self.dtype.size() as usize, self.result().size() as usize)
     }
 
-    /// A lone cast to the dtype that they have does not.
+    /// Whether its steps do anything. A lone cast to the elements' own dtype does nothing.
     pub fn changes_values(&self) -> bool {
         match self.steps {
             [] => false,
@@ -127,7 +127,7 @@ impl Move<'_> {
     }
 
     /// From the first byte read to the last.
-    fn span(&self) -> usize {
+    pub fn span(&self) -> usize {
         self.sizes().0 + self.axes.iter().map(|axis| (axis.extent - 1) * axis.from).sum::<usize>()
     }
 }
@@ -314,13 +314,11 @@ impl<'a> Batch<'a> {
         strides: &[usize],
     ) {
         for (source, movement) in moves(tensor, start, shape, to, strides) {
-            match source {
-                Source::Memory(region) if region.device == self.limits.device => {
-                    self.stages[0]
-                        .moves
-                        .push(Move { from: Place::Address(movement.from.address(region.address(), 0)), ..movement });
-                }
-                _ => self.wanted.push((source, movement)),
+            if let Some(address) = source.address_on(self.limits.device) {
+                let from = Place::Address(movement.from.address(address, 0));
+                self.stages[0].moves.push(Move { from, ..movement });
+            } else {
+                self.wanted.push((source, movement));
             }
         }
     }

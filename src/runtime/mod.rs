@@ -133,11 +133,12 @@ impl Resources {
     /// How many lanes to run, and what each may hold.
     fn share(&self, device: Device, tasks: &[&Task], cores: usize) -> (usize, Limits) {
         let memory = usize::try_from(self.memory).unwrap_or(usize::MAX);
+        let computes = || tasks.iter().flat_map(|task| task.tensors()).any(Tensor::is_computed);
         let (usual, preferred, largest) = match device {
             _ if tasks.iter().any(|task| task.is_remote()) => (8, 8 * MIB, 16 * MIB),
             Device::Cpu => (cores.min(16), 512 * KIB, 24 * MIB),
             // While one lane reads, a second can be on the bus and a third writing. An adapter's factor can take MiBs.
-            Device::Cuda(_) if tasks.iter().any(|task| task.computes()) => (cores.clamp(3, 8), 8 * MIB, 16 * MIB),
+            Device::Cuda(_) if computes() => (cores.clamp(3, 8), 8 * MIB, 16 * MIB),
             // It takes a dozen cores to fill the bus from the page cache, but smaller tiles would lose what they gain.
             Device::Cuda(_) => (cores.clamp(3, (memory / (16 * MIB)).clamp(8, 16)), 2 * MIB, 8 * MIB),
         };

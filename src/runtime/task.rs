@@ -62,6 +62,14 @@ impl Source {
         self.origins().iter().any(|origin| matches!(origin, Self::Stored(blob, _) if blob.is_remote()))
     }
 
+    /// Nothing, unless it is memory of that device.
+    pub(super) fn address_on(&self, device: Device) -> Option<usize> {
+        match self {
+            Self::Memory(region) if region.device == device => Some(region.address),
+            _ => None,
+        }
+    }
+
     /// The files and the memory that its bytes are in, or are computed from.
     fn origins(&self) -> SmallVec<[&Self; 1]> {
         let Self::Computed(node, _) = self else { return [self].into() };
@@ -86,6 +94,11 @@ impl Source {
 }
 
 impl Tensor<Source> {
+    /// Whether any part of it is a node's result.
+    pub fn is_computed(&self) -> bool {
+        self.view.pieces.iter().any(|piece| matches!(piece.source.data, Source::Computed(..)))
+    }
+
     /// Whether both are the very same stored elements, as tied weights often are.
     pub fn is_alias_of(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.view.pieces, &other.view.pieces);
@@ -188,10 +201,6 @@ impl Task<'_> {
 
     pub(super) fn is_remote(&self) -> bool {
         self.sources().any(Source::is_remote)
-    }
-
-    pub(super) fn computes(&self) -> bool {
-        self.sources().any(|source| matches!(source, Source::Computed(..)))
     }
 
     /// Where its memory is.

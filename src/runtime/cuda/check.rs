@@ -17,15 +17,8 @@ pub fn moves_of<'a>(task: &'a Task, device: Device) -> Option<Vec<Move<'a>>> {
     }
 }
 
-fn address(source: &Source, device: Device) -> Option<usize> {
-    match source {
-        Source::Memory(region) if region.device == device => Some(region.address()),
-        _ => None,
-    }
-}
-
 fn from_its_address<'a>(source: &Source, movement: Move<'a>, device: Device) -> Option<Move<'a>> {
-    let from = Place::Address(movement.from.address(address(source, device)?, 0));
+    let from = Place::Address(movement.from.address(source.address_on(device)?, 0));
     Some(Move { from, ..movement })
 }
 
@@ -33,7 +26,7 @@ fn from_its_address<'a>(source: &Source, movement: Move<'a>, device: Device) -> 
 fn comparison<'a>(a: &'a Tensor<Source>, b: &Tensor<Source>, device: Device) -> Option<Vec<Move<'a>>> {
     let (term, offset, strides) = b.view.as_strided().filter(|(term, ..)| term.steps.is_empty())?;
     let bytes = |elements: u64| (elements * b.dtype.size()) as usize;
-    let to = Place::Address(address(&term.data, device)? + bytes(offset));
+    let to = Place::Address(term.data.address_on(device)? + bytes(offset));
     let strides: Vec<usize> = strides.into_iter().map(bytes).collect();
     let mut placed = Vec::new();
     for (source, movement) in moves(a, &vec![0; strides.len()], a.shape(), to, &strides) {

@@ -89,9 +89,9 @@ fn computation<'a>(node: &'a Node, wanted: &[Wanted], device: Device) -> Option<
     }
     let mut operands = [None; ROLES];
     for operand in &node.operands {
-        let (Source::Memory(region), first) = as_run(&operand.tensor)? else { return None };
+        let (source, first) = as_run(&operand.tensor)?;
         let (dtype, shape) = (operand.tensor.dtype, operand.tensor.shape());
-        let address = (region.device == device).then(|| region.address() + (first * dtype.size()) as usize)?;
+        let address = source.address_on(device)? + (first * dtype.size()) as usize;
         operands[operand.role as usize] = Some(matrix(address, shape, dtype));
     }
     // In a lane's buffer every matrix is aligned, and the kernels count on that.

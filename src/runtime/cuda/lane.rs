@@ -202,7 +202,7 @@ impl<'a> GpuLane<'a> {
     /// Does moves that are all plain runs of the input, with no kernel.
     unsafe fn upload_runs(&mut self, moves: &[Move]) -> Result<()> {
         for movement in moves {
-            let (start, length) = (movement.from.address(0, 0), movement.elements() * movement.sizes().0);
+            let (start, length) = (movement.from.address(0, 0), movement.span());
             let to = movement.to.address(0, self.buffers.output.address);
             // SAFETY: the caller vouches for the move, and leaves this buffer alone until the next wait.
             unsafe { self.stream.upload(&self.buffers.staging[0].bytes()[start..][..length], to)? };
