@@ -10,32 +10,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 from big_checkpoint import REBUILD, SIZE, Call, Pickler, Storage
-
-Shapes = dict[str, tuple[int, ...]]
-
-
-def llama_shapes(layers: int, hidden: int, ffn: int, kv: int, vocab: int, experts: int = 0) -> Shapes:
-    mlp: Shapes = {
-        "gate_proj.weight": (ffn, hidden),
-        "up_proj.weight": (ffn, hidden),
-        "down_proj.weight": (hidden, ffn),
-    }
-    block: Shapes = {f"self_attn.{name}_proj.weight": (kv if name in "kv" else hidden, hidden) for name in "qkvo"}
-    block |= {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    if experts:
-        block |= {
-            "self_attn.q_norm.weight": (128,),
-            "self_attn.k_norm.weight": (128,),
-            "mlp.gate.weight": (experts, hidden),
-        }
-    for prefix in [f"mlp.experts.{expert}." for expert in range(experts)] or ["mlp."]:
-        block |= {prefix + name: shape for name, shape in mlp.items()}
-    ends: Shapes = {
-        "model.embed_tokens.weight": (vocab, hidden),
-        "model.norm.weight": (hidden,),
-        "lm_head.weight": (vocab, hidden),
-    }
-    return ends | {f"model.layers.{layer}.{name}": shape for layer in range(layers) for name, shape in block.items()}
+from shapes import llama_shapes
 
 
 def mixture_of_experts(folder: Path, layers: int) -> None:
