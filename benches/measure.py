@@ -21,7 +21,8 @@ class Measurement(NamedTuple):
     calls: int  # Reads and writes.
 
 
-def once(command: Command, statuses: Sequence[int] = (0,)) -> Measurement:
+def observed(command: Command, statuses: Sequence[int] = (0,)) -> tuple[Measurement, str]:
+    """One run, and what it printed."""
     with tempfile.TemporaryFile() as log:
         began = time.perf_counter()
         child = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log)
@@ -30,15 +31,21 @@ def once(command: Command, statuses: Sequence[int] = (0,)) -> Measurement:
         counters = dict(line.split(": ") for line in Path(f"/proc/{child.pid}/io").read_text().splitlines())
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
-        if child.returncode not in statuses:
-            log.seek(0)
-            sys.exit(f"{command} failed:\n{log.read().decode()[-3000:]}")
-    return Measurement(
-        seconds, usage.ru_maxrss / 1024, int(counters["rchar"]) / 1e9, int(counters["syscr"]) + int(counters["syscw"])
-    )
+        log.seek(0)
+        printed = log.read().decode(errors="replace")
+    if child.returncode not in statuses:
+        sys.exit(f"{command} failed:\n{printed[-3000:]}")
+    calls = int(counters["syscr"]) + int(counters["syscw"])
+    return Measurement(seconds, usage.ru_maxrss / 1024, int(counters["rchar"]) / 1e9, calls), printed
+
+
+def once(command: Command, statuses: Sequence[int] = (0,)) -> Measurement:
+    return observed(command, statuses)[0]
 
 
 def remove(output: Path) -> None:
+    """Also what a failed run left, from which mapc would resume."""
+    shutil.rmtree(output.with_name(f".{output.name}.mapc-partial"), ignore_errors=True)
     if output.is_file():
         output.unlink()
     shutil.rmtree(output, ignore_errors=True)
@@ -54,11 +61,17 @@ def prepare(output: Path, inputs: Sequence[Path]) -> None:
     subprocess.run([sys.executable, "-c", "b'x' * (3 << 30)"], check=True)
 
 
-def paired(commands: dict[str, Command], output: Path, inputs: Sequence[Path], runs: int) -> dict[str, Measurement]:
-    """Medians of runs taken in turn, so that drift hits all alike. The last command's output is left."""
-    results: dict[str, list[Measurement]] = {name: [] for name in commands}
+def in_turn(commands: Sequence[Command], output: Path, inputs: Sequence[Path], runs: int) -> list[list[Measurement]]:
+    """Each command's runs, taken in turn so that drift hits all alike. The last command's output is left."""
+    results: list[list[Measurement]] = [[] for _ in commands]
     for _ in range(runs):
-        for name, command in commands.items():
+        for command, each in zip(commands, results, strict=True):
             prepare(output, inputs)
-            results[name].append(once(command))
-    return {name: Measurement(*map(statistics.median_low, zip(*each, strict=True))) for name, each in results.items()}
+            each.append(once(command))
+    return results
+
+
+def paired(commands: dict[str, Command], output: Path, inputs: Sequence[Path], runs: int) -> dict[str, Measurement]:
+    """Medians of runs taken in turn."""
+    results = zip(commands, in_turn(list(commands.values()), output, inputs, runs), strict=True)
+    return {name: Measurement(*map(statistics.median_low, zip(*each, strict=True))) for name, each in results}

@@ -9,12 +9,18 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import scale_jobs
+import storage_jobs
 from encoding_jobs import measure_encodings
 from gguf_jobs import measure_gguf
+from headline_jobs import measure_headline
+from install_jobs import measure_install
 from measure import Command, Measurement, once, paired, prepare, remove
+from s3_server import serving
+from targets import HEADER, heading
 
 HERE = Path(__file__).parent
 PYTHON = sys.executable
@@ -30,7 +36,11 @@ class Bench:
     def made(self, name: str, command: Callable[[Path], Command]) -> Path:
         """An input, which is kept between runs in the same folder."""
         if not (self.folder / name).exists():
-            once(command(self.folder / name))
+            try:
+                once(command(self.folder / name))
+            except BaseException:
+                remove(self.folder / name)
+                raise
         return self.folder / name
 
     def collie(self, layers: int = 22) -> Path:
@@ -135,15 +145,6 @@ class Bench:
         self.job("float32 to bfloat16, 4.4 GB", self.convert(fp32, "--to", "hf", "--dtype", "bf16"), fp32, fp32)
         self.expect(merged)
 
-        (self.folder / "transpose.map").write_text("a -> b:\n  *norm.weight: rename\n  *: transpose\n")
-        self.job(
-            "every matrix transposed, 2.2 GB",
-            [self.mapc, "apply", self.folder / "transpose.map", merged, "-o", self.out],
-            merged,
-            merged,
-        )
-        self.expect(self.derived("transposed"))
-
     def encodings(self) -> None:
         print(JOB_HEADER)
         measure_encodings(self)
@@ -227,25 +228,56 @@ class Bench:
                 ratio = seconds / results["`Reshard`"][0]
                 print(f"| {name}, {where} | {seconds:.2f} | {ratio:.1f} | {sent:.2f} | {memory:.0f} |", flush=True)
 
+    def scale(self, jobs: Sequence[Callable[..., None]] = scale_jobs.JOBS) -> None:
+        heading("At scale, on local files", self.runs)
+        for job in jobs:
+            job(self)
+
+    def storage(self, jobs: Sequence[Callable[..., None]] = storage_jobs.JOBS) -> None:
+        heading("On SeaweedFS, with 20 ms added to each request", self.runs)
+        with serving(self.folder) as server:
+            for job in jobs:
+                job(self, server)
+
+    def headline(self) -> None:
+        heading("DeepSeek-V3 in block FP8, with 2 layers and 16 experts, to Megatron's `torch_dist`", self.runs)
+        measure_headline(self)
+
+    def install(self) -> None:
+        print(HEADER)
+        measure_install(self)
+
 
 def main() -> None:
-    # The largest comes first, while the disk is empty.
-    groups = ["large", "merge", "others", "encodings", "gguf", "planning", "limits", "tools", "trainer", "sync"]
+    # These come first, while the disk is empty, and leave it so. The others share their inputs.
+    apart = ["large", "scale", "storage", "install", "headline"]
+    groups = [*apart, "merge", "others", "encodings", "gguf", "planning", "limits", "tools", "trainer", "sync"]
+    jobs = {f"scale.{job.__name__}": job for job in scale_jobs.JOBS}
+    jobs |= {f"storage.{job.__name__}": job for job in storage_jobs.JOBS}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; by default all")
+    parser.add_argument(
+        "groups", nargs="*", help=f"any of {', '.join(groups)}; by default all. Single jobs: {', '.join(jobs)}"
+    )
     parser.add_argument("--mapc", type=Path, default=HERE.parent / "target/release/mapc")
     parser.add_argument("--folder", type=Path, help="where to keep the inputs; by default they are removed")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true", help="time only mapc and `cp`, not the usual tools")
     args = parser.parse_args()
-    if unknown := set(args.groups) - set(groups):
-        parser.error(f"there is no group {unknown.pop()}")
+    if unknown := set(args.groups) - {*groups, *jobs}:
+        parser.error(f"there is no group or job {unknown.pop()}")
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(args.mapc, args.folder or Path(scratch), args.runs, not args.no_peers)
         bench.folder.mkdir(exist_ok=True)
-        for group in args.groups or groups:
-            getattr(bench, group)()
+        for group in dict.fromkeys(name.partition(".")[0] for name in args.groups or groups):
+            chosen = [jobs[name] for name in args.groups if name.startswith(f"{group}.")]
+            if chosen and group not in args.groups:
+                getattr(bench, group)(chosen)
+            else:
+                getattr(bench, group)()
             print()
+            if group in apart and not args.folder:
+                for path in list(bench.folder.iterdir()):
+                    remove(path)
         remove(bench.out)
 
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 
 def weights(folder: Path) -> dict[str, torch.Tensor]:
-    return load_file(folder / "model.safetensors")
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
 def fp32(source: Path, out: Path) -> None:
