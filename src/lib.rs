@@ -11,12 +11,16 @@
 //! # Ok::<(), mapc::Error>(())
 //! ```
 
+// Much of what the command's tools use has no other caller.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
 #[cfg(target_endian = "big")]
 compile_error!("checkpoints are little-endian, and mapc copies their bytes as they are");
 
 #[macro_use]
 mod error;
 
+#[cfg(feature = "cli")]
 mod cli;
 mod compile;
 mod convert;
@@ -38,9 +42,11 @@ mod syntax;
 mod tensor;
 mod text;
 mod threads;
+#[cfg(feature = "cli")]
 mod tools;
 mod view;
 
+#[cfg(feature = "cli")]
 pub use cli::run_command;
 pub use convert::{LargestError, Lora, Map, Options, Plan, Report, average, convert, read_config};
 pub use dtype::DType;

@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use unit_prefix::NumberPrefix;
+
 use crate::error::Diagnostic;
 
 /// Decodes UTF-8, or what a byte order mark names, and ends lines with `\n`. It also tells whether any bytes were
@@ -51,7 +53,10 @@ pub fn count(n: usize, noun: &str) -> String {
 
 /// A size in decimal units, as disks and model cards state it.
 pub fn size(bytes: u64) -> String {
-    indicatif::DecimalBytes(bytes).to_string()
+    match NumberPrefix::decimal(bytes as f64) {
+        NumberPrefix::Standalone(number) => format!("{number:.0} B"),
+        NumberPrefix::Prefixed(prefix, number) => format!("{number:.2} {prefix}B"),
+    }
 }
 
 /// `name` with every segment that is a number replaced by `*`, which is the same for all layers.
