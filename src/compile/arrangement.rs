@@ -1,6 +1,7 @@
 //! Lays a map's axes out over the processes, as its `axis` and `grid` lines say.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::Facts;
 use super::flatten::Flat;
@@ -63,18 +64,20 @@ pub fn in_lines(grid: Grid, flat: &Flat) -> Result<Grid> {
     grid.arranged(&lines.collect::<Vec<_>>()).map_err(|error| error.at(&first[0].span, ""))
 }
 
+type Few<T> = SmallVec<[T; 2]>;
+
 /// Finds the processes of a stage by their coordinates on some of the axes.
 pub struct Processes {
     grid: Grid,
     /// Each with its number.
     ranks: Vec<(u32, Rank)>,
     /// For each set of axes that has been asked for, the processes at each position on them.
-    groups: HashMap<Vec<AxisName>, HashMap<Vec<u32>, Vec<Rank>>>,
+    groups: HashMap<Few<AxisName>, HashMap<Few<u32>, Vec<Rank>>>,
 }
 
 impl Processes {
     pub fn new(grid: Grid) -> Self {
-        Self { grid, ranks: (0..).zip(grid.first_stage()).collect(), groups: HashMap::new() }
+        Self { grid, ranks: (0..).zip(grid.first_stage()).collect(), groups: HashMap::default() }
     }
 
     pub fn retain(&mut self, is_present: impl Fn(Rank) -> bool) {
@@ -82,10 +85,10 @@ impl Processes {
     }
 
     pub fn at(&mut self, place: &[(AxisName, u32)]) -> Result<&[Rank]> {
-        let (axes, position): (Vec<AxisName>, Vec<u32>) = place.iter().copied().unzip();
+        let (axes, position): (Few<AxisName>, Few<u32>) = place.iter().copied().unzip();
         let groups = self.groups.entry(axes).or_insert_with_key(|axes| {
             let coordinates: Vec<_> = axes.iter().map(|axis| self.grid.coordinates(axis)).collect();
-            let mut groups = HashMap::<Vec<u32>, Vec<Rank>>::new();
+            let mut groups = HashMap::<Few<u32>, Vec<Rank>>::default();
             for (number, rank) in &self.ranks {
                 groups.entry(coordinates.iter().map(|of| of(*number)).collect()).or_default().push(*rank);
             }

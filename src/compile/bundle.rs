@@ -2,17 +2,22 @@
 
 use std::collections::BTreeMap;
 
+use smallvec::{SmallVec, smallvec};
+
 use super::gates::Builder;
 use super::operation::{Along, Located, Operation};
 use crate::error::Result;
 use crate::mesh::Grid;
-use crate::plan::Wire;
+use crate::plan::{Wire, Wires};
+
+/// A position on a bundle's axes.
+pub type Point = SmallVec<[u64; 2]>;
 
 #[derive(Debug, Clone, Default)]
 pub struct Bundle {
     pub axes: Vec<Along>,
-    /// By position on `axes`.
-    pub cells: BTreeMap<Vec<u64>, Vec<Wire>>,
+    /// In order of position.
+    pub cells: SmallVec<[(Point, Wires); 1]>,
 }
 
 /// The number of ranks on a mesh axis.
@@ -25,17 +30,21 @@ pub fn degree(mesh: Grid, along: &Along) -> Option<u64> {
 }
 
 impl Bundle {
+    pub fn of_one(wire: Wire) -> Self {
+        Self { axes: vec![], cells: smallvec![(Point::new(), smallvec![wire])] }
+    }
+
     /// `mesh` is the one that divisions spread tensors over.
     pub fn apply(mut self, located: &Located, mesh: Grid, builder: &mut Builder) -> Result<Self> {
         let operation = &located.operation;
         match operation {
             Operation::Join(Along::Tuple, joint, parts) => {
-                for tuple in self.cells.values_mut() {
-                    *tuple = vec![builder.join(tuple, &joint.for_members(1)?[0], parts)?];
+                for (_, tuple) in &mut self.cells {
+                    *tuple = smallvec![builder.join(tuple, &joint.for_members(1)?[0], parts)?];
                 }
             }
             Operation::Divide(Along::Tuple, joint, parts) => {
-                for tuple in self.cells.values_mut() {
+                for (_, tuple) in &mut self.cells {
                     *tuple = builder.divide(tuple[0], &joint.for_members(1)?[0], parts, None)?;
                 }
             }
@@ -46,7 +55,7 @@ impl Bundle {
                     ));
                 };
                 self.axes.remove(axis);
-                let mut rows = BTreeMap::<Vec<u64>, Vec<Vec<Wire>>>::new();
+                let mut rows = BTreeMap::<Point, Vec<Wires>>::new();
                 for (mut position, tuple) in std::mem::take(&mut self.cells) {
                     position.remove(axis);
                     rows.entry(position).or_default().push(tuple);
@@ -56,7 +65,7 @@ impl Bundle {
                     let joints = joint.for_members(row[0].len())?;
                     let joined =
                         joints.iter().enumerate().map(|(index, joint)| builder.join(&member(index), joint, parts));
-                    self.cells.insert(position, joined.collect::<Result<_>>()?);
+                    self.cells.push((position, joined.collect::<Result<_>>()?));
                 }
             }
             Operation::Divide(along, joint, parts) => {
@@ -73,15 +82,13 @@ impl Bundle {
                         bail!(Map, "the tensors of the tuple differ in their length along `{along}`");
                     }
                     for index in 0..divided[0].len() {
-                        self.cells.insert(
-                            [&position[..], &[index as u64]].concat(),
-                            divided.iter().map(|parts| parts[index]).collect(),
-                        );
+                        let position = position.iter().copied().chain([index as u64]).collect();
+                        self.cells.push((position, divided.iter().map(|parts| parts[index]).collect()));
                     }
                 }
             }
             _ => {
-                for (member, wire) in self.cells.values_mut().flat_map(|tuple| tuple.iter_mut().enumerate()) {
+                for (member, wire) in self.cells.iter_mut().flat_map(|(_, tuple)| tuple.iter_mut().enumerate()) {
                     if located.only.as_ref().is_none_or(|only| only.contains(&member)) {
                         *wire = builder.transform(operation, *wire)?;
                     }

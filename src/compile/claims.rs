@@ -1,15 +1,30 @@
 //! Gives each known tensor to the one rule that claims it, and groups them into uses of that rule.
 
+use foldhash::fast::RandomState;
 use indexmap::IndexMap;
+use smallvec::SmallVec;
 
+use super::Leftovers;
+use super::captures::{Captured, Captures};
 use super::faults::Faults;
+use super::finder::Finder;
 use super::flatten::{Flat, Purpose};
+use super::layout::Layout;
 use super::lists::Lists;
+use super::placement::{self, Partitions};
 use super::program::Hand;
-use super::template::{Captured, Captures, Template};
-use super::{Leftovers, placement};
-use crate::error::Result;
+use super::template::Template;
 use crate::mesh::{Grid, Listing, Rank};
+
+/// The tensors that a map starts from.
+#[derive(Clone, Copy)]
+pub enum Known<'k> {
+    Layout(&'k Layout<'k>),
+    /// One in so many of a layout's, counted from its end.
+    Sample(&'k Layout<'k>, usize),
+    /// With its grid, in all of the map's axes.
+    Checkpoint(&'k Listing, Grid),
+}
 
 /// One known tensor on one rank.
 pub struct Item<'k> {
@@ -18,14 +33,17 @@ pub struct Item<'k> {
     pub shape: &'k [u64],
     pub member: usize,
     /// The values of the captures that only this side has, in order of name.
-    pub position: Vec<u64>,
+    pub position: Box<[u64]>,
 }
 
 #[derive(Default)]
 pub struct Claims<'k> {
     /// By rule, and by the values of the captures that both sides have.
-    pub uses: IndexMap<(usize, Captures), Vec<Item<'k>>>,
+    pub uses: IndexMap<(usize, Captures), SmallVec<[Item<'k>; 1]>, RandomState>,
     pub unclaimed: Vec<&'k str>,
+    /// With the values that the known side has.
+    pub lists: Lists<'k>,
+    pub faults: Faults,
 }
 
 /// The indices that the `hand` side of a rule has and the other lacks, in order of name.
@@ -37,71 +55,115 @@ pub fn one_sided<'r>(ours: &'r [Template], theirs: &[Template]) -> Vec<&'r str> 
     names
 }
 
-pub fn claim<'k>(
-    flat: &Flat,
-    hand: Hand,
-    (known, mesh): (&'k Listing, Grid),
-    leftovers: Option<&Leftovers>,
-    lists: &mut Lists,
-    faults: &mut Faults,
-) -> Claims<'k> {
-    let rules = flat.rules.iter().enumerate().filter(|(_, rule)| rule.purpose != Purpose::EmptyLayer);
-    let mut templates: Vec<(usize, usize, &Template)> = rules
-        .flat_map(|(index, rule)| rule.side(hand).iter().enumerate().map(move |(member, t)| (index, member, t)))
-        .collect();
+pub fn claim<'k>(flat: &'k Flat, hand: Hand, known: Known<'k>, leftovers: Option<&Leftovers>) -> Claims<'k> {
+    let (mut templates, mut only_ours) = (Vec::new(), Vec::new());
+    for (index, rule) in flat.rules.iter().enumerate() {
+        let ours = if rule.purpose == Purpose::EmptyLayer { &[] } else { rule.side(hand) };
+        templates.extend(ours.iter().enumerate().map(|(member, template)| (index, member, template)));
+        only_ours.push(if ours.is_empty() { vec![] } else { one_sided(ours, rule.side(hand.other())) });
+    }
     templates.sort_by_key(|(.., template)| std::cmp::Reverse(template.precedence()));
-    let only_ours: Vec<Vec<&str>> = (flat.rules.iter())
-        .map(
-            |rule| {
-                if rule.side(hand).is_empty() { vec![] } else { one_sided(rule.side(hand), rule.side(hand.other())) }
-            },
-        )
-        .collect();
-
-    let partitions = placement::observe(flat, hand, lists, known, mesh);
-
-    let mut claims = Claims::default();
-    for (name, copies) in &known.tensors {
-        let matches: Vec<_> =
-            templates.iter().filter_map(|&(rule, member, t)| Some((rule, member, t, t.matches(name)?))).collect();
-        let mut claimed = false;
-        for (&rank, shape) in copies {
-            let mut winner: Option<(usize, usize, &Template, Captures)> = None;
-            for (rule, member, template, captures) in &matches {
-                let is_rest = template.precedence() < usize::MAX;
-                if winner.as_ref().is_some_and(|winner| winner.2.precedence() > template.precedence())
-                    || is_rest && leftovers.is_some_and(|leftovers| leftovers.drop.is_match(name))
-                {
-                    break;
-                }
-                let captures =
-                    placement::globalise(&partitions, lists, (*rule, template), captures.clone(), mesh, rank);
-                let is_here = |stages: Vec<u32>| stages.contains(&mesh.stage_of(rank));
-                if flat.rules[*rule].pinned.contains(&hand) && !flat.rules[*rule].stages_in(mesh).map_or(true, is_here)
-                {
-                    continue;
-                }
-                let admitted: Result<bool> = flat.rules[*rule].admits(&captures, &flat.scope);
-                match (admitted, &winner) {
-                    (Err(error), _) => faults.add(flat.rules[*rule].span, "guard", name, || error),
-                    (Ok(false), _) => {}
-                    (Ok(true), None) => winner = Some((*rule, *member, template, captures)),
-                    (Ok(true), Some((first, ..))) => faults.overlap(&flat.rules[*first], &flat.rules[*rule], name),
-                }
+    let finder = Finder::new(&templates.iter().map(|(.., template)| *template).collect::<Vec<_>>());
+    let mut claims = Claims { lists: Lists::new(&flat.rules), ..Claims::default() };
+    let (mesh, partitions) = match known {
+        Known::Checkpoint(listing, mesh) => (mesh, placement::observe(flat, hand, &claims.lists, listing, mesh)),
+        _ => (Grid::WHOLE, Partitions::default()),
+    };
+    let claimer = Claimer { flat, hand, mesh, leftovers, templates, finder, only_ours, partitions };
+    match known {
+        Known::Layout(layout) => {
+            claims.uses.reserve_exact(layout.len());
+            for (name, declared) in layout {
+                claimer.add(name, [(Rank::default(), &declared.shape[..])], &mut claims);
             }
-            let Some((rule, member, _, mut captures)) = winner else { continue };
-            claimed = true;
-            if flat.rules[rule].purpose == Purpose::Move {
-                lists.record(rule, &captures);
-            }
-            let mut index_of =
-                |capture: &str| if let Some(Captured::Index(value)) = captures.remove(capture) { value } else { 0 };
-            let position = only_ours[rule].iter().map(|capture| index_of(capture)).collect();
-            claims.uses.entry((rule, captures)).or_default().push(Item { name, rank, shape, member, position });
         }
-        if !claimed {
-            claims.unclaimed.push(name);
+        Known::Sample(layout, step) => {
+            for (name, declared) in layout.iter().rev().step_by(step) {
+                claimer.add(name, [(Rank::default(), &declared.shape[..])], &mut claims);
+            }
+        }
+        Known::Checkpoint(listing, _) => {
+            for (name, copies) in &listing.tensors {
+                claimer.add(name, copies.iter().map(|(rank, shape)| (*rank, &shape[..])), &mut claims);
+            }
         }
     }
     claims
+}
+
+struct Claimer<'c> {
+    flat: &'c Flat<'c>,
+    hand: Hand,
+    mesh: Grid,
+    leftovers: Option<&'c Leftovers>,
+    /// Each with its rule and its place in the tuple, by falling precedence.
+    templates: Vec<(usize, usize, &'c Template)>,
+    finder: Finder,
+    /// For each rule, its [`one_sided`] indices.
+    only_ours: Vec<Vec<&'c str>>,
+    partitions: Partitions,
+}
+
+impl Claimer<'_> {
+    fn add<'k>(&self, name: &'k str, copies: impl IntoIterator<Item = (Rank, &'k [u64])>, claims: &mut Claims<'k>) {
+        let candidates = self.finder.candidates(name).into_iter();
+        let matches: SmallVec<[_; 2]> =
+            candidates.filter_map(|at| Some((at, self.templates[at].2.matches(name)?))).collect();
+        let mut is_claimed = false;
+        for (rank, shape) in copies {
+            let Some((winner, mut captures)) = self.winner(name, rank, &matches, claims) else { continue };
+            let (rule, member, _) = self.templates[winner];
+            is_claimed = true;
+            if self.flat.rules[rule].purpose == Purpose::Move {
+                claims.lists.record(rule, &captures);
+            }
+            let mut index_of =
+                |capture: &str| if let Some(Captured::Index(value)) = captures.remove(capture) { value } else { 0 };
+            let position = self.only_ours[rule].iter().map(|capture| index_of(capture)).collect();
+            claims.uses.entry((rule, captures)).or_default().push(Item { name, rank, shape, member, position });
+        }
+        if !is_claimed {
+            claims.unclaimed.push(name);
+        }
+    }
+
+    /// Of the templates that match, the one that gets the tensor on `rank`.
+    fn winner(
+        &self,
+        name: &str,
+        rank: Rank,
+        matches: &[(usize, Captures)],
+        claims: &mut Claims,
+    ) -> Option<(usize, Captures)> {
+        let mut winner: Option<(usize, Captures)> = None;
+        for (at, captures) in matches {
+            let (index, _, template) = self.templates[*at];
+            let (rule, precedence) = (&self.flat.rules[index], template.precedence());
+            let first = winner.as_ref().map(|(first, _)| self.templates[*first]);
+            if first.is_some_and(|(.., first)| first.precedence() > precedence)
+                || precedence < usize::MAX && self.leftovers.is_some_and(|leftovers| leftovers.drop.is_match(name))
+            {
+                break;
+            }
+            let is_here = |stages: Vec<u32>| stages.contains(&self.mesh.stage_of(rank));
+            if rule.pinned.contains(&self.hand) && !rule.stages_in(self.mesh).map_or(true, is_here) {
+                continue;
+            }
+            let captures = placement::globalise(
+                &self.partitions,
+                &claims.lists,
+                (index, template),
+                captures.clone(),
+                self.mesh,
+                rank,
+            );
+            match (rule.admits(&captures, &self.flat.scope), first) {
+                (Err(error), _) => claims.faults.add(rule.span, "guard", name, || error),
+                (Ok(false), _) => {}
+                (Ok(true), None) => winner = Some((*at, captures)),
+                (Ok(true), Some((first, ..))) => claims.faults.overlap(&self.flat.rules[first], rule, name),
+            }
+        }
+        winner
+    }
 }

@@ -17,7 +17,7 @@ const COMPARED: usize = 64;
 /// The file and position of a rule, and the kind of its fault.
 type Key = (usize, usize, &'static str);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Faults {
     found: IndexMap<Key, (Error, IndexSet<String>)>,
 }

@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::Value;
 
+use super::captures::Captures;
 use super::program::{Hand, Program};
 use super::scope::{Level, Scope};
-use super::template::{Captured, Captures, Path, Template, locals, word_combinations};
+use super::template::{Path, Template, word_combinations};
 use super::{Facts, operation, records, value};
 use crate::error::{Diagnostic, Error, Result, Span};
 use crate::mesh::Grid;
@@ -64,6 +65,22 @@ impl Rule<'_> {
         Ok(numbers.into_iter().collect())
     }
 
+    /// Whether the two take the same tensors, if their conditions mean the same.
+    pub fn claims_like(&self, other: &Self) -> bool {
+        let guards =
+            |rule: &Self| rule.guards.iter().map(|(test, is)| (std::ptr::from_ref(*test), *is)).collect::<Vec<_>>();
+        (&self.left, &self.right, &self.words, self.purpose) == (&other.left, &other.right, &other.words, other.purpose)
+            && self.pinned == other.pinned
+            && (self.pinned.is_empty() || self.stages == other.stages)
+            && guards(self) == guards(other)
+    }
+
+    /// Whether they also do the same with them.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let ops = |rule: &Self| rule.ops.iter().map(|op| std::ptr::from_ref(*op)).collect::<Vec<_>>();
+        self.claims_like(other) && (&self.only, &self.stages, ops(self)) == (&other.only, &other.stages, ops(other))
+    }
+
     /// Adds the `use` lines under which `error` arose.
     pub fn trace(&self, error: Error) -> Error {
         self.uses.iter().rev().fold(error.or_at(self.span), |error, used| error.at(used, "used here"))
@@ -72,12 +89,11 @@ impl Rule<'_> {
     /// Whether the rule is for these values of its captures.
     pub fn admits(&self, captures: &Captures, scope: &Scope) -> Result<bool> {
         let mut indices = self.left.iter().chain(&self.right).flat_map(Template::indices);
-        let excluded = indices.any(|index| match (&index.range, captures.get(&index.name)) {
-            (Some(range), Some(Captured::Index(value))) => !range.contains(value),
-            _ => false,
+        let excluded = indices.any(|index| {
+            index.range.as_ref().is_some_and(|range| captures.index(&index.name).is_some_and(|at| !range.contains(&at)))
         });
         for (condition, outcome) in self.guards.iter().filter(|_| !excluded && !scope.facts.linting) {
-            if scope.holds(condition, &locals(&self.words, captures))? != *outcome {
+            if scope.holds(condition, &captures.locals(&self.words))? != *outcome {
                 return Ok(false);
             }
         }
@@ -160,6 +176,16 @@ fn pin_namesakes(rules: &mut [Rule]) {
 }
 
 impl<'a> Flat<'a> {
+    /// Whether the same lines give both their axes, grid and stages.
+    pub fn is_arranged_like(&self, other: &Flat) -> bool {
+        let lines = |flat: &Flat| {
+            let axes: Vec<_> = flat.scope.axes.values().map(|default| std::ptr::from_ref(*default)).collect();
+            let grid: Vec<_> = flat.grid_lines.iter().map(|line| line.as_ptr()).collect();
+            (axes, grid, flat.stages.first().map(std::ptr::from_ref))
+        };
+        lines(self) == lines(other)
+    }
+
     fn visit(&mut self, statement: &Statement, depth: usize) -> Result<()> {
         self.visits += 1;
         if depth > 2 * limits::NESTING || self.visits.max(self.rules.len()) > limits::RULES {

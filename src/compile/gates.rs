@@ -1,8 +1,10 @@
 //! Turns operations on single tensors, joins and divisions into a circuit's gates, checking shapes.
 
+use smallvec::smallvec;
+
 use super::operation::{Joint, Operation, Padding, Parts};
 use crate::error::Result;
-use crate::plan::{Circuit, Gate, Op, Wire};
+use crate::plan::{Circuit, Gate, Op, Wire, Wires};
 use crate::tensor::Step;
 use crate::{limits, text};
 
@@ -20,16 +22,16 @@ impl Builder<'_> {
         self.circuit.shapes[wire].clone()
     }
 
-    pub fn gate(&mut self, op: Op, from: &[Wire], shapes: impl IntoIterator<Item = Vec<u64>>) -> Result<Vec<Wire>> {
-        let mut to = Vec::new();
+    pub fn gate(&mut self, op: Op, from: &[Wire], shapes: impl IntoIterator<Item = Vec<u64>>) -> Result<Wires> {
+        let mut to = Wires::new();
         for shape in shapes {
             limits::elements(&shape)?;
             if self.circuit.shapes.len() >= limits::WIRES {
                 bail!(Map: TooLarge, "the plan has more than {} tensors", limits::WIRES);
             }
-            to.push(self.circuit.wire(shape));
+            to.push(self.circuit.wire(&shape));
         }
-        self.circuit.gates.push(Gate { op, from: from.to_vec(), to: to.clone(), rule: self.rule });
+        self.circuit.gates.push(Gate::new(op, from, &to, self.rule));
         Ok(to)
     }
 
@@ -131,13 +133,16 @@ impl Builder<'_> {
     }
 
     pub fn join(&mut self, wires: &[Wire], joint: &Joint, parts: &Parts) -> Result<Wire> {
+        if let ([only], Joint::Same) = (wires, joint) {
+            return Ok(*only);
+        }
         let first = self.shape(wires[0]);
         let Joint::Concat { dim, groups, ref distinct } = *joint else {
             if let Some(&other) = wires.iter().find(|&&wire| self.circuit.shapes[wire] != first) {
                 bail!(Map, "these tensors must have one shape, but have {first:?} and {:?}", self.shape(other));
             }
             let Joint::Stack { dim } = *joint else {
-                return if wires.len() == 1 { Ok(wires[0]) } else { self.one(Op::Same, wires, first) };
+                return self.one(Op::Same, wires, first);
             };
             let dim = axis(dim, first.len() + 1)?;
             let raised = wires.iter().map(|&wire| self.respell(wire, dim, 0, &[1])).collect::<Result<Vec<_>>>()?;
@@ -174,14 +179,21 @@ impl Builder<'_> {
         if wires.len() == 1 { Ok(wires[0]) } else { self.one(Op::Concat(dim), wires, shape) }
     }
 
-    fn split(&mut self, wire: Wire, dim: usize, lengths: &[u64]) -> Result<Vec<Wire>> {
+    fn split(&mut self, wire: Wire, dim: usize, lengths: &[u64]) -> Result<Wires> {
         let shape = self.shape(wire);
         let part = |&length: &u64| [&shape[..dim], &[length], &shape[dim + 1..]].concat();
-        if lengths.len() == 1 { Ok(vec![wire]) } else { self.gate(Op::Split(dim), &[wire], lengths.iter().map(part)) }
+        if lengths.len() == 1 {
+            Ok(smallvec![wire])
+        } else {
+            self.gate(Op::Split(dim), &[wire], lengths.iter().map(part))
+        }
     }
 
     /// `count` is the number of tensors to make, where the operation does not say.
-    pub fn divide(&mut self, wire: Wire, joint: &Joint, parts: &Parts, count: Option<u64>) -> Result<Vec<Wire>> {
+    pub fn divide(&mut self, wire: Wire, joint: &Joint, parts: &Parts, count: Option<u64>) -> Result<Wires> {
+        if let (Joint::Same, Parts::Unstated, Some(1)) = (joint, parts, count) {
+            return Ok(smallvec![wire]);
+        }
         let shape = self.shape(wire);
         let stacked = if let Joint::Stack { dim } = *joint { Some(shape[axis(dim, shape.len())?]) } else { None };
         let counts = [count, parts.count(), stacked];
@@ -195,7 +207,7 @@ impl Builder<'_> {
             bail!(Map, "cannot divide a tensor into {count} parts");
         }
         match *joint {
-            Joint::Same if count == 1 => Ok(vec![wire]),
+            Joint::Same if count == 1 => Ok(smallvec![wire]),
             Joint::Same => self.gate(Op::Repeat, &[wire], (0..count).map(|_| shape.clone())),
             Joint::Stack { dim } => {
                 let dim = axis(dim, shape.len())?;
@@ -205,7 +217,7 @@ impl Builder<'_> {
             Joint::Concat { dim, groups, ref distinct } => {
                 let (dim, copies) = (axis(dim, shape.len())?, replication(count, distinct)?);
                 let lengths = part_lengths(shape[dim], parts, count / copies)?;
-                let mut wires = Vec::new();
+                let mut wires = Wires::new();
                 for part in self.split_groups(wire, dim, &lengths, groups)? {
                     wires.extend(self.divide(part, &Joint::Same, &Parts::Unstated, Some(copies))?);
                 }
@@ -214,7 +226,7 @@ impl Builder<'_> {
         }
     }
 
-    fn split_groups(&mut self, wire: Wire, dim: usize, lengths: &[u64], groups: u64) -> Result<Vec<Wire>> {
+    fn split_groups(&mut self, wire: Wire, dim: usize, lengths: &[u64], groups: u64) -> Result<Wires> {
         if groups == 1 {
             return self.split(wire, dim, lengths);
         }

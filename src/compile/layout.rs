@@ -1,22 +1,26 @@
 //! Writes a layout out for one config: every tensor's name and shape, in parameter order.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 
+use super::captures::Captures;
 use super::flatten::require;
 use super::program::Program;
+use super::reads::Reads;
 use super::scope::{Locals, Scope};
-use super::template::{Captures, Path, Template, word_combinations};
+use super::template::{Path, Template, word_combinations};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
+use crate::mesh::Shape;
 use crate::syntax::ast::{Expr, Kind, Name, Part, Pattern, Statement};
 use crate::{limits, text};
 
 #[derive(Debug, Clone)]
 pub struct Declared<'a> {
-    pub shape: Vec<u64>,
+    pub shape: Shape,
     /// The tensor that this is another name for.
     pub tied_to: Option<String>,
     /// The head size, if rows are rotary pairs half a head apart.
@@ -34,10 +38,10 @@ impl<'a> Declared<'a> {
     }
 }
 
-pub type Layout<'a> = IndexMap<String, Declared<'a>>;
+pub type Layout<'a> = IndexMap<String, Declared<'a>, foldhash::fast::RandomState>;
 
 pub fn expand<'a>(program: &'a Program, scope: &Scope<'a>) -> Result<Layout<'a>> {
-    let mut expander = Expander { scope, tensors: Layout::new(), visits: 0, conditions: 0, elements: 0 };
+    let mut expander = Expander { scope, tensors: Layout::default(), visits: 0, conditions: 0, elements: 0 };
     program.resolved.layouts.iter().try_for_each(|layout| expander.body(layout, "", &[], 0))?;
     let mut tensors = expander.tensors;
     if scope.facts.linting {
@@ -107,26 +111,15 @@ impl<'a> Expander<'_, 'a> {
                         depth + 1,
                     )?;
                 }
-                Kind::Prefix { left, body, .. } => {
-                    let (names, before) = (self.names(left, prefix, locals)?, self.tensors.len());
-                    for (done, (name, locals)) in (1..).zip(&names) {
-                        let prefix = if name == prefix { name.clone() } else { format!("{name}.") };
-                        self.body(body, &prefix, locals, depth + 1)?;
-                        // Once many of its repeats are written out, they tell what all would come to.
-                        let made = self.tensors.len() - before;
-                        if made > limits::TENSORS / 8 && made * names.len() / done > limits::TENSORS {
-                            return Err(too_many().at(&left.span, ""));
-                        }
-                    }
-                }
+                Kind::Prefix { left, body, .. } => self.block(left, body, prefix, locals, depth + 1)?,
                 Kind::Tensor { pattern, .. } if scope.facts.linting => {
                     let names = self.names(pattern, prefix, locals)?;
-                    self.tensors.extend(names.into_iter().map(|(name, _)| (name, declared(vec![], None, None))));
+                    self.tensors.extend(names.into_iter().map(|(name, _)| (name, declared(Shape::new(), None, None))));
                 }
                 Kind::Tensor { pattern, shape, rotary, dtype } => {
                     let dtype = dtype.as_ref().map(own_dtype).transpose()?;
                     for (name, locals) in self.names(pattern, prefix, locals)? {
-                        let shape = shape.iter().map(|size| scope.size(size, &locals)).collect::<Result<Vec<_>>>()?;
+                        let shape = shape.iter().map(|size| scope.size(size, &locals)).collect::<Result<Shape>>()?;
                         limits::elements(&shape).map_err(|error| error.at(&statement.span, ""))?;
                         let rotary = rotary.as_ref().map(|size| scope.size(size, &locals)).transpose()?;
                         self.add(name, Declared { dtype, ..declared(shape, None, rotary) })?;
@@ -135,7 +128,7 @@ impl<'a> Expander<'_, 'a> {
                 Kind::Tie { pattern, owner } => {
                     for (name, locals) in self.names(pattern, prefix, locals)? {
                         let owner = self.names(owner, "", &locals)?.pop().map(|(owner, _)| owner);
-                        self.add(name, declared(vec![], owner, None))?;
+                        self.add(name, declared(Shape::new(), owner, None))?;
                     }
                 }
                 Kind::Rule { .. } => {
@@ -143,6 +136,43 @@ impl<'a> Expander<'_, 'a> {
                         .at(&statement.span, ""));
                 }
                 _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes `body` out under each name that `pattern` stands for.
+    fn block(
+        &mut self,
+        pattern: &'a Pattern,
+        body: &'a [Statement],
+        outer: &str,
+        locals: &Locals,
+        depth: usize,
+    ) -> Result<()> {
+        let (names, before) = (self.names(pattern, outer, locals)?, self.tensors.len());
+        // A repeat that never looked at the pattern's captures, as an expert's does not, serves for all later ones.
+        let mut model: Option<(Range<usize>, usize)> = None;
+        for (done, (name, bound)) in (1..).zip(&names) {
+            let prefix = if name == outer { name.clone() } else { format!("{name}.") };
+            if let Some((tensors, prefix_length)) = model.clone() {
+                self.count(tensors.len() as u64, depth).map_err(|error| error.at(&pattern.span, ""))?;
+                for index in tensors {
+                    let Some((name, declared)) = self.tensors.get_index(index) else { continue };
+                    self.add([&prefix, &name[prefix_length..]].concat(), declared.clone())?;
+                }
+            } else {
+                let (first, captures) = (self.tensors.len(), &bound[locals.len()..]);
+                let reads = self.scope.count_of_reads(captures);
+                self.body(body, &prefix, bound, depth)?;
+                if self.scope.count_of_reads(captures) == reads && !self.scope.facts.linting {
+                    model = Some((first..self.tensors.len(), prefix.len()));
+                }
+            }
+            // Once many of its repeats are written out, they tell what all would come to.
+            let made = self.tensors.len() - before;
+            if made > limits::TENSORS / 8 && made * names.len() / done > limits::TENSORS {
+                return Err(too_many().at(&pattern.span, ""));
             }
         }
         Ok(())
@@ -169,13 +199,14 @@ impl<'a> Expander<'_, 'a> {
             return Err(err!(Map, "the config describes a model that is far larger than the checkpoint")
                 .help("check the config's counts, and that the files of all ranks are there"));
         }
-        match self.tensors.insert(name.clone(), declared) {
+        match self.tensors.insert_full(name, declared) {
             // Both branches of each condition are written out then.
-            Some(_) if self.scope.facts.linting => Ok(()),
-            Some(first) => {
+            (_, Some(_)) if self.scope.facts.linting => Ok(()),
+            (index, Some(first)) => {
+                let name = &self.tensors.keys()[index];
                 Err(err!(Map, "the layout has {name} twice").at(&first.statement.span, "here").at(span, "and here"))
             }
-            None => Ok(()),
+            (_, None) => Ok(()),
         }
     }
 
@@ -217,28 +248,19 @@ impl<'a> Expander<'_, 'a> {
 
 /// Keeps a layout from one combination of choices to the next, as long as they do not bear on it.
 #[derive(Default)]
-pub struct Cache<'a>(RefCell<Option<Cached<'a>>>);
-
-struct Cached<'a> {
-    layout: Rc<Layout<'a>>,
-    /// Those that it uses, and what identifies the definitions that it was made under.
-    aliases: IndexSet<String>,
-    definitions: Vec<*const Statement>,
-}
+pub struct Cache<'a>(RefCell<Option<(Rc<Layout<'a>>, Reads)>>);
 
 impl<'a> Cache<'a> {
+    /// Afterwards the scope is watched, and has the layout's reads.
     pub fn expand(&self, program: &'a Program, scope: &Scope<'a>) -> Result<Rc<Layout<'a>>> {
-        if let Some(cached) = &*self.0.borrow()
-            && cached.definitions == scope.identity(&cached.aliases)
-        {
-            return Ok(cached.layout.clone());
+        if let Some((layout, reads)) = self.0.take().filter(|(_, reads)| scope.agrees_with(reads)) {
+            scope.watch_after(reads.clone());
+            self.0.replace(Some((layout.clone(), reads)));
+            return Ok(layout);
         }
         scope.watch();
         let layout = Rc::new(expand(program, scope)?);
-        if !scope.saw_choice.get() {
-            let aliases = scope.seen_aliases.take();
-            self.0.replace(Some(Cached { layout: layout.clone(), definitions: scope.identity(&aliases), aliases }));
-        }
+        self.0.replace(Some((layout.clone(), scope.reads())));
         Ok(layout)
     }
 }

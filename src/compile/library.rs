@@ -145,7 +145,7 @@ impl Loader<'_> {
         }
         let built_in = || Some(text::decode(MAPPINGS.get_file(name.strip_prefix(BUILT_IN_ROOT)?)?.contents()).0);
         let Some(text) = (self.read)(name)?.or_else(built_in) else { return Ok(None) };
-        let source = Arc::new(SourceFile { name: name.into(), text });
+        let source = Arc::new(SourceFile::new(name, text));
         let file = syntax::parse(&source)?;
         self.open.push(name.into());
         let imports = file.imports.iter().map(|import| self.import(name, import)).collect::<Result<_>>()?;

@@ -3,14 +3,16 @@
 use std::collections::HashSet;
 
 use super::arrangement::{Arrangement, in_lines};
+use super::captures::{Captured, Captures};
 use super::claims::one_sided;
 use super::faults::Faults;
+use super::finder::Finder;
 use super::flatten::{Flat, Purpose, Rule, flatten, next_picks};
 use super::layout::{self, Layout};
 use super::misspellings::misspellings;
-use super::program::Program;
+use super::program::{Hand, Program};
 use super::scope::{Namespace, Scope};
-use super::template::{Captured, Template};
+use super::template::Template;
 use super::{Facts, names, operation, records};
 use crate::error::{Diagnostic, Error, Result, Span};
 use crate::syntax::ast::{Kind, Op};
@@ -51,8 +53,9 @@ pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
 
 /// A name that `template` matches.
 fn example(template: &Template) -> String {
-    let indices = template.indices().map(|index| (index.name.clone(), Captured::Index(0)));
-    template.render(&indices.collect())
+    let mut captures = Captures::new();
+    template.indices().for_each(|index| captures.insert(&index.name, Captured::Index(0)));
+    template.render(&captures)
 }
 
 fn check_rules(flat: &Flat, faults: &mut Faults) {
@@ -74,24 +77,36 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
             faults.add(rule.span, "on", &op.name.text, || operation::join_with_on().at(&op.span, ""));
         }
     }
-    let unconditional: Vec<_> = flat.rules.iter().filter(|rule| !rule.conditional).take(2000).collect();
-    for (position, second) in unconditional.iter().enumerate() {
-        for first in &unconditional[..position] {
-            if !first.pinned.is_empty() && !second.pinned.is_empty() && first.stages != second.stages {
-                continue;
-            }
-            let pairs = [(&first.left, &second.left), (&first.right, &second.right)];
-            let pairs = pairs.into_iter().flat_map(|(a, b)| a.iter().flat_map(move |a| b.iter().map(move |b| (a, b))));
-            let clash = |a: &Template, b: &Template| {
-                (a.precedence() == b.precedence() && b.matches(&example(a)).is_some()).then(|| a.to_string())
-            };
+    for hand in [Hand::Left, Hand::Right] {
+        check_overlaps(flat, hand, faults);
+    }
+}
+
+fn check_overlaps(flat: &Flat, hand: Hand, faults: &mut Faults) {
+    let (mut owners, mut templates) = (Vec::new(), Vec::new());
+    for (position, rule) in flat.rules.iter().enumerate().filter(|(_, rule)| !rule.conditional) {
+        owners.extend(rule.side(hand).iter().map(|_| position));
+        templates.extend(rule.side(hand));
+    }
+    let finder = Finder::new(&templates);
+    for (template, &owner) in templates.iter().zip(&owners) {
+        let name = example(template);
+        for candidate in finder.candidates(&name).into_iter().filter(|candidate| owners[*candidate] != owner) {
+            let (other, rival) = (templates[candidate], owners[candidate]);
+            let [first, second] = [owner.min(rival), owner.max(rival)].map(|position| &flat.rules[position]);
+            let are_on_other_stages =
+                !first.pinned.is_empty() && !second.pinned.is_empty() && first.stages != second.stages;
             // Offsets and ranges are not evaluated here, so numbered names cannot be told apart.
             let is_plain =
                 |template: &Template| template.indices().next().is_none() || !has_range(first) && !has_range(second);
-            if let Some(name) =
-                pairs.filter(|(a, b)| is_plain(a) && is_plain(b)).find_map(|(a, b)| clash(a, b).or_else(|| clash(b, a)))
+            if !are_on_other_stages
+                && is_plain(template)
+                && is_plain(other)
+                && template.precedence() == other.precedence()
+                && other.matches(&name).is_some()
             {
-                faults.overlap(first, second, &name);
+                faults.overlap(first, second, &template.to_string());
+                break;
             }
         }
     }

@@ -3,16 +3,21 @@
 //! Two rules' indices are one list if they have one name and, on either side, the same text in front: `text.{i}`
 //! and `vision.{i}` are two. A list inside another, such as each layer's experts, has a range for each outer value.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+use std::rc::Rc;
 
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::captures::{Captured, Captures};
 use super::flatten::{Purpose, Rule};
-use super::template::{Captured, Captures, Index, Segment, Spread, Template};
+use super::template::{Index, Segment, Spread, Template};
 
 /// One list, with the values of the captures around it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct ListKey(usize, Vec<Captured>);
+pub struct ListKey(usize, SmallVec<[Captured; 1]>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Lists<'r> {
     /// By rule and name of index.
     ids: HashMap<(usize, &'r str), usize>,
@@ -20,7 +25,8 @@ pub struct Lists<'r> {
     outer: Vec<Vec<&'r str>>,
     /// For each name, a list of all its values, for a dropped tensor that belongs to no single list.
     everything: HashMap<&'r str, usize>,
-    values: HashMap<ListKey, BTreeSet<u64>>,
+    /// Clones share a list until they add to it.
+    values: HashMap<ListKey, Rc<BTreeSet<u64>>>,
 }
 
 /// One index in one rule.
@@ -70,7 +76,7 @@ impl<'r> Lists<'r> {
 
         // An index that is not spread says nothing of how many values the stages share.
         let mut parents: Vec<usize> = (0..moved.len()).collect();
-        let mut first_with = HashMap::new();
+        let mut first_with = HashMap::default();
         for (at, one) in moved.iter().enumerate() {
             for front in &one.fronts {
                 let first = *first_with.entry((one.name, one.spread, front)).or_insert(at);
@@ -120,23 +126,32 @@ impl<'r> Lists<'r> {
         self.ids.get(&(rule, name)).map_or(0, |id| self.outer[*id].len())
     }
 
+    /// Whether each value of `outer` has a list of this index to itself.
+    pub fn is_inside(&self, rule: usize, name: &str, outer: &str) -> bool {
+        !self.everything.contains_key(name)
+            && self.ids.get(&(rule, name)).is_some_and(|id| self.outer[*id].contains(&outer))
+    }
+
     pub fn key(&self, rule: usize, name: &str, captures: &Captures) -> ListKey {
-        let Some(&id) = self.ids.get(&(rule, name)) else { return ListKey(usize::MAX, vec![]) };
-        ListKey(id, self.outer[id].iter().filter_map(|capture| captures.get(*capture).cloned()).collect())
+        let Some(&id) = self.ids.get(&(rule, name)) else { return ListKey(usize::MAX, SmallVec::new()) };
+        ListKey(id, self.outer[id].iter().filter_map(|capture| captures.get(capture).cloned()).collect())
     }
 
     /// Notes the indices' values in one use of a rule.
     pub fn record(&mut self, rule: usize, captures: &Captures) {
-        for (name, captured) in captures {
+        for (name, captured) in captures.iter() {
             let Captured::Index(value) = captured else { continue };
-            let everything = self.everything.get(name.as_str()).map(|id| ListKey(*id, vec![]));
+            let everything = self.everything.get(name).map(|id| ListKey(*id, SmallVec::new()));
             for key in [self.key(rule, name, captures)].into_iter().chain(everything) {
-                self.values.entry(key).or_default().insert(*value);
+                let values = self.values.entry(key).or_default();
+                if values.last() != Some(value) {
+                    Rc::make_mut(values).insert(*value);
+                }
             }
         }
     }
 
     pub fn values(&self, key: &ListKey) -> impl DoubleEndedIterator<Item = u64> {
-        self.values.get(key).into_iter().flatten().copied()
+        self.values.get(key).into_iter().flat_map(|values| values.iter().copied())
     }
 }

@@ -8,10 +8,14 @@ mod arguments;
 mod arrangement;
 mod bind;
 mod bundle;
+mod captures;
 mod claims;
+mod degrees;
 mod faults;
+mod finder;
 mod flags;
 mod flatten;
+mod focus;
 mod gates;
 mod layout;
 mod library;
@@ -23,6 +27,7 @@ mod operation;
 mod overrides;
 mod placement;
 mod program;
+mod reads;
 mod rearrange;
 mod records;
 mod resolve;
@@ -30,26 +35,31 @@ mod scope;
 mod stage_text;
 mod template;
 pub mod value;
+mod variants;
 
 use std::collections::HashSet;
 
 use globset::GlobSet;
 use serde_json::Value;
 
+pub use degrees::working_degrees;
+pub use focus::{Focus, Needs};
 pub use library::{Library, beside, is_built_in};
 pub use lint::lint;
 pub use program::{Hand, Program};
 pub use records::{check_agreement, correct_config, derive_config};
+pub use variants::same_bytes;
 
 use crate::error::{Code, Diagnostic, Error, Result, Span};
+use crate::limits;
 use crate::mesh::{Grid, Listing, Slot};
 use crate::plan::Circuit;
 use crate::syntax::ast::Kind;
-use crate::{limits, text};
 use arrangement::Arrangement;
 use bind::Binder;
 use flatten::{Flat, flatten, next_picks};
 use misspellings::misspellings;
+use variants::best_fit;
 
 /// The built-in map that keeps every tensor as it is.
 pub const IDENTITY: &str = "hf";
@@ -83,6 +93,7 @@ pub struct Facts<'a> {
     pub listing: Option<&'a Listing>,
     /// There is no config: both branches of every condition are taken, and nothing is evaluated.
     pub linting: bool,
+    pub focus: Focus<'a>,
 }
 
 impl Default for Facts<'_> {
@@ -105,6 +116,7 @@ impl Default for Facts<'_> {
             moved_codes: &Value::Null,
             listing: None,
             linting: false,
+            focus: Focus::All,
         }
     }
 }
@@ -155,6 +167,8 @@ pub struct Compiled {
     pub store: Option<(String, Span)>,
     /// The layout in order, without tied names.
     pub parameters: Vec<Parameter>,
+    /// Under a rank's focus, or that of its needs.
+    pub layout_digest: u64,
     /// When writing, the output's config and `args`.
     pub config: Value,
     pub args: Value,
@@ -171,9 +185,9 @@ impl Compiled {
         Ok(self)
     }
 
-    fn describe(mut self, program: &Program, flat: Flat) -> Self {
+    fn describe(mut self, program: &Program, flat: &Flat) -> Self {
         if self.faults.is_empty() && flat.faults.is_empty() {
-            match records::uncovered(program, &flat) {
+            match records::uncovered(program, flat) {
                 Ok(warning) => self.warnings.extend(warning),
                 Err(fault) => self.faults.push(fault),
             }
@@ -182,10 +196,10 @@ impl Compiled {
         if flat.faults.iter().any(|fault| fault.code() == Code::Requirement) {
             self.faults.retain(|fault| flat.scope.facts.reading && fault.code() != Code::Indivisible);
         }
-        self.faults.splice(0..0, flat.faults);
-        self.warnings.splice(0..0, flat.warnings);
-        self.choices = flat.scope.chosen.into_iter().collect();
-        self.lasting_choices = flat.unconditional.into_iter().collect();
+        self.faults.splice(0..0, flat.faults.clone());
+        self.warnings.splice(0..0, flat.warnings.clone());
+        self.choices = flat.scope.chosen.clone().into_iter().collect();
+        self.lasting_choices = flat.unconditional.iter().cloned().collect();
         self.store = flat.store.map(|store| (store.text.clone(), store.span.clone()));
         self
     }
@@ -241,7 +255,7 @@ fn write_flat<'a>(program: &'a Program, flat: Flat<'a>, is_whole: IsWhole) -> Re
         Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&Leftovers::default(), false);
     (compiled.config, compiled.args) = records::written(&flat)?;
     compiled.warnings.extend(misspellings(program, facts.config));
-    Ok(compiled.describe(program, flat))
+    Ok(compiled.describe(program, &flat))
 }
 
 /// Refuses at once what would pass the limit only after seconds of building.
@@ -255,16 +269,6 @@ fn check_size(tensors: usize, mesh: Grid) -> Result<()> {
     Ok(())
 }
 
-/// Whether [`write`] would succeed, found out with little work if it would not.
-pub fn can_write(program: &Program, facts: Facts) -> bool {
-    let binds = |flat: &Flat| -> Result<bool> {
-        let (layout, mesh) = (layout::expand(program, &flat.scope)?, Arrangement::new(flat, facts.degrees)?);
-        let binder = Binder::from_layout(flat, program.anchor, &layout, mesh, None);
-        Ok(binder.run(&Leftovers::default(), true).faults.is_empty())
-    };
-    flatten(program, facts, &[]).is_ok_and(|flat| flat.faults.is_empty() && binds(&flat).unwrap_or(false))
-}
-
 /// The circuit from `listing` to the layout, under the choices that fit it.
 pub fn read<'a>(
     program: &'a Program,
@@ -275,7 +279,7 @@ pub fn read<'a>(
 ) -> Result<Compiled> {
     let layouts = layout::Cache::default();
     let misspellings = misspellings(program, facts.config);
-    best_fit(program, facts, explain, |flat, hasty| {
+    best_fit(program, facts, program.anchor, explain, |flat, hasty| {
         if hasty && !flat.faults.is_empty() {
             return Ok(Compiled::default());
         }
@@ -309,63 +313,8 @@ pub fn unchecked(
         Ok(compiled)
     };
     if from == Hand::Left {
-        return best_fit(program, facts, true, bind);
+        return best_fit(program, facts, from, true, bind);
     }
     let flat = flatten(program, facts, &[])?;
-    Ok(bind(&flat, false)?.describe(program, flat))
-}
-
-/// Tries every combination of choices. Unless `explain` is set, a misfit has only its first fault.
-fn best_fit<'a>(
-    program: &'a Program,
-    facts: Facts<'a>,
-    explain: bool,
-    bind: impl Fn(&Flat<'a>, bool) -> Result<Compiled>,
-) -> Result<Compiled> {
-    let attempts = |hasty: bool| {
-        let (mut attempts, mut next) = (Vec::new(), Some(vec![]));
-        while let Some(picks) = next {
-            if attempts.len() == limits::VARIANTS {
-                bail!(Map, "the map's choices have more than {} combinations", limits::VARIANTS);
-            }
-            let flat = flatten(program, facts, &picks)?;
-            next = next_picks(&picks, &flat.branching);
-            attempts.push(bind(&flat, hasty)?.describe(program, flat));
-        }
-        Ok(attempts)
-    };
-    let (fits, mut misfits): (Vec<_>, Vec<_>) =
-        attempts(true)?.into_iter().partition(|attempt| attempt.faults.is_empty());
-    let mut fits = fits.into_iter();
-    let Some(first) = fits.next() else {
-        if explain {
-            misfits = attempts(false)?;
-        }
-        return Ok(misfits
-            .into_iter()
-            .min_by_key(|attempt| (attempt.misfits, attempt.faults.len()))
-            .unwrap_or_default());
-    };
-    for other in fits {
-        if !same_bytes(&first.circuit, &other.circuit)? {
-            let differing = |one: &Compiled| {
-                let choices = one.choices.iter().filter(|(key, _)| first.choices.get(*key) != other.choices.get(*key));
-                text::list(choices.map(|(key, variant)| format!("--from-set {key}={}", value::show(variant))), 4)
-            };
-            return Err(err!(
-                Usage: Ambiguous,
-                "the checkpoint fits two variants of {}, which give different weights",
-                program.name()
-            )
-            .help(format!("say which it is: {}, or {}", differing(&first), differing(&other))));
-        }
-    }
-    Ok(first)
-}
-
-/// Whether two circuits over the same inputs give the same outputs.
-pub fn same_bytes(a: &Circuit, b: &Circuit) -> Result<bool> {
-    let alike = (&a.inputs, &a.outputs, &a.shapes, a.gates.len()) == (&b.inputs, &b.outputs, &b.shapes, b.gates.len())
-        && a.gates.iter().zip(&b.gates).all(|(a, b)| (&a.op, &a.from, &a.to) == (&b.op, &b.from, &b.to));
-    Ok(alike || a.fingerprints()? == b.fingerprints()?)
+    Ok(bind(&flat, false)?.describe(program, &flat))
 }

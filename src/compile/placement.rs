@@ -1,12 +1,16 @@
 //! Which stage or expert rank holds each value of an index.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
 
 use super::arguments::Arguments;
+use super::captures::{Captured, Captures};
+use super::finder::Finder;
 use super::flatten::Flat;
 use super::lists::{ListKey, Lists};
 use super::program::Hand;
-use super::template::{Captured, Captures, Index, Spread, Template};
+use super::template::{Index, Spread, Template};
 use super::value;
 use crate::error::{Result, Span};
 use crate::mesh::{Grid, Listing, Rank};
@@ -134,18 +138,19 @@ pub fn observe(flat: &Flat, hand: Hand, lists: &Lists, listing: &Listing, mesh: 
         templates.extend(restarting(template, mesh).map(|(index, spread)| (rule, template, index, spread)));
     }
     let depths: BTreeSet<usize> = templates.iter().map(|(rule, _, index, _)| lists.depth(*rule, &index.name)).collect();
-    let mut partitions = Partitions::new();
+    let finder = Finder::new(&templates.iter().map(|(_, template, ..)| *template).collect::<Vec<_>>());
+    let mut partitions = Partitions::default();
     // Outer lists come first, because a layer's true number tells which list its experts are in.
     for depth in depths {
-        let mut counted = HashMap::<ListKey, Vec<u64>>::new();
-        for &(rule, template, index, spread) in &templates {
-            if lists.depth(rule, &index.name) != depth {
-                continue;
-            }
-            for (name, copies) in &listing.tensors {
+        let mut counted = HashMap::<ListKey, Vec<u64>>::default();
+        for (name, copies) in &listing.tensors {
+            for (rule, template, index, spread) in finder.candidates(name).into_iter().map(|at| templates[at]) {
+                if lists.depth(rule, &index.name) != depth {
+                    continue;
+                }
                 let Some(captures) = template.matches(name) else { continue };
-                let Some(&Captured::Index(local)) = captures.get(&index.name) else { continue };
-                for &rank in copies.keys() {
+                let Some(local) = captures.index(&index.name) else { continue };
+                for &(rank, _) in copies {
                     let global = globalise(&partitions, lists, (rule, template), captures.clone(), mesh, rank);
                     let lengths = counted.entry(lists.key(rule, &index.name, &global));
                     let lengths = lengths.or_insert_with(|| vec![0; spread.holders(mesh) as usize]);
@@ -170,8 +175,8 @@ pub fn globalise(
 ) -> Captures {
     for (index, spread) in restarting(template, mesh) {
         let partition = partitions.get(&lists.key(rule, &index.name, &captures));
-        if let (Some(partition), Some(Captured::Index(value))) = (partition, captures.get_mut(&index.name)) {
-            *value += partition.start(spread.holder(mesh, rank));
+        if let (Some(partition), Some(value)) = (partition, captures.index(&index.name)) {
+            captures.insert(&index.name, Captured::Index(value + partition.start(spread.holder(mesh, rank))));
         }
     }
     captures

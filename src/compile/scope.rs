@@ -1,15 +1,17 @@
 //! What names mean in one compilation, and the evaluation of expressions.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::rc::Rc;
 
+use foldhash::HashMap;
 use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
 
 use super::library::is_built_in;
+use super::reads::{Meaning, Reads};
 use super::{Facts, value};
 use crate::error::{Code, Error, Result};
-use crate::mesh::AxisName;
+use crate::mesh::{AxisName, Grid};
 use crate::syntax::ast::{Entry, Expr, ExprKind, Kind, Statement};
 use crate::{limits, marked, text};
 
@@ -55,10 +57,12 @@ impl Level {
     }
 }
 
+type Definitions<'n, 'a> = IndexMap<(Namespace, &'n str), (Level, &'a Statement), foldhash::fast::RandomState>;
+
 #[derive(Default)]
 pub struct Scope<'a> {
     pub facts: Facts<'a>,
-    definitions: IndexMap<(Namespace, &'a str), (Level, &'a Statement)>,
+    definitions: Definitions<'a, 'a>,
     /// The built-in definitions that a user's has replaced without `override`.
     pub displaced: HashMap<&'a str, &'a Expr>,
     /// The further axes, each with its default degree.
@@ -67,10 +71,10 @@ pub struct Scope<'a> {
     cache: RefCell<HashMap<String, Value>>,
     depth: Cell<usize>,
     steps: Cell<usize>,
-    /// Set whenever a choice is looked up.
-    pub saw_choice: Cell<bool>,
-    /// The aliases that have been looked up.
-    pub seen_aliases: RefCell<IndexSet<String>>,
+    /// What has been looked up since [`Self::watch`], also in scopes [`Self::under`] this one.
+    reads: Rc<RefCell<Option<Reads>>>,
+    /// How often a capture or parameter of each name has been evaluated.
+    local_reads: RefCell<HashMap<String, usize>>,
 }
 
 pub fn defined_name(statement: &Statement) -> Option<(Namespace, &str)> {
@@ -102,7 +106,7 @@ impl<'a> Scope<'a> {
     /// The same definitions and choices, under other facts.
     pub fn under(&self, facts: Facts<'a>) -> Self {
         let (definitions, axes, chosen) = (self.definitions.clone(), self.axes.clone(), self.chosen.clone());
-        Self { definitions, axes, chosen, ..Self::new(facts) }
+        Self { definitions, axes, chosen, reads: self.reads.clone(), ..Self::new(facts) }
     }
 
     /// Any axis but the stages.
@@ -112,7 +116,7 @@ impl<'a> Scope<'a> {
 
     /// Takes in the definitions that are directly in `body`.
     pub fn define(&mut self, body: &'a [Statement], level: Level) -> Result<()> {
-        let mut here = HashMap::new();
+        let mut here = HashMap::default();
         for statement in body {
             let Some(key) = defined_name(statement) else { continue };
             if let Some(first) = here.insert(key, statement) {
@@ -144,29 +148,57 @@ impl<'a> Scope<'a> {
     }
 
     pub fn defining_line(&self, namespace: Namespace, name: &str) -> Option<&'a Statement> {
-        if namespace == Namespace::Alias && !self.seen_aliases.borrow().contains(name) {
-            self.seen_aliases.borrow_mut().insert(name.into());
-        }
+        self.note(namespace, name);
+        self.line_of(namespace, name)
+    }
+
+    fn line_of(&self, namespace: Namespace, name: &str) -> Option<&'a Statement> {
         // A map with shorter-lived keys can be asked for a shorter-lived name.
-        let definitions: &IndexMap<(Namespace, &str), (Level, &'a Statement)> = &self.definitions;
+        let definitions: &Definitions<'_, 'a> = &self.definitions;
         definitions.get(&(namespace, name)).map(|(_, statement)| *statement)
     }
 
-    /// Starts anew to note the choices and aliases that are looked up.
-    pub fn watch(&self) {
-        self.cache.borrow_mut().clear();
-        self.saw_choice.set(false);
-        self.seen_aliases.borrow_mut().clear();
+    fn meaning(&self, namespace: Namespace, name: &str) -> Meaning {
+        let choice = self.chosen.get(name).filter(|_| namespace == Namespace::Value);
+        (self.line_of(namespace, name).map(std::ptr::from_ref), choice.cloned())
     }
 
-    /// What identifies the definitions of all values, and of `aliases`.
-    pub fn identity(&self, aliases: &IndexSet<String>) -> Vec<*const Statement> {
-        let counts = |(namespace, name): &(Namespace, &str)| match namespace {
-            Namespace::Alias => aliases.contains(*name),
-            _ => *namespace == Namespace::Value,
-        };
-        let definitions = self.definitions.iter().filter(|(key, _)| counts(key));
-        definitions.map(|(_, (_, statement))| std::ptr::from_ref(*statement)).collect()
+    fn note(&self, namespace: Namespace, name: &str) {
+        if let Some(reads) = &mut *self.reads.borrow_mut() {
+            reads.note(namespace, name, || self.meaning(namespace, name));
+        }
+    }
+
+    fn degrees(&self) -> Grid {
+        if let Some(reads) = &mut *self.reads.borrow_mut() {
+            reads.degrees.get_or_insert(self.facts.degrees);
+        }
+        self.facts.degrees
+    }
+
+    /// Starts anew to note what is looked up.
+    pub fn watch(&self) {
+        self.watch_after(Reads::default());
+    }
+
+    /// The same, where the result of work with those reads is taken over.
+    pub fn watch_after(&self, reads: Reads) {
+        self.cache.borrow_mut().clear();
+        self.reads.replace(Some(reads));
+    }
+
+    pub fn reads(&self) -> Reads {
+        self.reads.borrow().clone().unwrap_or_default()
+    }
+
+    /// Whether the work that made `reads` would go the same way here. The config and settings must be the same.
+    pub fn agrees_with(&self, reads: &Reads) -> bool {
+        reads.hold(self.facts.degrees, |namespace, name| self.meaning(namespace, name))
+    }
+
+    /// It grows whenever one of `locals`, or a namesake, is evaluated.
+    pub fn count_of_reads(&self, locals: &Locals) -> usize {
+        locals.iter().filter_map(|(name, _)| self.local_reads.borrow().get(name).copied()).sum()
     }
 
     pub fn names(&self, namespace: Namespace) -> impl Iterator<Item = &'a str> {
@@ -176,8 +208,8 @@ impl<'a> Scope<'a> {
     pub fn is_defined(&self, name: &str) -> bool {
         BUILT_IN_NAMES.contains(&name)
             || [INFINITY, FOR_MOMENTS, MOVED_CODES].contains(&name)
-            || self.chosen.contains_key(name)
             || self.definition(Namespace::Value, name).is_some()
+            || self.chosen.contains_key(name)
     }
 
     fn unknown_name(&self, name: &str, locals: &Locals) -> Error {
@@ -369,8 +401,12 @@ impl<'a> Scope<'a> {
 
     pub fn variable(&self, name: &str, locals: &Locals) -> Result<Value> {
         let facts = &self.facts;
-        let local = locals.iter().rev().find(|(local, _)| local == name).map(|(_, value)| value);
-        if let Some(value) = local.or_else(|| self.chosen.get(name).inspect(|_| self.saw_choice.set(true))) {
+        if let Some((_, value)) = locals.iter().rev().find(|(local, _)| local == name) {
+            *self.local_reads.borrow_mut().entry(name.into()).or_default() += 1;
+            return Ok(value.clone());
+        }
+        if let Some(value) = self.chosen.get(name) {
+            self.note(Namespace::Value, name);
             return Ok(value.clone());
         }
         if let Some(value) = self.cache.borrow().get(name) {
@@ -389,10 +425,10 @@ impl<'a> Scope<'a> {
             (_, Some(_)) => self.call(name, vec![])?,
             ("config", _) => facts.config.clone(),
             ("args", _) => facts.args.clone(),
-            ("tp", _) => facts.degrees.tp.into(),
-            ("pp", _) => facts.degrees.pp.into(),
-            ("ep", _) => facts.degrees.ep.into(),
-            ("vp", _) => facts.degrees.vp.into(),
+            ("tp", _) => self.degrees().tp.into(),
+            ("pp", _) => self.degrees().pp.into(),
+            ("ep", _) => self.degrees().ep.into(),
+            ("vp", _) => self.degrees().vp.into(),
             ("reading", _) => facts.reading.into(),
             ("writing", _) => (!facts.reading).into(),
             ("store", _) => facts.store.into(),
@@ -408,7 +444,7 @@ impl<'a> Scope<'a> {
     }
 
     fn degree(&self, axis: &str, default: &Expr) -> Result<Value> {
-        match self.facts.degrees.degree(axis) {
+        match self.degrees().degree(axis) {
             Some(stated) => Ok(stated.into()),
             None => self.evaluate(default, &[]),
         }
@@ -427,7 +463,7 @@ impl<'a> Scope<'a> {
                 Ok(tensors.is_some_and(|all| all.keys().any(|name| name.ends_with(end))).into())
             }
             ("shape", [Value::String(name)]) => {
-                Ok(tensors.and_then(|all| all.get(name)?.values().next()).cloned().into())
+                Ok(tensors.and_then(|all| all.get(name)?.first()).map(|(_, shape)| shape.to_vec()).into())
             }
             ("given", [Value::String(name)]) => Ok((self.facts.settings.contains_key(name)
                 || !value::at(self.facts.given_config, &name.split('.').collect::<Vec<_>>()).is_null())

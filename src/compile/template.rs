@@ -1,37 +1,21 @@
 //! Name templates, which both match names and produce them.
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::fmt::{self, Write};
 use std::ops::Range;
 
 use serde_json::Value;
 
+use super::captures::{Captured, Captures};
 use super::scope::{Locals, Namespace, Scope};
 use super::value;
 use crate::error::{Result, Span};
-use crate::mesh::AxisName;
+use crate::mesh::{AxisName, Grid};
 use crate::syntax::ast::{Expr, ExprKind, Kind, Part, Pattern, Placement};
 use crate::{limits, text};
 
 /// The name under which `*` captures.
 pub const REST: &str = "*";
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Captured {
-    Index(u64),
-    Text(String),
-}
-
-pub type Captures = BTreeMap<String, Captured>;
-
-/// `words`, followed by `captures` as values.
-pub fn locals(words: &Locals, captures: &Captures) -> Vec<(String, Value)> {
-    let values = captures.iter().map(|(name, captured)| match captured {
-        Captured::Index(index) => (name.clone(), Value::from(*index)),
-        Captured::Text(text) => (name.clone(), Value::from(text.as_str())),
-    });
-    words.iter().cloned().chain(values).collect()
-}
 
 /// An axis over which the values of an index are spread.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -57,6 +41,11 @@ pub struct Index {
 const ANY: Range<u64> = 0..u64::MAX;
 
 impl Index {
+    /// Whether several ranks of `mesh` share its values.
+    pub fn is_spread(&self, mesh: Grid) -> bool {
+        self.spread.is_some_and(|spread| spread.holders(mesh) > 1)
+    }
+
     fn placed(self, placement: Option<&Placement>, scope: &Scope) -> Result<Self> {
         let Some(Placement { axis, local }) = placement else { return Ok(self) };
         let spread = match scope.axis(&axis.text) {
@@ -113,7 +102,7 @@ impl Template {
 
     /// Captures without a value stay in braces.
     pub fn render(&self, captures: &Captures) -> String {
-        let mut name = String::new();
+        let mut name = String::with_capacity(64);
         for segment in &self.0 {
             let (capture, offset, numbers) = match segment {
                 Segment::Text(text) => {
@@ -127,7 +116,7 @@ impl Template {
             match captures.get(capture) {
                 Some(Captured::Index(index)) => {
                     let number = numbers.and_then(|numbers| numbers.get(*index as usize)).unwrap_or(index);
-                    name += &(i128::from(*number) + i128::from(offset)).to_string()
+                    _ = write!(name, "{}", (*number as i64).saturating_add(offset));
                 }
                 Some(Captured::Text(text)) => name += text,
                 None if capture == REST => name += REST,
@@ -164,7 +153,8 @@ fn match_from(segments: &[Segment], name: &str, captures: &mut Captures, tries: 
         Segment::Word(word) => (word.as_str(), name.find('.').unwrap_or(name.len())),
         Segment::Rest => (REST, name.len()),
     };
-    for length in (1..=longest).rev().filter(|&length| name.is_char_boundary(length)) {
+    let shortest = if later.is_empty() { name.len().max(1) } else { 1 };
+    for length in (shortest..=longest).rev().filter(|&length| name.is_char_boundary(length)) {
         let (text, rest) = name.split_at(length);
         *tries = tries.saturating_sub(1);
         if *tries == 0 || !match_from(later, rest, captures, tries) {
@@ -174,7 +164,8 @@ fn match_from(segments: &[Segment], name: &str, captures: &mut Captures, tries: 
             Segment::Index(index) => read_index(index, text).map(Captured::Index),
             _ => Some(Captured::Text(text.into())),
         };
-        if captured.is_some_and(|captured| *captures.entry(capture.into()).or_insert(captured.clone()) == captured) {
+        if let Some(captured) = captured.filter(|new| captures.get(capture).is_none_or(|known| known == new)) {
+            captures.insert(capture, captured);
             return true;
         }
         captures.clear();

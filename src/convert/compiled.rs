@@ -8,8 +8,9 @@ use serde_json::Value;
 
 use super::Map;
 use super::options::Options;
+use super::outward::{Outward, Share};
 use super::settings::{apply_settings, check_settings};
-use crate::compile::{self, Facts, Hand, Settings};
+use crate::compile::{self, Facts, Focus, Hand, Settings};
 use crate::error::{Diagnostic, Result, SourceFile};
 use crate::io::Location;
 use crate::limits;
@@ -18,7 +19,10 @@ use crate::plan::Circuit;
 use crate::plan::file::{self, PlanFile};
 use crate::store::Checkpoint;
 
-/// A map with every name and number concrete. It knows no files, so it can be stored, embedded and inverted.
+/// Compiling builds this many uses of rules, which is all of a usual model's, and of the rest one of each kind.
+const SURVEYED: usize = 4096;
+
+/// A map bound to one model's config and to degrees. It knows no files, so it can be stored, embedded and inverted.
 #[derive(Debug, Clone)]
 pub struct Plan {
     pub(crate) map: Map,
@@ -27,8 +31,7 @@ pub struct Plan {
     pub(crate) settings: Settings,
     pub(crate) choices: Settings,
     pub(crate) reverse: bool,
-    /// From the layout to the framework's ranks. A map without a layout has none until it meets tensors.
-    pub(crate) outward: Option<Arc<Circuit>>,
+    pub(super) outward: Option<Arc<Outward>>,
     warnings: Vec<Diagnostic>,
     bytes: OnceLock<Vec<u8>>,
     /// The first other form in which a live model had its tensors, since a trainer saves the same model many times.
@@ -79,12 +82,14 @@ impl Plan {
         let facts =
             Facts { config: &config, settings: &settings, degrees: Grid::stated(mesh, axes)?, ..Facts::default() };
         let (outward, choices, warnings) = match program.layout_name() {
-            Some(_) => super::writing::write(&program, facts)
-                .map(|(compiled, _)| (Some(Arc::new(compiled.circuit)), compiled.choices, compiled.warnings))?,
+            Some(_) => {
+                let survey = Facts { focus: Focus::Survey { first: SURVEYED }, ..facts };
+                let (compiled, _) = super::writing::write(&program, survey)?;
+                (Some(Arc::default()), compiled.choices, compiled.warnings)
+            }
             None => (None, Settings::new(), compile::lint(&program)?),
         };
         let mesh = compile::arrange(&program, facts)?;
-        outward.iter().try_for_each(|circuit| circuit.validate())?;
         Ok(Self {
             map: map.clone(),
             config,
@@ -101,7 +106,7 @@ impl Plan {
 
     /// The same plan with other variants. It keeps its digest, so either of the two can finish the other's save.
     pub(crate) fn with_choices(&self, choices: &Settings) -> Result<Self> {
-        let outward = Some(self.outward_under(&self.config, choices)?);
+        let outward = Some(Outward::built(self.whole_under(&self.config, choices)?).into());
         let (bytes, live_form) = Default::default();
         Ok(Self { choices: choices.clone(), outward, bytes, live_form, ..self.clone() })
     }
@@ -109,14 +114,6 @@ impl Plan {
     /// Those of its choices in which `other` differs.
     pub(crate) fn choices_unlike(&self, other: &Self) -> Settings {
         self.choices.clone().into_iter().filter(|(name, choice)| other.choices.get(name) != Some(choice)).collect()
-    }
-
-    pub(crate) fn outward_under(&self, config: &Value, choices: &Settings) -> Result<Arc<Circuit>> {
-        let settings = &choices.clone().into_iter().chain(self.settings.clone()).collect();
-        let facts = Facts { config, settings, degrees: self.mesh, ..Facts::default() };
-        let (compiled, _) = super::writing::write(&self.map.program()?, facts)?;
-        compiled.circuit.validate()?;
-        Ok(Arc::new(compiled.circuit))
     }
 
     /// The plan that goes the other way.
@@ -151,13 +148,14 @@ impl Plan {
 
     /// The names and shapes of the tensors that the framework has on `rank`, in all its virtual stages.
     pub fn tensors(&self, rank: Rank) -> Vec<(Slot, Vec<u64>)> {
-        let all = self
-            .outward
-            .iter()
-            .flat_map(|circuit| circuit.outputs.tensors.iter().map(|(slot, wire)| (slot, &circuit.shapes[*wire])));
-        all.filter(|(slot, _)| Rank { vp: rank.vp, ..slot.rank } == rank)
-            .map(|(slot, shape)| (slot.clone(), shape.clone()))
-            .collect()
+        // Whatever keeps a share from being built is reported when the rank loads or saves.
+        self.tensors_or_fault(rank).unwrap_or_default()
+    }
+
+    pub(crate) fn tensors_or_fault(&self, rank: Rank) -> Result<Vec<(Slot, Vec<u64>)>> {
+        let Some(Share { circuit, .. }) = self.share(rank)? else { return Ok(vec![]) };
+        let own = circuit.outputs.tensors.iter().filter(|(slot, _)| Rank { vp: rank.vp, ..slot.rank } == rank);
+        Ok(own.map(|(slot, wire)| (slot.clone(), circuit.shapes[*wire].clone())).collect())
     }
 
     /// The contents of a `.plan` file.
@@ -165,11 +163,7 @@ impl Plan {
         if let Some(bytes) = self.bytes.get() {
             return Ok(bytes);
         }
-        let sources = self
-            .map
-            .sources()?
-            .into_iter()
-            .map(|source| SourceFile { name: source.name.clone(), text: source.text.clone() });
+        let sources = self.map.sources()?.into_iter().map(|source| SourceFile::new(&source.name, &source.text));
         let bytes = file::encode(PlanFile {
             map: self.map.name.clone(),
             file: self.map.file.clone(),
@@ -179,23 +173,25 @@ impl Plan {
             settings: self.settings.clone(),
             choices: self.choices.clone(),
             reverse: self.reverse,
-            circuit: self.outward.clone(),
+            has_layout: self.has_layout(),
+            circuit: None,
         })?;
         Ok(self.bytes.get_or_init(|| bytes))
     }
 
     /// Reads the contents of a `.plan` file, as from `include_bytes!`.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let PlanFile { map, file, sources, config, mesh, settings, choices, reverse, circuit } = file::decode(bytes)?;
+        let PlanFile { map, file, sources, config, mesh, settings, choices, reverse, has_layout, circuit } =
+            file::decode(bytes)?;
         let map = Map::from_sources(&sources, file.as_deref(), Some(&map))?;
         Ok(Self {
-            map: if circuit.is_none() { map.without_layout() } else { map },
+            map: if has_layout { map } else { map.without_layout() },
             config,
             mesh,
             settings,
             choices,
             reverse,
-            outward: circuit,
+            outward: has_layout.then(|| circuit.map(Outward::built).unwrap_or_default().into()),
             warnings: vec![],
             bytes: bytes.to_vec().into(),
             live_form: OnceLock::new(),

@@ -24,7 +24,7 @@ pub fn identify<'a>(
     options: &Options,
 ) -> Result<Option<Reading<'a>>> {
     match saved_with {
-        Some(plan) if plan.outward.is_some() => {
+        Some(plan) if plan.has_layout() => {
             read_with(&plan.map.program()?, checkpoint, &plan.reading_options(options)).map(Some)
         }
         _ => match (choose(known, checkpoint, options, layout), &checkpoint.without_map) {

@@ -55,11 +55,7 @@ impl Map {
 
     /// The one map in `text`, which can import and extend the built-in ones.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::from_sources(
-            &[SourceFile { name: "<text>".into(), text: text::decode(text.as_bytes()).0 }],
-            Some("<text>"),
-            None,
-        )
+        Self::from_sources(&[SourceFile::new("<text>", text::decode(text.as_bytes()).0)], Some("<text>"), None)
     }
 
     /// A file, the layout in the `hf.map` beside it, and the built-in files.

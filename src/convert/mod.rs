@@ -21,6 +21,7 @@ pub mod moments;
 mod namesake;
 pub mod optimizer;
 mod options;
+mod outward;
 mod patches;
 pub mod pipeline;
 pub mod quantised;

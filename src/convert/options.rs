@@ -99,6 +99,8 @@ pub struct Options {
     pub(crate) store_settings: Settings,
     /// What has been read for these options. Holding it keeps a model on the hub at one commit for the whole job.
     pub(crate) opened: Vec<Location>,
+    /// The layout's tensors to read, where one rank loads its share.
+    pub(crate) needs: Option<std::sync::Arc<crate::compile::Needs>>,
 }
 
 impl Default for Options {
@@ -143,6 +145,7 @@ impl Default for Options {
             with_state: false,
             store_settings: Settings::new(),
             opened: vec![],
+            needs: None,
         }
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::options::Options;
 use super::settings::{apply_settings, check_settings};
 use super::{as_is, unplaced};
-use crate::compile::{self, Compiled, Facts, Program, Settings};
+use crate::compile::{self, Compiled, Facts, Focus, Program, Settings};
 use crate::error::Result;
 use crate::mesh::Listing;
 use crate::store::Checkpoint;
@@ -125,7 +125,8 @@ impl<'a> Reading<'a> {
         let is_stated = |field: &str| options.from_set.contains_key(field);
         let (config, corrections) =
             compile::correct_config(program, facts(&checkpoint, listing, &config, &settings), is_stated)?;
-        let facts = Facts { given_config: &stated, ..facts(&checkpoint, listing, &config, &settings) };
+        let focus = options.needs.as_deref().map_or(Focus::All, Focus::Needs);
+        let facts = Facts { given_config: &stated, focus, ..facts(&checkpoint, listing, &config, &settings) };
         let mut compiled = compile::read(program, facts, listing, &options.leftovers()?, explain)?;
         compiled.warnings.extend(corrections);
         if let Some(disagreement) = disagreement {

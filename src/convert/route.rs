@@ -85,7 +85,7 @@ impl<'a> Route<'a> {
             return Err(err!(Usage, "there is no framework `{to}`").help(text::suggest(to, frameworks)));
         }
         if let Some(plan) = saved_with
-            && plan.outward.is_none()
+            && !plan.has_layout()
         {
             return Self::by_map(checkpoint, &plan.map, &plan.reading_options(options));
         }
@@ -294,8 +294,8 @@ impl<'a> Route<'a> {
         let kept: Vec<String> = self.left_out.extract_if(.., |name| !leftovers.drop.is_match(name)).collect();
         let listing = if kept.is_empty() { Default::default() } else { self.checkpoint.listing() };
         for (name, copies) in kept.iter().map(|name| (name, &listing.tensors[name])) {
-            let shape = copies.values().next().cloned().unwrap_or_default();
-            if copies.values().any(|other| *other != shape)
+            let shape = copies.first().map(|(_, shape)| shape.clone()).unwrap_or_default();
+            if copies.iter().any(|(_, other)| *other != shape)
                 || self.circuit.outputs.tensors.iter().any(|(slot, _)| slot.name == *name)
             {
                 return Err(err!(
@@ -308,7 +308,7 @@ impl<'a> Route<'a> {
                 .processes()
                 .filter(|rank| rank.pp + 1 == mesh.pp)
                 .map(|rank| Slot::new(name, crate::Rank { vp: mesh.vp - 1, ..rank }));
-            let from: Vec<Slot> = copies.keys().map(|&rank| Slot::new(name, rank)).collect();
+            let from: Vec<Slot> = copies.iter().map(|(rank, _)| Slot::new(name, *rank)).collect();
             let to: Vec<Slot> = last_stage.collect();
             for circuit in [&mut self.circuit].into_iter().chain(&mut self.moments_circuit) {
                 circuit.pass_through(from.clone(), to.clone(), &shape, "--keep");

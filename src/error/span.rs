@@ -1,15 +1,22 @@
 //! Places in `.map` files.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde::Serialize;
 
 /// The text of one `.map` file.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone)]
 pub(crate) struct SourceFile {
     pub name: String,
     pub text: String,
+    line_ends: OnceLock<Vec<usize>>,
+}
+
+impl SourceFile {
+    pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
+        Self { name: name.into(), text: text.into(), line_ends: OnceLock::new() }
+    }
 }
 
 /// A range of bytes in a `.map` file.
@@ -33,7 +40,13 @@ impl Span {
     }
 
     pub(super) fn line(&self) -> usize {
-        1 + self.file.text[..self.start].matches('\n').count()
+        let ends = self.file.line_ends.get_or_init(|| self.file.text.match_indices('\n').map(|(at, _)| at).collect());
+        1 + ends.partition_point(|end| *end < self.start)
+    }
+
+    /// Equal for equal spans, while their file lives.
+    pub fn identity(&self) -> (usize, usize, usize) {
+        (Arc::as_ptr(&self.file).addr(), self.start, self.end)
     }
 
     pub fn location(&self) -> String {
@@ -43,7 +56,7 @@ impl Span {
 
 impl PartialEq for Span {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.file, &other.file) && (self.start, self.end) == (other.start, other.end)
+        self.identity() == other.identity()
     }
 }
 

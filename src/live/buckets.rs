@@ -130,7 +130,7 @@ fn convert(plan: &Plan, holdings: &[&Holding], options: &Options) -> Result<(Low
     }
     let has_adapter = options.lora.is_some();
     let form = if has_adapter { None } else { holding::form(plan, holdings, options)? };
-    let held = to_held(plan, form.as_deref()).filter(|_| !has_adapter);
+    let held = to_held(plan, form.as_deref())?.filter(|_| !has_adapter);
     let mut shards = Shards::default();
     let tensors = holding::assemble(held, holdings, options, |replicas| shards.stand_in(replicas))?;
     let config = if plan.config.is_null() { options.config.clone().unwrap_or_default() } else { plan.config.clone() };

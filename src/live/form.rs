@@ -29,7 +29,7 @@ impl Plan {
     pub(super) fn form_of(&self, tensors: &[&Description], rank: Rank, options: &Options) -> Result<Option<Arc<Form>>> {
         let program = self.map.program()?;
         let fits = |circuit: Option<&Circuit>| matching::pair(circuit, rank, tensors, options).is_ok();
-        if !program.is_a_layouts_own() || fits(self.outward.as_deref()) {
+        if !program.is_a_layouts_own() || fits(self.whole()?.map(|whole| &**whole)) {
             return Ok(None);
         }
         if let Some(known) = self.live_form.get().filter(|known| fits(Some(&known.held))) {
@@ -51,7 +51,8 @@ impl Plan {
         options: &Options,
     ) -> Option<(Plan, Diagnostic)> {
         let earlier = self.map.earlier()?;
-        let misfit = matching::pair(self.outward.as_deref(), rank, tensors, options).err()?;
+        let share = self.share(rank).ok()?;
+        let misfit = matching::pair(share.as_ref().map(|share| &*share.circuit), rank, tensors, options).err()?;
         let plan = Plan::compile_on(earlier, &self.config, self.mesh(), &self.axes(), &self.settings).ok()?;
         Some((plan, self.map.misfit_warning(&misfit)))
     }
@@ -69,9 +70,9 @@ impl Plan {
         let choices = compile::read(&program, facts, &listing, &leftovers, true)?.choices;
 
         let plan = self.with_choices(&choices)?;
-        let held = match &plan.outward {
+        let held = match plan.whole()? {
             Some(circuit) if corrected == self.config => circuit.clone(),
-            _ => self.outward_under(&corrected, &choices)?,
+            _ => self.whole_under(&corrected, &choices)?,
         };
         Ok(Form { plan, held })
     }

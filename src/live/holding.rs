@@ -45,7 +45,7 @@ impl Holding {
     pub(crate) fn check_against(&self, plan: &Plan) -> Result<()> {
         let options = Options::default();
         let form = form(plan, &[self], &options)?;
-        self.paired(super::reshard::to_held(plan, form.as_deref()), &options).map(drop)
+        self.paired(super::reshard::to_held(plan, form.as_deref())?, &options).map(drop)
     }
 
     pub(super) fn check(&self, tensors: &[Live]) -> Result<()> {

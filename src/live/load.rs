@@ -73,7 +73,7 @@ impl Plan {
         }
         let form = self.form_of(&descriptions, rank, options)?;
         let Inward { checkpoint, weights: circuit, moments, parameters, left_out, warnings } =
-            self.inward(&input, form.as_deref(), options)?;
+            self.inward(&input, form.as_deref(), rank, options)?;
         let used: HashSet<&str> = circuit.inputs.tensors.iter().map(|(slot, _)| slot.name.as_str()).collect();
         crate::Error::all(checkpoint.faults(|name| used.contains(name)))?;
         let held = form.as_ref().map_or(&circuit, |form| &form.held);
@@ -104,10 +104,16 @@ impl Plan {
         input.files.check_unchanged().map(|()| resumed)
     }
 
-    fn inward<'a>(&'a self, input: &'a Input, form: Option<&Form>, options: &Options) -> Result<Inward<'a>> {
+    fn inward<'a>(
+        &'a self,
+        input: &'a Input,
+        form: Option<&Form>,
+        rank: Rank,
+        options: &Options,
+    ) -> Result<Inward<'a>> {
         let program = self.map.program()?;
-        let outward = form.map_or(&self.outward, |form| &form.plan.outward);
-        let (Some(outward), Some(layout)) = (outward, program.layout_name()) else {
+        let share = form.map_or(self, |form| &form.plan).share(rank)?;
+        let (Some(share), Some(layout)) = (share, program.layout_name()) else {
             let reverse = program.anchor == Hand::Right;
             let options = Options { reverse, set: self.settings.clone(), ..options.with_degrees(self.mesh) };
             let Route { checkpoint, circuit, parameters, left_out, .. } =
@@ -116,6 +122,7 @@ impl Plan {
             return Ok(Inward { checkpoint, weights: circuit, moments: None, parameters, left_out, warnings });
         };
         let (known, saved_with) = (known::all(&self.map.library)?, input.saved_with.as_ref());
+        let options = &Options { needs: share.needs.clone(), ..options.clone() };
         let reading = identify(&known, &input.checkpoint, saved_with, Some(layout), options)
             .map_err(|error| encoded::explain(error, &input.checkpoint))?;
         let reading = reading.ok_or_else(|| err!(Usage, "no map leads from that framework to {layout}"))?;
@@ -127,12 +134,18 @@ impl Plan {
                 .err()
                 .map(|error| error.help("the tensors are loaded as they are").into_warning()),
         );
-        let moments = moments::inward(&reading, options)?;
+        let mut moments = moments::inward(&reading, options)?;
         let (checkpoint, read) = (reading.checkpoint, reading.compiled);
-        // Of what the model lacks, the checkpoint may have all or nothing.
-        let outward = match form {
-            Some(form) if form.held.inputs.tensors.len() == read.circuit.outputs.tensors.len() => &form.held,
-            _ => outward,
+        let outward = match (form, &share.needs) {
+            // Of what the model lacks, the checkpoint may have all or nothing.
+            (Some(form), _) if form.held.inputs.tensors.len() == read.circuit.outputs.tensors.len() => &form.held,
+            (_, Some(needs)) if needs.are_of(read.layout_digest) => {
+                moments.iter_mut().for_each(|circuit| circuit.keep_outputs(|slot| needs.contains(&slot.name)));
+                &share.circuit
+            }
+            // The checkpoint is of another model, and joining it to the whole plan says how.
+            (_, Some(_)) => self.whole()?.unwrap_or(&share.circuit),
+            (_, None) => &share.circuit,
         };
         warnings.extend(form.and_then(|form| form.left_out_warning(outward)));
         let weights = read.circuit.then((**outward).clone())?;

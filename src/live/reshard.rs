@@ -34,7 +34,7 @@ impl Reshard {
             holdings.get(me).ok_or_else(|| err!(Usage, "there is no process {me} among {}", holdings.len()))?.clone();
         let [held, wanting] = [0, 1].map(|side| holdings.iter().map(|both| &both[side]).collect::<Vec<_>>());
         let (from_form, to_form) = (holding::form(from, &held, options)?, holding::form(to, &wanting, options)?);
-        let shards = holding::assemble(to_held(from, from_form.as_deref()), &held, options, Origin::Held)?;
+        let shards = holding::assemble(to_held(from, from_form.as_deref())?, &held, options, Origin::Held)?;
         let [from_plan, to_plan] =
             [(from, &from_form), (to, &to_form)].map(|(plan, form)| form.as_ref().map_or(plan, |form| &form.plan));
         let outputs = outputs(from_plan, to_plan, shards)?;
@@ -42,7 +42,7 @@ impl Reshard {
         let mut wanted = Vec::new();
         for (receiver, holding) in wanting.iter().enumerate() {
             let mut seen = HashSet::new();
-            for (index, slot) in holding.paired(to_held(to, to_form.as_deref()), options)? {
+            for (index, slot) in holding.paired(to_held(to, to_form.as_deref())?, options)? {
                 if seen.insert((holding.tensors[index].identity, &holding.tensors[index].shape)) {
                     wanted.push((index, receiver, slot));
                 }
@@ -156,8 +156,8 @@ fn starts(messages: &[Message], buffer: &Live) -> Result<Vec<u64>> {
 }
 
 /// The circuit whose outputs are the tensors that a live model has.
-pub(super) fn to_held<'p>(plan: &'p Plan, form: Option<&'p Form>) -> Option<&'p Circuit> {
-    form.map(|form| &*form.held).or(plan.outward.as_deref())
+pub(super) fn to_held<'p>(plan: &'p Plan, form: Option<&'p Form>) -> Result<Option<&'p Circuit>> {
+    Ok(form.map(|form| &form.held).or(plan.whole()?).map(|circuit| &**circuit))
 }
 
 fn outputs(
@@ -165,7 +165,7 @@ fn outputs(
     to: &Plan,
     mut sources: IndexMap<Slot, Tensor<Origin>>,
 ) -> Result<HashMap<Slot, Tensor<Origin>>> {
-    let (Some(inward), Some(outward)) = (&from.outward, &to.outward) else {
+    let (Some(inward), Some(outward)) = (from.whole()?, to.whole()?) else {
         let are_identities =
             [from, to].iter().all(|plan| plan.map.name == crate::compile::IDENTITY && plan.map.file.is_none());
         return if are_identities {

@@ -1,33 +1,45 @@
 //! What a checkpoint's headers say, which is all that the compiler sees of it.
 
-use std::collections::BTreeMap;
-
+use foldhash::fast::RandomState;
 use indexmap::IndexMap;
+use smallvec::SmallVec;
 
 use super::{Grid, Rank, Slot};
+
+/// A matrix's takes no allocation.
+pub type Shape = SmallVec<[u64; 2]>;
 
 /// The names and shapes of a set of tensors, on each rank that has them.
 #[derive(Debug, Clone, Default)]
 pub struct Listing {
     pub mesh: Grid,
-    pub tensors: IndexMap<String, BTreeMap<Rank, Vec<u64>>>,
+    /// Each name's copies are in order of rank.
+    pub tensors: IndexMap<String, SmallVec<[(Rank, Shape); 1]>, RandomState>,
 }
 
 impl Listing {
     pub fn new<'a>(mesh: Grid, tensors: impl IntoIterator<Item = (&'a Slot, &'a [u64])>) -> Self {
-        let mut listing = Self { mesh, tensors: IndexMap::new() };
+        let (mut listing, tensors) = (Self { mesh, ..Self::default() }, tensors.into_iter());
+        if mesh == Grid::WHOLE {
+            listing.tensors.reserve_exact(tensors.size_hint().0);
+        }
         for (slot, shape) in tensors {
-            listing.tensors.entry(slot.name.clone()).or_default().insert(slot.rank, shape.to_vec());
+            listing.tensors.entry(slot.name.clone()).or_default().push((slot.rank, shape.into()));
+        }
+        for copies in listing.tensors.values_mut() {
+            copies.sort_by_key(|(rank, _)| *rank);
+            copies.dedup_by_key(|(rank, _)| *rank);
         }
         listing
     }
 
     pub fn elements(&self) -> u128 {
-        let shapes = self.tensors.values().flat_map(BTreeMap::values);
-        shapes.map(|shape| u128::from(shape.iter().product::<u64>())).sum()
+        self.tensors.values().flatten().map(|(_, shape)| u128::from(shape.iter().product::<u64>())).sum()
     }
 
     pub fn shape(&self, slot: &Slot) -> Option<&[u64]> {
-        self.tensors.get(&slot.name)?.get(&slot.rank).map(Vec::as_slice)
+        let copies = self.tensors.get(&slot.name)?;
+        let position = copies.binary_search_by_key(&slot.rank, |(rank, _)| *rank).ok()?;
+        Some(&copies[position].1)
     }
 }

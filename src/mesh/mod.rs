@@ -8,7 +8,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use grid::{Axes, AxisName, Grid};
-pub use listing::Listing;
+pub use listing::{Listing, Shape};
 
 /// How many ways a model is split. Data parallelism is absent, because it changes no tensor.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -4,10 +4,12 @@
 //! its sides. So [`Circuit::validate`] proves, from shapes alone, that every output element is written
 //! once and every input element is read or dropped.
 
-use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::OwnDtypes;
+use foldhash::{HashMap, HashSet};
+use smallvec::SmallVec;
+
+use super::{OwnDtypes, Shapes};
 use crate::error::Result;
 use crate::limits;
 use crate::mesh::{Grid, Rank, Slot};
@@ -15,6 +17,7 @@ use crate::tensor::Step;
 use crate::view::inverse_order;
 
 pub type Wire = usize;
+pub type Wires = SmallVec<[Wire; 2]>;
 
 /// Sizes come from the shapes of the gate's wires.
 #[derive(Debug, Clone, PartialEq)]
@@ -83,10 +86,16 @@ impl Op {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Gate {
     pub op: Op,
-    pub from: Vec<Wire>,
-    pub to: Vec<Wire>,
+    pub from: Wires,
+    pub to: Wires,
     /// An index into [`Circuit::rules`].
     pub rule: usize,
+}
+
+impl Gate {
+    pub fn new(op: Op, from: &[Wire], to: &[Wire], rule: usize) -> Self {
+        Self { op, from: from.into(), to: to.into(), rule }
+    }
 }
 
 /// An entry of a state dict that is not a tensor.
@@ -114,8 +123,7 @@ pub struct RuleText {
 pub struct Circuit {
     pub inputs: Side,
     pub outputs: Side,
-    /// The shape of each wire.
-    pub shapes: Vec<Vec<u64>>,
+    pub shapes: Shapes,
     /// In an order in which they can run.
     pub gates: Vec<Gate>,
     pub rules: Vec<RuleText>,
@@ -124,27 +132,35 @@ pub struct Circuit {
 }
 
 impl Circuit {
-    pub fn wire(&mut self, shape: Vec<u64>) -> Wire {
-        self.shapes.push(shape);
-        self.shapes.len() - 1
+    pub fn wire(&mut self, shape: &[u64]) -> Wire {
+        self.shapes.push(shape)
+    }
+
+    /// Drops all other outputs.
+    pub fn keep_outputs(&mut self, is_wanted: impl Fn(&Slot) -> bool) {
+        let rule = self.rule("another rank's");
+        for (_, wire) in self.outputs.tensors.extract_if(.., |(slot, _)| !is_wanted(slot)) {
+            self.gates.push(Gate::new(Op::Drop(None), &[wire], &[], rule));
+        }
+        self.outputs.objects.retain(|(slot, _)| is_wanted(slot));
     }
 
     /// Carries a tensor from `from` to each of `to`, unchanged. All of `from` must be equal.
     pub fn pass_through(&mut self, from: Vec<Slot>, to: Vec<Slot>, shape: &[u64], why: &str) {
         let rule = self.rule(why);
-        let mut wires = |n: usize| (0..n).map(|_| self.wire(shape.to_vec())).collect::<Vec<_>>();
+        let mut wires = |n: usize| (0..n).map(|_| self.wire(shape)).collect::<Vec<_>>();
         let (inputs, middle, outputs) = (wires(from.len()), wires(1), wires(to.len()));
         self.inputs.tensors.extend(from.into_iter().zip(inputs.iter().copied()));
         self.outputs.tensors.extend(to.into_iter().zip(outputs.iter().copied()));
-        self.gates.push(Gate { op: Op::Same, from: inputs, to: middle.clone(), rule });
-        self.gates.push(Gate { op: Op::Repeat, from: middle, to: outputs, rule });
+        self.gates.push(Gate::new(Op::Same, &inputs, &middle, rule));
+        self.gates.push(Gate::new(Op::Repeat, &middle, &outputs, rule));
     }
 
     /// Takes in a tensor, and leaves it out.
     pub fn discard(&mut self, slot: Slot, shape: &[u64], why: &str) {
-        let (rule, wire) = (self.rule(why), self.wire(shape.to_vec()));
+        let (rule, wire) = (self.rule(why), self.wire(shape));
         self.inputs.tensors.push((slot, wire));
-        self.gates.push(Gate { op: Op::Drop(None), from: vec![wire], to: vec![], rule });
+        self.gates.push(Gate::new(Op::Drop(None), &[wire], &[], rule));
     }
 
     /// The index of a rule that comes from an option and not from a map.
@@ -167,7 +183,7 @@ impl Circuit {
     }
 
     /// This circuit, feeding `next`.
-    pub fn then(mut self, next: Self) -> Result<Self> {
+    pub fn then(mut self, mut next: Self) -> Result<Self> {
         let made: HashMap<Slot, Wire> = std::mem::take(&mut self.outputs.tensors).into_iter().collect();
         let mut renamed: Vec<Wire> = (self.shapes.len()..self.shapes.len() + next.shapes.len()).collect();
         for (slot, wire) in &next.inputs.tensors {
@@ -187,15 +203,14 @@ impl Circuit {
             return Err(err!(Map, "the output has no place for {}", crate::text::list_folded(lost, 4))
                 .help("--set changes only the output; to correct the input's config, use --from-set"));
         }
-        let rename = |wires: Vec<Wire>| wires.into_iter().map(|wire| renamed[wire]).collect();
-        let first_rule = self.rules.len();
-        self.gates.extend(next.gates.into_iter().map(|gate| Gate {
-            from: rename(gate.from),
-            to: rename(gate.to),
-            rule: first_rule + gate.rule,
-            op: gate.op,
-        }));
-        self.shapes.extend(next.shapes);
+        for gate in &mut next.gates {
+            gate.from.iter_mut().chain(&mut gate.to).for_each(|wire| *wire = renamed[*wire]);
+            gate.rule += self.rules.len();
+        }
+        // The later gates are usually far more, and stay where they are.
+        next.gates.splice(0..0, self.gates);
+        self.gates = next.gates;
+        next.shapes.iter().for_each(|shape| _ = self.shapes.push(shape));
         self.rules.extend(next.rules);
         self.own_dtypes = next.own_dtypes;
         self.outputs = next.outputs;
@@ -211,13 +226,14 @@ impl Circuit {
             Consumed,
         }
         let broken = |what: &str| err!(Map, "the plan is inconsistent: {what}").help("compile it again");
-        self.shapes.iter().try_for_each(|shape| limits::elements(shape).map(drop))?;
+        self.shapes.distinct().try_for_each(|shape| limits::elements(shape).map(drop))?;
         for side in [&self.inputs, &self.outputs] {
             let mesh = side.mesh.checked()?;
             let processes: HashSet<Rank> = mesh.processes().collect();
             let exists = |rank: Rank| rank.vp < mesh.vp && processes.contains(&Rank { vp: 0, ..rank });
             let mut slots = side.tensors.iter().map(|(slot, _)| slot).chain(side.objects.iter().map(|(slot, _)| slot));
-            let mut seen = HashSet::new();
+            let mut seen =
+                HashSet::with_capacity_and_hasher(side.tensors.len() + side.objects.len(), Default::default());
             if let Some(slot) = slots.find(|slot| !exists(slot.rank) || !seen.insert(*slot)) {
                 return Err(broken(&format!("{} is listed twice, or on a rank that does not exist", slot.name)));
             }
@@ -239,9 +255,12 @@ impl Circuit {
                 .from
                 .iter()
                 .map(|&wire| advance(wire, State::Live, State::Consumed))
-                .collect::<Result<Vec<_>>>()?;
-            let to =
-                gate.to.iter().map(|&wire| advance(wire, State::Unused, State::Live)).collect::<Result<Vec<_>>>()?;
+                .collect::<Result<SmallVec<[_; 8]>>>()?;
+            let to = gate
+                .to
+                .iter()
+                .map(|&wire| advance(wire, State::Unused, State::Live))
+                .collect::<Result<SmallVec<[_; 8]>>>()?;
             if !gate.op.conserves(&from, &to) || gate.rule >= self.rules.len() {
                 return Err(broken(&format!("{:?} does not lead from {from:?} to {to:?}", gate.op)));
             }

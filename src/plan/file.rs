@@ -12,21 +12,23 @@ use crate::mesh::Grid;
 
 pub const MAGIC: &str = "mapc-plan ";
 /// Version 2 has further axes and tensors' own dtypes, and its maps may use blocks and records.
-const VERSION: u64 = 2;
+/// Version 3 leaves out the circuit, which follows from the rest and grows with the model and the ranks.
+const VERSION: u64 = 3;
 
 pub struct PlanFile {
     /// The map's name, and the source that has it.
     pub map: String,
     pub file: Option<String>,
-    /// With these and the config, values that only a checkpoint knows can be bound again.
+    /// Circuits are built from these and the config.
     pub sources: Vec<SourceFile>,
     pub config: Value,
     pub mesh: Grid,
     pub settings: Map<String, Value>,
-    /// The variants that the circuit was made with.
+    /// The variants that it was compiled with.
     pub choices: Map<String, Value>,
     pub reverse: bool,
-    /// From the layout to the framework.
+    pub has_layout: bool,
+    /// From the layout to the framework, in a file that has it.
     pub circuit: Option<Arc<Circuit>>,
 }
 

@@ -83,18 +83,19 @@ impl Circuit {
         let (dtype, usual) = (casting.dtype, usual_dtype(inputs.iter().flatten()).unwrap_or(DType::F32));
         let restored_as = self.restored_dtypes();
         let mut run = Run { circuit: self, role, dtype, usual, restored_as, comparisons: vec![], trimmed: vec![] };
-        let mut wires: Vec<Option<Signal<D>>> = vec![None; self.shapes.len()];
+        // Few wires carry anything at one time.
+        let mut wires: Vec<Option<Box<Signal<D>>>> = vec![None; self.shapes.len()];
         for (input, (tensor, (slot, wire))) in inputs.into_iter().zip(&self.inputs.tensors).enumerate() {
             let is_spared = casting.spared.contains(&slot.name);
-            wires[*wire] = tensor.map(|tensor| Signal { tensor, input, is_spared });
+            wires[*wire] = tensor.map(|tensor| Signal { tensor, input, is_spared }.into());
         }
         for gate in &self.gates {
-            let from: Vec<_> = gate.from.iter().filter_map(|&wire| wires[wire].take()).collect();
+            let from: Vec<_> = gate.from.iter().filter_map(|&wire| Some(*wires[wire].take()?)).collect();
             if from.len() == gate.from.len() || gate.op == Op::Same && !from.is_empty() {
                 let input = from.first().map_or(0, |signal| signal.input);
                 let is_spared = from.iter().any(|signal| signal.is_spared);
                 for (tensor, &wire) in run.gate(gate, from)?.into_iter().zip(&gate.to) {
-                    wires[wire] = Some(Signal { tensor, input, is_spared });
+                    wires[wire] = Some(Signal { tensor, input, is_spared }.into());
                 }
             } else if let (Role::Moments | Role::Masters, Some(signal)) = (role, from.first()) {
                 let name = run.name(signal.input);
@@ -102,9 +103,9 @@ impl Circuit {
                     .help("convert without --optimizer"));
             }
         }
-        let (mut outputs, mut cast) = (Vec::new(), 0);
+        let (mut outputs, mut cast) = (Vec::with_capacity(self.outputs.tensors.len()), 0);
         for (slot, wire) in &self.outputs.tensors {
-            let Some(Signal { mut tensor, is_spared, .. }) = wires[*wire].take() else {
+            let Some(Signal { mut tensor, is_spared, .. }) = wires[*wire].take().map(|signal| *signal) else {
                 outputs.push(None);
                 continue;
             };

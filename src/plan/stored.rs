@@ -6,8 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::circuit;
 use super::file::PlanFile;
+use super::{Shapes, circuit};
 use crate::dtype::DType;
 use crate::error::{Result, SourceFile};
 use crate::stored::{Grid, Slot};
@@ -23,7 +23,11 @@ pub struct Plan {
     settings: Map<String, Value>,
     choices: Map<String, Value>,
     reverse: bool,
+    /// Before version 3, a plan had this exactly if it had a layout.
+    #[serde(default, skip_serializing)]
     circuit: Option<Circuit>,
+    #[serde(default)]
+    has_layout: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -32,7 +36,7 @@ struct Source {
     text: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct Circuit {
     inputs: Side,
     outputs: Side,
@@ -40,31 +44,31 @@ struct Circuit {
     gates: Vec<Gate>,
     rules: Vec<Rule>,
     /// Since version 2. Here and in `Step`, a dtype is torch's name for it.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default)]
     own_dtypes: BTreeMap<String, String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct Side {
     mesh: Grid,
     tensors: Vec<(Slot, usize)>,
     objects: Vec<(Slot, Object)>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Object {
     None,
     EmptyLayer,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct Rule {
     location: String,
     text: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct Gate {
     op: Op,
     from: Vec<usize>,
@@ -72,7 +76,7 @@ struct Gate {
     rule: usize,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Op {
     Concat(usize),
@@ -88,7 +92,7 @@ enum Op {
     Restore(Option<Vec<f64>>),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Step {
     Cast { from: Option<String>, to: Option<String> },
@@ -99,41 +103,30 @@ enum Step {
 
 impl Plan {
     pub fn new(plan: PlanFile) -> Self {
-        let PlanFile { map, file, sources, config, mesh, settings, choices, reverse, circuit } = plan;
-        let sources = sources.into_iter().map(|SourceFile { name, text }| Source { name, text }).collect();
-        let circuit = circuit.as_deref().map(Circuit::new);
-        Self { map, file, sources, config, mesh: mesh.into(), settings, choices, reverse, circuit }
+        let PlanFile { map, file, sources, config, mesh, settings, choices, reverse, has_layout, .. } = plan;
+        let sources = sources.into_iter().map(|SourceFile { name, text, .. }| Source { name, text }).collect();
+        Self { map, file, sources, config, mesh: mesh.into(), settings, choices, reverse, circuit: None, has_layout }
     }
 
     pub fn load(self) -> Result<PlanFile> {
-        let Self { map, file, sources, config, mesh, settings, choices, reverse, circuit } = self;
-        let sources = sources.into_iter().map(|Source { name, text }| SourceFile { name, text }).collect();
+        let Self { map, file, sources, config, mesh, settings, choices, reverse, circuit, has_layout } = self;
+        let sources = sources.into_iter().map(|Source { name, text }| SourceFile::new(name, text)).collect();
+        let (has_layout, mesh) = (has_layout || circuit.is_some(), mesh.load()?);
         let circuit = circuit.map(Circuit::load).transpose()?.map(Arc::new);
-        Ok(PlanFile { map, file, sources, config, mesh: mesh.load()?, settings, choices, reverse, circuit })
+        Ok(PlanFile { map, file, sources, config, mesh, settings, choices, reverse, has_layout, circuit })
     }
 }
 
 impl Circuit {
-    fn new(circuit: &circuit::Circuit) -> Self {
-        let gate = |circuit::Gate { op, from, to, rule }| Gate { op: Op::new(op), from, to, rule };
-        let rule = |circuit::RuleText { location, text }| Rule { location, text };
-        Self {
-            inputs: Side::new(&circuit.inputs),
-            outputs: Side::new(&circuit.outputs),
-            shapes: circuit.shapes.clone(),
-            gates: circuit.gates.iter().cloned().map(gate).collect(),
-            rules: circuit.rules.iter().cloned().map(rule).collect(),
-            own_dtypes: circuit.own_dtypes.iter().map(|(name, dtype)| (name.clone(), dtype.to_string())).collect(),
-        }
-    }
-
     fn load(self) -> Result<circuit::Circuit> {
-        let gate = |Gate { op, from, to, rule }| Ok(circuit::Gate { op: op.load()?, from, to, rule });
+        let gate = |Gate { op, from, to, rule }| Ok(circuit::Gate::new(op.load()?, &from, &to, rule));
+        let mut shapes = Shapes::default();
+        self.shapes.iter().for_each(|shape| _ = shapes.push(shape));
         let own_dtypes = self.own_dtypes.into_iter().map(|(name, dtype)| Ok((name, dtype.parse()?)));
         Ok(circuit::Circuit {
             inputs: self.inputs.load()?,
             outputs: self.outputs.load()?,
-            shapes: self.shapes,
+            shapes,
             gates: self.gates.into_iter().map(gate).collect::<Result<_>>()?,
             rules: self.rules.into_iter().map(|Rule { location, text }| circuit::RuleText { location, text }).collect(),
             own_dtypes: own_dtypes.collect::<Result<_>>()?,
@@ -142,18 +135,6 @@ impl Circuit {
 }
 
 impl Side {
-    fn new(side: &circuit::Side) -> Self {
-        let object = |object: &circuit::Object| match object {
-            circuit::Object::None => Object::None,
-            circuit::Object::EmptyLayer => Object::EmptyLayer,
-        };
-        Self {
-            mesh: side.mesh.into(),
-            tensors: side.tensors.iter().map(|(slot, wire)| (slot.into(), *wire)).collect(),
-            objects: side.objects.iter().map(|(slot, kind)| (slot.into(), object(kind))).collect(),
-        }
-    }
-
     fn load(self) -> Result<circuit::Side> {
         let object = |object| match object {
             Object::None => circuit::Object::None,
@@ -168,22 +149,6 @@ impl Side {
 }
 
 impl Op {
-    fn new(op: circuit::Op) -> Self {
-        match op {
-            circuit::Op::Concat(dim) => Self::Concat(dim),
-            circuit::Op::Split(dim) => Self::Split(dim),
-            circuit::Op::Reshape => Self::Reshape,
-            circuit::Op::Permute(order) => Self::Permute(order),
-            circuit::Op::Same => Self::Same,
-            circuit::Op::Repeat => Self::Repeat,
-            circuit::Op::Trim(dim) => Self::Trim(dim),
-            circuit::Op::Pad(dim) => Self::Pad(dim),
-            circuit::Op::Apply(step) => Self::Apply(Step::new(step)),
-            circuit::Op::Drop(values) => Self::Drop(values),
-            circuit::Op::Restore(values) => Self::Restore(values),
-        }
-    }
-
     fn load(self) -> Result<circuit::Op> {
         Ok(match self {
             Self::Concat(dim) => circuit::Op::Concat(dim),
@@ -202,16 +167,6 @@ impl Op {
 }
 
 impl Step {
-    fn new(step: tensor::Step) -> Self {
-        let name = |dtype: Option<DType>| dtype.map(|dtype| dtype.to_string());
-        match step {
-            tensor::Step::Cast { from, to } => Self::Cast { from: name(from), to: name(to) },
-            tensor::Step::Add(value) => Self::Add(value),
-            tensor::Step::Multiply(factor) => Self::Multiply(factor),
-            tensor::Step::Divide(factor) => Self::Divide(factor),
-        }
-    }
-
     fn load(self) -> Result<tensor::Step> {
         let dtype = |name: Option<String>| name.map(|name| name.parse::<DType>()).transpose();
         Ok(match self {

@@ -233,7 +233,7 @@ impl Plan {
     }
 
     fn tensors(&self, rank: &str) -> PyResult<String> {
-        Ok(json!(self.0.tensors(parse(rank)?)).to_string())
+        Ok(json!(self.0.tensors_or_fault(parse(rank)?)?).to_string())
     }
 
     /// Returns what was found, and apart from that the state's entries.

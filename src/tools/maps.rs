@@ -101,7 +101,7 @@ pub fn format_file(path: &Path, rewrite: bool) -> Result<bool> {
         return Err(err!(Map, "{} has bytes that are not valid text, which formatting would lose", path.display())
             .help("save it as UTF-8"));
     }
-    let formatted = syntax::format(&Arc::new(SourceFile { name: path.display().to_string(), text }))?;
+    let formatted = syntax::format(&Arc::new(SourceFile::new(path.display().to_string(), text)))?;
     let differs = formatted.as_bytes() != bytes;
     if differs && rewrite {
         let permissions = path.metadata().map(|metadata| metadata.permissions());

@@ -5,11 +5,10 @@ use std::collections::HashSet;
 use indexmap::IndexMap;
 
 use super::{Binder, Ends};
-use crate::compile::claims::{Claims, Item};
+use crate::compile::claims::{Claims, Item, Known};
 use crate::compile::faults::{self, WrongShape, misspelt_rule};
 use crate::compile::flatten::{Purpose, Rule};
 use crate::compile::{Compiled, Leftovers};
-use crate::mesh::Slot;
 use crate::text;
 
 impl<'b, 'a> Binder<'b, 'a> {
@@ -48,7 +47,7 @@ impl<'b, 'a> Binder<'b, 'a> {
         compiled: &mut Compiled,
     ) {
         let flat = self.flat;
-        let used: HashSet<usize> = claims.uses.keys().map(|(rule, _)| *rule).collect();
+        let used: foldhash::HashSet<usize> = claims.uses.keys().map(|(rule, _)| *rule).collect();
         let idle = flat
             .rules
             .iter()
@@ -61,9 +60,9 @@ impl<'b, 'a> Binder<'b, 'a> {
             (None, _) => claims.unclaimed.clone(),
             (Some(_), None) => vec![],
             (Some(_), Some(observed)) => {
-                let is_spare = |name: &String, rank| !self.makers.contains_key(&Slot::new(name.clone(), rank));
-                let names =
-                    observed.tensors.iter().filter(|(name, copies)| copies.keys().any(|&rank| is_spare(name, rank)));
+                let is_spare = |name: &str, rank| self.makers.get(name, rank).is_none();
+                let names = observed.tensors.iter();
+                let names = names.filter(|(name, copies)| copies.iter().any(|(rank, _)| is_spare(name, *rank)));
                 names.map(|(name, _)| name.as_str()).collect()
             }
         };
@@ -89,14 +88,16 @@ impl<'b, 'a> Binder<'b, 'a> {
                     .any(|template| template.matches(name).is_some())
             });
         }
-        if let Some(first) = spare.first() {
-            let mut error = faults::unclaimed(&spare, self.observed.unwrap_or(&self.known));
+        let checkpoint = if let Known::Checkpoint(listing, _) = self.known { Some(listing) } else { self.observed };
+        if let Some((first, checkpoint)) = spare.first().zip(checkpoint) {
+            let mut error = faults::unclaimed(&spare, checkpoint);
             if let Some(rule) = misspelt_rule(first, &idle, self.hand).filter(|_| self.layout.is_none()) {
                 error = error.at(rule.span, "this rule matches nothing").help(format!("did you mean {first}?"));
             }
             self.faults.add_unplaced("unclaimed", &spare, error);
         } else if self.layout.is_none() && self.faults.is_empty() {
-            let is_used = |idle: &Rule| used.iter().any(|rule| flat.rules[*rule].span == idle.span);
+            let used_lines: HashSet<_> = used.iter().map(|rule| flat.rules[*rule].span.identity()).collect();
+            let is_used = |idle: &Rule| used_lines.contains(&idle.span.identity());
             let unused =
                 idle.iter().filter(|rule| !is_used(rule) && rule.side(self.hand)[0].precedence() == usize::MAX);
             compiled

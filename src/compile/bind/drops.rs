@@ -6,16 +6,18 @@ use serde_json::Value;
 
 use super::ranks::Position;
 use super::{Binder, Ends};
-use crate::compile::Unplaced;
 use crate::compile::bundle::Bundle;
+use crate::compile::captures::{Captured, Captures};
 use crate::compile::claims::Item;
+use crate::compile::finder::Finder;
 use crate::compile::flatten::{Purpose, Rule};
 use crate::compile::operation::Operation;
 use crate::compile::program::Hand;
-use crate::compile::template::{Captured, Captures, Segment};
+use crate::compile::template::Segment;
+use crate::compile::{Focus, Unplaced};
 use crate::error::Result;
 use crate::limits;
-use crate::mesh::Slot;
+use crate::mesh::{Listing, Slot};
 use crate::plan::{Gate, Object, Op};
 use crate::syntax::ast::Argument;
 use crate::tensor::Step;
@@ -62,10 +64,10 @@ impl Binder<'_, '_> {
             } else {
                 None
             };
-            let (slot, wire) = (Slot::new(item.name, item.rank), self.circuit.wire(item.shape.to_vec()));
+            let (slot, wire) = (Slot::new(item.name, item.rank), self.circuit.wire(item.shape));
             self.note_unplaced(rule, captures, &slot)?;
             self.circuit.inputs.tensors.push((slot, wire));
-            self.circuit.gates.push(Gate { op: Op::Drop(values), from: vec![wire], to: vec![], rule });
+            self.circuit.gates.push(Gate::new(Op::Drop(values), &[wire], &[], rule));
         }
         Ok(())
     }
@@ -86,50 +88,49 @@ impl Binder<'_, '_> {
 
     /// Claims what the checkpoint has of the dropped tensors or, when writing, computes them.
     pub(super) fn drop_derived(&mut self) {
-        let rules =
-            self.flat.rules.iter().enumerate().filter(|(_, rule)| {
-                matches!(rule.purpose, Purpose::Drop | Purpose::EmptyLayer) && !rule.left.is_empty()
-            });
-        for (index, rule) in rules.filter(|_| self.hand == Hand::Right).collect::<Vec<_>>() {
-            let Some(observed) = self.observed else {
+        let is_dropped =
+            |rule: &Rule| matches!(rule.purpose, Purpose::Drop | Purpose::EmptyLayer) && !rule.left.is_empty();
+        let rules = self.flat.rules.iter().enumerate().filter(|(_, rule)| is_dropped(rule) && self.hand == Hand::Right);
+        let mut rules: Vec<(usize, &Rule)> = rules.collect();
+        let Some(observed) = self.observed else {
+            for (index, rule) in rules {
                 if let Err(error) = self.restore(index, rule) {
                     self.faults.add(rule.span, "restore", &rule.left[0].to_string(), || error);
                 }
-                continue;
-            };
-            let template = &rule.left[0];
-            for (name, copies) in observed
-                .tensors
-                .iter()
-                .filter(|(name, _)| rule.purpose == Purpose::Drop && template.matches(name).is_some())
-            {
-                for (&rank, shape) in copies {
-                    let slot = Slot::new(name.clone(), rank);
-                    let by_name = |maker: &usize| {
-                        self.flat.rules[*maker].left.iter().all(|other| other.precedence() == usize::MAX)
-                    };
-                    match self.makers.get(&slot) {
-                        Some(maker) if by_name(maker) && template.precedence() == usize::MAX => {
-                            self.faults.overlap(&self.flat.rules[*maker], rule, name);
-                        }
-                        Some(_) => {}
-                        None => {
-                            let captures = template.matches(name).unwrap_or_default();
-                            if let Err(error) = self.note_unplaced(index, &captures, &slot) {
-                                self.faults.add(rule.span, "restore", name, || error);
-                            }
-                            let wire = self.circuit.wire(shape.clone());
-                            self.circuit.gates.push(Gate {
-                                op: Op::Restore(None),
-                                from: vec![],
-                                to: vec![wire],
-                                rule: index,
-                            });
-                            self.add_derived(index, vec![(slot, wire)]);
-                        }
-                    }
-                }
             }
+            return;
+        };
+        rules.retain(|(_, rule)| rule.purpose == Purpose::Drop);
+        let finder = Finder::new(&rules.iter().map(|(_, rule)| &rule.left[0]).collect::<Vec<_>>());
+        let mut found = Vec::new();
+        for (position, name) in observed.tensors.keys().enumerate() {
+            for (index, rule) in finder.candidates(name).into_iter().map(|candidate| rules[candidate]) {
+                found.extend(rule.left[0].matches(name).map(|captures| (index, position, captures)));
+            }
+        }
+        found.sort_by_key(|(rule, position, _)| (*rule, *position));
+        for (rule, position, captures) in found {
+            self.drop_observed(rule, &captures, observed, position);
+        }
+    }
+
+    /// Drops the copies of the checkpoint's name at `position` that no other rule has made.
+    fn drop_observed(&mut self, index: usize, captures: &Captures, observed: &Listing, position: usize) {
+        let (rules, name) = (&self.flat.rules, &observed.tensors.keys()[position]);
+        let is_by_name = |rule: usize| rules[rule].left.iter().all(|template| template.precedence() == usize::MAX);
+        for (rank, shape) in &observed.tensors[position] {
+            if let Some(maker) = self.makers.get(name, *rank) {
+                if is_by_name(maker) && is_by_name(index) {
+                    self.faults.overlap(&rules[maker], &rules[index], name);
+                }
+                continue;
+            }
+            let (slot, wire) = (Slot::new(name, *rank), self.circuit.wire(shape));
+            if let Err(error) = self.note_unplaced(index, captures, &slot) {
+                self.faults.add(rules[index].span, "restore", name, || error);
+            }
+            self.circuit.gates.push(Gate::new(Op::Restore(None), &[], &[wire], index));
+            self.add_derived(index, vec![(slot, wire)]);
         }
     }
 
@@ -153,14 +154,22 @@ impl Binder<'_, '_> {
                 }
                 for value in values {
                     let mut captures = captures.clone();
-                    captures.insert(listed.name.clone(), Captured::Index(value));
+                    captures.insert(&listed.name, Captured::Index(value));
                     wider.push(captures);
                 }
+            }
+            if let Focus::Survey { first } = self.focus {
+                wider.truncate(first.max(1));
             }
             all = wider;
         }
         for captures in all {
             if !rule.admits(&captures, &self.flat.scope)? {
+                continue;
+            }
+            // If it has no place, that is a fault only once it turns out to have a value.
+            if matches!(self.focus, Focus::Rank(_)) && self.is_elsewhere(index, &rule.left, &captures).unwrap_or(false)
+            {
                 continue;
             }
             let object = match self.restoration(index, &captures)? {
@@ -180,18 +189,18 @@ impl Binder<'_, '_> {
 
     fn restore_tensor(&mut self, rule: usize, captures: &Captures, value: &Value) -> Result<()> {
         let (shape, values) = numbers(value)?;
-        let mut wire = self.circuit.wire(shape.clone());
-        self.circuit.gates.push(Gate { op: Op::Restore(Some(values)), from: vec![], to: vec![wire], rule });
+        let mut wire = self.circuit.wire(&shape);
+        self.circuit.gates.push(Gate::new(Op::Restore(Some(values)), &[], &[wire], rule));
         let dtype = self.operations(rule, captures)?.iter().find_map(|located| match located.operation {
             Operation::Drop { dtype, .. } => dtype,
             _ => None,
         });
         if dtype.is_some() {
-            let (op, cast) = (Op::Apply(Step::Cast { from: None, to: dtype }), self.circuit.wire(shape));
-            self.circuit.gates.push(Gate { op, from: vec![wire], to: vec![cast], rule });
+            let (op, cast) = (Op::Apply(Step::Cast { from: None, to: dtype }), self.circuit.wire(&shape));
+            self.circuit.gates.push(Gate::new(op, &[wire], &[cast], rule));
             wire = cast;
         }
-        let bundle = Bundle { axes: vec![], cells: [(vec![], vec![wire])].into() };
+        let bundle = Bundle::of_one(wire);
         let derived = self.scatter(rule, &self.flat.rules[rule].left, captures, bundle)?;
         if let Some(dtype) = dtype {
             self.circuit.own_dtypes.extend(derived.iter().map(|(slot, _)| (slot.name.clone(), dtype)));
@@ -207,8 +216,7 @@ impl Binder<'_, '_> {
 
     /// Whether this is one of several names for a tensor, and the checkpoint does without it.
     pub(super) fn is_absent_tie(&self, items: &[Item], ends: &Ends) -> bool {
-        let (Some(layout), [item]) = (self.layout, items) else { return false };
-        self.is_absent(ends) && (layout[item.name].tied_to.is_some() || self.tie_owners.contains(item.name))
+        matches!(items, [item] if self.is_tied(item)) && self.is_absent(ends)
     }
 
     /// Makes one tensor of each tie, which feeds the rules of all its names.
@@ -223,15 +231,15 @@ impl Binder<'_, '_> {
             let Some(to) = copies.remove(owner) else {
                 let error = || err!(Map, "{owner} is missing from the checkpoint, under each of its tied names");
                 if self.observed.is_some() && self.fill.is_match(owner) {
-                    self.unfilled.push((owner.into(), layout[owner].shape.clone()));
+                    self.unfilled.push((owner.into(), layout[owner].shape.to_vec()));
                 } else if !self.faulty.contains(owner) {
                     self.faults.add(&layout[owner].statement.span, "missing", owner, error);
                 }
                 continue;
             };
             let rule = self.circuit.gates.iter().find(|gate| gate.from.contains(&to[0])).map_or(0, |gate| gate.rule);
-            let wire = self.circuit.wire(layout[owner].shape.clone());
-            self.circuit.gates.insert(0, Gate { op: Op::Repeat, from: vec![wire], to, rule });
+            let wire = self.circuit.wire(&layout[owner].shape);
+            self.circuit.gates.insert(0, Gate::new(Op::Repeat, &[wire], &to, rule));
             self.circuit.inputs.tensors.push((owner.into(), wire));
         }
         self.circuit.inputs.tensors.sort_by_cached_key(|(slot, _)| layout.get_index_of(&slot.name));

@@ -1,13 +1,14 @@
 //! Builds the circuit for each use of each rule, from the known side to the derived one.
 
-use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::rc::Rc;
 
+use foldhash::HashMap;
 use globset::GlobSet;
 
 use super::arrangement::{Arrangement, Processes};
-use super::claims::{Item, claim};
+use super::captures::Captures;
+use super::claims::{Claims, Item, Known, claim};
 use super::faults::Faults;
 use super::flatten::{Flat, Purpose, Rule};
 use super::gates::Builder;
@@ -16,21 +17,26 @@ use super::lists::Lists;
 use super::operation::{Located, Operation, resolve};
 use super::placement::{self, Partitions};
 use super::program::Hand;
-use super::template::{Captures, locals};
-use super::{Compiled, Leftovers, Parameter, Unplaced};
+use super::{Compiled, Focus, Leftovers, Parameter, Unplaced, focus};
 use crate::error::{Code, Result};
 use crate::mesh::{Grid, Listing, Rank, Slot};
 use crate::plan::{Circuit, RuleText, Wire};
+use makers::Makers;
 
 mod coverage;
 mod drops;
+mod makers;
 mod ranks;
+mod skipping;
 
 pub struct Binder<'b, 'a> {
     flat: &'b Flat<'a>,
     /// The side of the map whose tensors are known.
     hand: Hand,
-    known: Rc<Cow<'b, Listing>>,
+    known: Known<'b>,
+    focus: Focus<'a>,
+    /// Digests of the rules and shapes that a survey has built.
+    surveyed: foldhash::HashSet<u64>,
     layout: Option<&'b Layout<'a>>,
     /// The grids of the known and the derived side, with all of the map's axes.
     known_grid: Grid,
@@ -50,7 +56,7 @@ pub struct Binder<'b, 'a> {
     observed_partitions: Partitions,
     partitions: Partitions,
     /// The rule that made each derived tensor.
-    makers: HashMap<Slot, usize>,
+    makers: Makers<'b>,
     /// Operations that are the same for every use of their rule.
     constant_ops: HashMap<usize, Rc<Vec<Located<'a>>>>,
     /// Derived names that the checkpoint lacks, each with its rule.
@@ -76,15 +82,19 @@ impl<'b, 'a> Binder<'b, 'a> {
         mesh: Arrangement,
         observed: Option<&'b Listing>,
     ) -> Self {
-        let whole = |shape: &Vec<u64>| BTreeMap::from([(Rank::default(), shape.clone())]);
-        let tensors = layout.iter().map(|(name, declared)| (name.clone(), whole(&declared.shape))).collect();
-        let known = Cow::Owned(Listing { mesh: Grid::WHOLE, tensors });
         let tie_owners = layout.values().filter_map(|declared| declared.tied_to.as_deref()).collect();
-        let mut binder = Self { layout: Some(layout), observed, tie_owners, ..Self::new(flat, hand, known, mesh) };
+        let mut binder = Self {
+            layout: Some(layout),
+            observed,
+            tie_owners,
+            makers: Makers::new(observed),
+            focus: flat.scope.facts.focus,
+            ..Self::new(flat, hand, Known::Layout(layout), mesh)
+        };
         // Where lines of a grid repeat, a framework need not save the processes that hold nothing new.
         if let Some(observed) = observed.filter(|_| !mesh.brief.is_plain()) {
-            let ranks = observed.tensors.values().flat_map(BTreeMap::keys);
-            let present: HashSet<(u32, u32)> = ranks.map(|rank| (rank.tp, rank.ep)).collect();
+            let copies = observed.tensors.values().flatten();
+            let present: foldhash::HashSet<(u32, u32)> = copies.map(|(rank, _)| (rank.tp, rank.ep)).collect();
             binder.processes.retain(|rank| present.contains(&(rank.tp, rank.ep)));
         }
         binder
@@ -92,16 +102,20 @@ impl<'b, 'a> Binder<'b, 'a> {
 
     pub fn from_checkpoint(flat: &'b Flat<'a>, hand: Hand, listing: &'b Listing, mesh: Arrangement) -> Result<Self> {
         let known_grid = Arrangement::of_files(flat, listing.mesh)?.full;
-        Ok(Self { known_grid, ..Self::new(flat, hand, Cow::Borrowed(listing), mesh) })
+        let mut binder = Self { known_grid, ..Self::new(flat, hand, Known::Checkpoint(listing, known_grid), mesh) };
+        binder.circuit.inputs.mesh = listing.mesh;
+        Ok(binder)
     }
 
-    fn new(flat: &'b Flat<'a>, hand: Hand, known: Cow<'b, Listing>, mesh: Arrangement) -> Self {
+    fn new(flat: &'b Flat<'a>, hand: Hand, known: Known<'b>, mesh: Arrangement) -> Self {
         let mut circuit = Circuit::default();
-        (circuit.inputs.mesh, circuit.outputs.mesh) = (known.mesh, mesh.brief);
+        circuit.outputs.mesh = mesh.brief;
         Self {
             flat,
             hand,
-            known: Rc::new(known),
+            known,
+            focus: Focus::All,
+            surveyed: Default::default(),
             layout: None,
             // A layout has every axis at degree 1.
             known_grid: Grid { further: mesh.full.further.map(|axis| axis.map(|(name, _)| (name, 1))), ..Grid::WHOLE },
@@ -113,11 +127,11 @@ impl<'b, 'a> Binder<'b, 'a> {
             faulty: HashSet::new(),
             unbuilt: HashSet::new(),
             tie_owners: BTreeSet::new(),
-            lists: Lists::new(&flat.rules),
-            observed_partitions: Partitions::new(),
-            partitions: Partitions::new(),
-            makers: HashMap::new(),
-            constant_ops: HashMap::new(),
+            lists: Lists::default(),
+            observed_partitions: Partitions::default(),
+            partitions: Partitions::default(),
+            makers: Makers::default(),
+            constant_ops: HashMap::default(),
             missing: Vec::new(),
             fill: GlobSet::empty(),
             unfilled: Vec::new(),
@@ -127,46 +141,38 @@ impl<'b, 'a> Binder<'b, 'a> {
 
     /// If `hasty`, it stops at the first fault.
     pub fn run(mut self, leftovers: &Leftovers, hasty: bool) -> Compiled {
-        let (flat, known) = (self.flat, self.known.clone());
+        let (flat, mut compiled) = (self.flat, Compiled::default());
         self.fill = leftovers.fill.clone();
-        let unclaimable = self.layout.is_none().then_some(leftovers);
-        let claims = claim(flat, self.hand, (&known, self.known_grid), unclaimable, &mut self.lists, &mut self.faults);
-        if let Some(observed) = self.observed {
-            self.observed_partitions = placement::observe(flat, self.hand.other(), &self.lists, observed, self.mesh);
+        if let Some(fault) = hasty.then(|| self.sampled_misfit()).flatten() {
+            return Compiled { faults: vec![fault], misfits: 1, ..compiled };
         }
-        let mut compiled = Compiled::default();
-        for ((index, captures), items) in &claims.uses {
-            if hasty && !(self.faults.is_empty() && self.missing.is_empty()) {
-                break;
-            }
-            let rule = &flat.rules[*index];
-            let outcome = match rule.purpose {
-                Purpose::Move => self.use_rule(*index, captures, items),
-                Purpose::Drop => self.drop_known(*index, captures, items),
-                Purpose::EmptyLayer | Purpose::Broken => Ok(()),
-            };
-            if let Err(error) = outcome {
-                if error.code() == Code::TooLarge {
-                    return Compiled { faults: vec![error], ..compiled };
-                }
-                self.faulty.extend(items.iter().map(|item| item.name.to_owned()));
-                self.unbuilt.insert(items[0].name.into());
-                self.faults.add(rule.span, "operation", items[0].name, || rule.trace(error));
-            }
+        if let Some(layout) = self.layout.filter(|_| matches!(self.focus, Focus::Rank(_) | Focus::Needs(_))) {
+            compiled.layout_digest = focus::digest(layout);
         }
-        let stopped = hasty && !(self.faults.is_empty() && self.missing.is_empty());
-        if !stopped {
-            self.join_ties();
-            self.drop_derived();
+        if matches!(self.focus, Focus::Needs(needs) if !needs.are_of(compiled.layout_digest)) {
+            self.focus = Focus::All;
         }
-        self.check_coverage(&claims, leftovers, stopped, &mut compiled);
+        let claims = claim(flat, self.hand, self.known, self.layout.is_none().then_some(leftovers));
+        if let Err(too_large) = self.bind(&claims, leftovers, hasty, &mut compiled) {
+            return Compiled { faults: vec![too_large], ..compiled };
+        }
+        drop((claims, std::mem::take(&mut self.makers)));
 
         let one_line = |rule: &Rule| rule.span.text().split_whitespace().collect::<Vec<_>>().join(" ");
-        let mut texts = HashMap::new();
+        let mut texts = HashMap::default();
         for rule in &flat.rules {
             let text = texts.entry(std::ptr::from_ref(rule.span));
             let text = text.or_insert_with(|| RuleText { location: rule.span.location(), text: one_line(rule) });
             self.circuit.rules.push(text.clone());
+        }
+        match self.focus {
+            Focus::Rank(rank) => self.circuit.keep_outputs(|slot| Rank { vp: 0, ..slot.rank } == rank),
+            Focus::Needs(needs) => {
+                self.circuit = self.circuit.inverse();
+                self.circuit.keep_outputs(|slot| needs.contains(&slot.name));
+                self.circuit = self.circuit.inverse();
+            }
+            Focus::All | Focus::Survey { .. } => {}
         }
         let owners = self.layout.into_iter().flatten().filter(|(_, declared)| declared.tied_to.is_none());
         compiled.parameters =
@@ -176,13 +182,62 @@ impl<'b, 'a> Binder<'b, 'a> {
         Compiled { circuit: self.circuit, faulty: self.faulty, unfilled: self.unfilled, ..compiled }
     }
 
+    /// Whether it has no faults, given the `claims` of rules like its own.
+    pub fn is_sound<'c: 'b>(mut self, claims: &Claims<'c>) -> bool {
+        self.bind(claims, &Leftovers::default(), true, &mut Compiled::default()).is_ok() && self.faults.is_empty()
+    }
+
+    /// It fails only if the circuit grows too large. Other faults are collected.
+    fn bind<'c: 'b>(
+        &mut self,
+        claims: &Claims<'c>,
+        leftovers: &Leftovers,
+        hasty: bool,
+        compiled: &mut Compiled,
+    ) -> Result<()> {
+        let flat = self.flat;
+        (self.lists, self.faults) = (claims.lists.clone(), claims.faults.clone());
+        if let Some(observed) = self.observed {
+            self.observed_partitions = placement::observe(flat, self.hand.other(), &self.lists, observed, self.mesh);
+        }
+        let has_stopped = |binder: &Self| hasty && !(binder.faults.is_empty() && binder.missing.is_empty());
+        for (number, ((index, captures), items)) in claims.uses.iter().enumerate() {
+            if has_stopped(self) {
+                break;
+            }
+            let rule = &flat.rules[*index];
+            let outcome = match (rule.purpose, self.skips(number, *index, captures, items)) {
+                (Purpose::EmptyLayer | Purpose::Broken, _) | (_, Ok(true)) => Ok(()),
+                // Building it says what is wrong with its place.
+                (Purpose::Move, _) => self.use_rule(*index, captures, items),
+                (Purpose::Drop, _) => self.drop_known(*index, captures, items),
+            };
+            match outcome {
+                Ok(()) => {}
+                Err(error) if error.code() == Code::TooLarge => return Err(error),
+                Err(error) => {
+                    self.faulty.extend(items.iter().map(|item| item.name.to_owned()));
+                    self.unbuilt.insert(items[0].name.into());
+                    self.faults.add(rule.span, "operation", items[0].name, || rule.trace(error));
+                }
+            }
+        }
+        let stopped = has_stopped(self);
+        if !stopped {
+            self.join_ties();
+            self.drop_derived();
+        }
+        self.check_coverage(claims, leftovers, stopped, compiled);
+        Ok(())
+    }
+
     /// The rule's operations, in the order that leads from the known side.
     fn operations(&mut self, index: usize, captures: &Captures) -> Result<Rc<Vec<Located<'a>>>> {
         if let Some(operations) = self.constant_ops.get(&index) {
             return Ok(operations.clone());
         }
         let rule = &self.flat.rules[index];
-        let mut operations = resolve(rule, &self.flat.scope, &locals(&rule.words, captures))?;
+        let mut operations = resolve(rule, &self.flat.scope, &captures.locals(&rule.words))?;
         if self.hand == Hand::Right {
             let invert = |located: Located<'a>| Located { operation: located.operation.inverse(), ..located };
             operations = operations.into_iter().rev().map(invert).collect();
@@ -190,7 +245,7 @@ impl<'b, 'a> Binder<'b, 'a> {
         let operations = Rc::new(operations);
         let mut exprs =
             rule.ops.iter().flat_map(|op| op.arguments.iter().map(|argument| &argument.value).chain(&op.condition));
-        if !exprs.any(|expr| expr.any(&mut |part| part.as_variable().is_some_and(|name| captures.contains_key(name)))) {
+        if !exprs.any(|expr| expr.any(&mut |part| part.as_variable().is_some_and(|name| captures.contains(name)))) {
             self.constant_ops.insert(index, operations.clone());
         }
         Ok(operations)
@@ -198,7 +253,8 @@ impl<'b, 'a> Binder<'b, 'a> {
 
     fn use_rule(&mut self, index: usize, captures: &Captures, items: &[Item]) -> Result<()> {
         let is_alias = |item: &Item| self.layout.is_some_and(|layout| layout[item.name].tied_to.is_some());
-        if self.observed.is_none() && !self.flat.copy_ties && items.iter().all(is_alias) {
+        if self.observed.is_none() && !self.flat.copy_ties && !self.tie_owners.is_empty() && items.iter().all(is_alias)
+        {
             return Ok(());
         }
         let operations = self.operations(index, captures)?;
@@ -222,12 +278,17 @@ impl<'b, 'a> Binder<'b, 'a> {
             undo(&mut self.circuit);
             return Ok(());
         }
-        if self.is_absent(&ends) && items.iter().all(|item| self.fill.is_match(item.name)) {
+        if items.iter().all(|item| self.fill.is_match(item.name)) && self.is_absent(&ends) {
             undo(&mut self.circuit);
             self.unfilled.extend(items.iter().map(|item| (item.name.to_owned(), item.shape.to_vec())));
             return Ok(());
         }
         self.compare_with_checkpoint(index, items, &ends);
+        if !self.is_needed(items) {
+            undo(&mut self.circuit);
+            self.note_maker(index, &ends.derived);
+            return Ok(());
+        }
         let stored_as = operations.iter().find_map(|located| match located.operation {
             Operation::StoredAs { dtype, is_writing: true } => Some(dtype),
             _ => None,
@@ -241,12 +302,16 @@ impl<'b, 'a> Binder<'b, 'a> {
         Ok(())
     }
 
-    fn add_derived(&mut self, index: usize, derived: Vec<(Slot, Wire)>) {
-        for (slot, _) in &derived {
-            if let Some(first) = self.makers.insert(slot.clone(), index) {
+    fn note_maker(&mut self, index: usize, derived: &[(Slot, Wire)]) {
+        for (slot, _) in derived {
+            if let Some(first) = self.makers.insert(&slot.name, slot.rank, index) {
                 self.faults.overlap(&self.flat.rules[first], &self.flat.rules[index], &slot.name);
             }
         }
+    }
+
+    fn add_derived(&mut self, index: usize, derived: Vec<(Slot, Wire)>) {
+        self.note_maker(index, &derived);
         self.circuit.outputs.tensors.extend(derived);
     }
 

@@ -3,22 +3,25 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use smallvec::{SmallVec, smallvec};
+
 use super::Binder;
-use crate::compile::bundle::{Bundle, degree};
+use crate::compile::bundle::{Bundle, Point, degree};
+use crate::compile::captures::{Captured, Captures};
 use crate::compile::claims::{Item, one_sided};
 use crate::compile::gates::Builder;
 use crate::compile::operation::{Along, Joint, Located, Operation, Parts};
 use crate::compile::placement::Partition;
-use crate::compile::template::{Captured, Captures, Index, Spread, Template};
+use crate::compile::template::{Index, Spread, Template};
 use crate::error::Result;
 use crate::mesh::{AxisName, Grid, Rank, Slot};
-use crate::plan::Wire;
+use crate::plan::{Wire, Wires};
 
 /// A tensor's coordinates on the axes that it was divided over. It is repeated along the others.
 #[derive(Clone, Default)]
 pub struct Position {
     stage: Option<u32>,
-    axes: Vec<(AxisName, u32)>,
+    axes: SmallVec<[(AxisName, u32); 2]>,
 }
 
 impl Binder<'_, '_> {
@@ -32,6 +35,14 @@ impl Binder<'_, '_> {
     ) -> Result<(Bundle, Vec<(Slot, Wire)>)> {
         let (rule, mesh) = (&self.flat.rules[index], self.known_grid);
         let templates = rule.side(self.hand);
+        // Most tensors of a large model pass alone, with nothing to arrange.
+        if let ([item], [_], Some(_)) = (items, templates, self.layout)
+            && item.position.is_empty()
+            && !operations.iter().any(|located| matches!(located.operation, Operation::Join(..)))
+        {
+            let wire = self.circuit.wire(item.shape);
+            return Ok((Bundle::of_one(wire), vec![(item.name.into(), wire)]));
+        }
         let indices = one_sided(templates, rule.side(self.hand.other()));
         let mut axes: Vec<Along> = indices.iter().map(|name| Along::Index(name.to_string())).collect();
         for axis in mesh.axes().map(|(name, _)| Along::Axis(name)).chain([Along::Pp]) {
@@ -41,12 +52,12 @@ impl Binder<'_, '_> {
             });
             axes.extend(matches!(mentions.next(), Some(Operation::Join(..))).then(|| axis.clone()));
         }
-        let (mut known, mut cells) = (Vec::new(), BTreeMap::<Vec<u64>, Vec<Vec<Wire>>>::new());
+        let (mut known, mut cells) = (Vec::new(), BTreeMap::<Point, SmallVec<[Wires; 2]>>::new());
         for item in items {
             let on_mesh = axes[indices.len()..].iter().map(|axis| u64::from(coordinate(mesh, item.rank, axis)));
             let position = item.position.iter().copied().chain(on_mesh).collect();
-            let wire = self.circuit.wire(item.shape.to_vec());
-            cells.entry(position).or_insert_with(|| vec![vec![]; templates.len()])[item.member].push(wire);
+            let wire = self.circuit.wire(item.shape);
+            cells.entry(position).or_insert_with(|| smallvec![Wires::new(); templates.len()])[item.member].push(wire);
             known.push((Slot::new(item.name, item.rank), wire));
         }
 
@@ -54,22 +65,22 @@ impl Binder<'_, '_> {
             |axis: usize| degree(mesh, &axes[axis]).or_else(|| cells.keys().map(|position| position[axis] + 1).max());
         let extents: Vec<u64> = (0..axes.len()).filter_map(extent).collect();
         // Whatever else a rule joins, each tensor-parallel rank has a copy, unless the axes divide the same processes.
-        let is_joined =
-            |axis: &Along| matches!(axis, Along::Axis(name) if name.as_str() != "ep" || !self.known.mesh.is_plain());
+        let is_joined = |axis: &Along| matches!(axis, Along::Axis(name) if name.as_str() != "ep" || !self.circuit.inputs.mesh.is_plain());
         let replicas = if axes.iter().any(is_joined) { 1 } else { mesh.tp as usize };
-        let is_whole = |wires: &Vec<Wire>| !wires.is_empty() && wires.len().is_multiple_of(replicas);
+        let is_whole = |wires: &Wires| !wires.is_empty() && wires.len().is_multiple_of(replicas);
         for flat in 0..extents.iter().fold(1u64, |n, extent| n.saturating_mul(*extent)) {
             let position = crate::view::unravel(flat, &extents);
             let Some(member) =
-                cells.get(&position).map_or(Some(0), |tuple| tuple.iter().position(|wires| !is_whole(wires)))
+                cells.get(&position[..]).map_or(Some(0), |tuple| tuple.iter().position(|wires| !is_whole(wires)))
             else {
                 continue;
             };
-            let values = indices.iter().zip(&position).map(|(name, value)| (name.to_string(), Captured::Index(*value)));
-            let name = templates[member].render(&captures.clone().into_iter().chain(values).collect());
+            let mut captures = captures.clone();
+            indices.iter().zip(&position).for_each(|(name, value)| captures.insert(name, Captured::Index(*value)));
+            let name = templates[member].render(&captures);
             let place = if self.layout.is_some() {
                 "the layout"
-            } else if self.known.mesh == Grid::WHOLE {
+            } else if self.circuit.inputs.mesh == Grid::WHOLE {
                 "the checkpoint"
             } else {
                 "some ranks"
@@ -80,14 +91,12 @@ impl Binder<'_, '_> {
         }
 
         let mut builder = Builder { circuit: &mut self.circuit, rule: index, observed_padding: None, padded: None };
-        let mut bundle = Bundle { axes, cells: BTreeMap::new() };
+        let mut bundle = Bundle { axes, cells: SmallVec::new() };
         for (position, tuple) in cells {
             let merged = tuple.iter().map(|replicas| builder.join(replicas, &Joint::Same, &Parts::Unstated));
             let help = "ranks that hold parts of a tensor need `concat(dim=...) over tp`";
-            bundle.cells.insert(
-                position,
-                merged.collect::<Result<_>>().map_err(|error| error.context(items[0].name).help(help))?,
-            );
+            let merged = merged.collect::<Result<_>>().map_err(|error| error.context(items[0].name).help(help))?;
+            bundle.cells.push((position, merged));
         }
         Ok((bundle, known))
     }
@@ -110,25 +119,25 @@ impl Binder<'_, '_> {
         let unused = indices()
             .map(|(_, name)| name.as_str())
             .find(|name| !templates[0].captures().any(|capture| capture == *name));
-        let unset = templates[0]
-            .captures()
-            .find(|name| !shared.contains_key(*name) && !indices().any(|(_, index)| index == name));
+        let unset =
+            templates[0].captures().find(|name| !shared.contains(name) && !indices().any(|(_, index)| index == name));
         if let Some(name) = unused.or(unset) {
             return Err(err!(Map, "`{name}` is on only one side of this rule").help(format!(
                 "put it on both, or move it between the name and an axis with stack({name}) or unstack({name})"
             )));
         }
-        let mut cells = Vec::new();
-        for (position, tuple) in &bundle.cells {
-            let mut captures = shared.clone();
-            captures.extend(indices().map(|(at, name)| (name.clone(), Captured::Index(position[at]))));
-            if indices().next().is_some() {
-                self.lists.record(index, &captures);
-            }
-            cells.push((position, tuple, captures));
+        let captures_at = |position: &Point| {
+            let mut captures = Cow::Borrowed(shared);
+            indices().for_each(|(at, name)| captures.to_mut().insert(name, Captured::Index(position[at])));
+            captures
+        };
+        // A list is spread by its length, so all its values are noted before any is placed.
+        for (position, _) in bundle.cells.iter().filter(|_| indices().next().is_some()) {
+            self.lists.record(index, &captures_at(position));
         }
-        let mut derived = Vec::new();
-        for (position, tuple, captures) in cells {
+        let mut derived = Vec::with_capacity(bundle.cells.len());
+        for (position, tuple) in &bundle.cells {
+            let captures = captures_at(position);
             let mut on = Position::default();
             for (axis, &coordinate) in bundle.axes.iter().zip(position) {
                 match axis {
@@ -155,10 +164,10 @@ impl Binder<'_, '_> {
         template: &Template,
         captures: &Captures,
         mut position: Position,
-    ) -> Result<Vec<Slot>> {
+    ) -> Result<SmallVec<[Slot; 1]>> {
         let (mesh, mut shown) = (self.mesh, Cow::Borrowed(captures));
         for index in template.indices() {
-            let Some(&Captured::Index(value)) = captures.get(&index.name) else { continue };
+            let Some(value) = captures.index(&index.name) else { continue };
             if (value as i64).saturating_add(index.offset) < 0 {
                 bail!(Map, "`{}` is {value}, which makes a negative number in {template}", index.name);
             }
@@ -169,7 +178,7 @@ impl Binder<'_, '_> {
             let partition = self.partition(rule, index, spread, captures)?;
             let holder = partition.holder(value);
             if index.local {
-                shown.to_mut().insert(index.name.clone(), Captured::Index(value - partition.start(holder)));
+                shown.to_mut().insert(&index.name, Captured::Index(value - partition.start(holder)));
             }
             match spread {
                 Spread::Stages => position.stage = Some(holder),
@@ -177,13 +186,16 @@ impl Binder<'_, '_> {
             }
         }
         let name = template.render(&shown);
-        let stages = match position.stage {
-            Some(stage) => vec![stage],
-            None => self.stages_of(rule, &name)?,
+        let stages: SmallVec<[u32; 2]> = match position.stage {
+            Some(stage) => smallvec![stage],
+            None if mesh.stages() == 1 && self.flat.rules[rule].stages.is_empty() => smallvec![0],
+            None => self.stages_of(rule, &name)?.into(),
         };
-        let ranks = self.processes.at(&position.axes)?;
-        let on_stage = |stage: u32| ranks.iter().map(move |rank| mesh.rank(rank.tp, stage, rank.ep));
-        Ok(stages.into_iter().flat_map(on_stage).map(|rank| Slot::new(name.clone(), rank)).collect())
+        let (ranks, mut slots) = (self.processes.at(&position.axes)?, SmallVec::new());
+        for stage in stages {
+            slots.extend(ranks.iter().map(|rank| Slot::new(&name, mesh.rank(rank.tp, stage, rank.ep))));
+        }
+        Ok(slots)
     }
 
     /// For a name that does not restart on each stage. When reading, it is looked for on all of them.
@@ -200,7 +212,13 @@ impl Binder<'_, '_> {
         Ok(if found.is_empty() { vec![stated[0]] } else { found })
     }
 
-    fn partition(&mut self, rule: usize, index: &Index, spread: Spread, captures: &Captures) -> Result<&Partition> {
+    pub(super) fn partition(
+        &mut self,
+        rule: usize,
+        index: &Index,
+        spread: Spread,
+        captures: &Captures,
+    ) -> Result<&Partition> {
         let key = self.lists.key(rule, &index.name, captures);
         if !self.partitions.contains_key(&key) {
             let total = self.lists.values(&key).next_back().map_or(0, |last| last + 1);

@@ -90,7 +90,7 @@ pub fn explain(subject: &Subject, checkpoint: Option<&Path>, options: &Options) 
 }
 
 fn of_plan(plan: &Plan, options: &Options) -> Result<(Circuit, Option<DType>)> {
-    let outward = plan.outward.as_deref().cloned();
+    let outward = plan.whole()?.map(|whole| Circuit::clone(whole));
     let outward = outward.ok_or_else(|| {
         err!(Usage, "this map has no layout, so only a checkpoint tells its shapes").help("name one after the map")
     })?;

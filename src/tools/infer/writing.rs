@@ -161,5 +161,5 @@ pub fn map(rules: &[Rule], dropped: &[String], claimed: &HashSet<&str>, config: 
         .map(|name| if in_use.contains(&text::folded(name)) { name.clone() } else { pattern(name, &[]) })
         .collect();
     text.extend(drops.iter().map(|pattern| format!("  {pattern}: drop\n")));
-    syntax::format(&Arc::new(SourceFile { name: "the inferred map".into(), text }))
+    syntax::format(&Arc::new(SourceFile::new("the inferred map", text)))
 }
