@@ -4,7 +4,7 @@ use compact_str::CompactString;
 use serde_json::Value;
 use smallvec::SmallVec;
 
-use super::scope::Locals;
+use super::scope::{Locals, Scope};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Captured {
@@ -57,6 +57,19 @@ impl Captures {
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Captured)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value))
+    }
+
+    /// Whether it has all of `others`, with the same values.
+    pub fn include(&self, others: &Self) -> bool {
+        others.iter().all(|(name, value)| self.get(name) == Some(value))
+    }
+
+    /// With the result of `work` come the captures that it evaluated. It holds wherever those have the same values.
+    pub fn track<T>(&self, scope: &Scope, work: impl FnOnce() -> T) -> (T, Self) {
+        let counts: SmallVec<[usize; 2]> = self.iter().map(|(name, _)| scope.count_of_reads(name)).collect();
+        let result = work();
+        let read = self.0.iter().zip(counts).filter(|((name, _), count)| scope.count_of_reads(name) > *count);
+        (result, Self(read.map(|(capture, _)| capture.clone()).collect()))
     }
 
     /// `words`, followed by these as values.

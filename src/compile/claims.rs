@@ -8,11 +8,12 @@ use super::Leftovers;
 use super::captures::{Captured, Captures};
 use super::faults::Faults;
 use super::finder::Finder;
-use super::flatten::{Flat, Purpose};
+use super::flatten::Flat;
 use super::layout::Layout;
 use super::lists::Lists;
 use super::placement::{self, Partitions};
 use super::program::Hand;
+use super::rule::Purpose;
 use super::template::Template;
 use crate::mesh::{Grid, Listing, Rank};
 

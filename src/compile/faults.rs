@@ -2,9 +2,9 @@
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::flatten::{Purpose, Rule};
 use super::layout::Declared;
 use super::program::Hand;
+use super::rule::{Purpose, Rule};
 use super::scope::Scope;
 use super::template::Template;
 use crate::error::{Code, Error, Span};

@@ -163,9 +163,11 @@ impl<'a> Expander<'_, 'a> {
                 }
             } else {
                 let (first, captures) = (self.tensors.len(), &bound[locals.len()..]);
-                let reads = self.scope.count_of_reads(captures);
+                let scope = self.scope;
+                let count_of_reads = || captures.iter().map(|(name, _)| scope.count_of_reads(name)).sum::<usize>();
+                let reads = count_of_reads();
                 self.body(body, &prefix, bound, depth)?;
-                if self.scope.count_of_reads(captures) == reads && !self.scope.facts.linting {
+                if count_of_reads() == reads && !scope.facts.linting {
                     model = Some((first..self.tensors.len(), prefix.len()));
                 }
             }

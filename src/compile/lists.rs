@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::captures::{Captured, Captures};
-use super::flatten::{Purpose, Rule};
+use super::rule::{Purpose, Rule};
 use super::template::{Index, Segment, Spread, Template};
 
 /// One list, with the values of the captures around it.

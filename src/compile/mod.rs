@@ -31,6 +31,7 @@ mod reads;
 mod rearrange;
 mod records;
 mod resolve;
+mod rule;
 mod scope;
 mod stage_text;
 mod template;

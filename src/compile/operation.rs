@@ -5,8 +5,8 @@ use std::fmt;
 use serde_json::Value;
 
 use super::arguments::Arguments;
-use super::flatten::Rule;
 use super::rearrange::Rearrangement;
+use super::rule::Rule;
 use super::scope::{Locals, Namespace, Scope};
 use crate::dtype::DType;
 use crate::error::{Error, Result, Span};

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use compact_str::CompactString;
 use foldhash::HashMap;
 use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
@@ -74,7 +75,7 @@ pub struct Scope<'a> {
     /// What has been looked up since [`Self::watch`], also in scopes [`Self::under`] this one.
     reads: Rc<RefCell<Option<Reads>>>,
     /// How often a capture or parameter of each name has been evaluated.
-    local_reads: RefCell<HashMap<String, usize>>,
+    local_reads: RefCell<HashMap<CompactString, usize>>,
 }
 
 pub fn defined_name(statement: &Statement) -> Option<(Namespace, &str)> {
@@ -196,9 +197,9 @@ impl<'a> Scope<'a> {
         reads.hold(self.facts.degrees, |namespace, name| self.meaning(namespace, name))
     }
 
-    /// It grows whenever one of `locals`, or a namesake, is evaluated.
-    pub fn count_of_reads(&self, locals: &Locals) -> usize {
-        locals.iter().filter_map(|(name, _)| self.local_reads.borrow().get(name).copied()).sum()
+    /// It grows whenever a capture or parameter of that name is evaluated.
+    pub fn count_of_reads(&self, local: &str) -> usize {
+        self.local_reads.borrow().get(local).copied().unwrap_or(0)
     }
 
     pub fn names(&self, namespace: Namespace) -> impl Iterator<Item = &'a str> {
@@ -460,7 +461,7 @@ impl<'a> Scope<'a> {
         let tensors = self.facts.listing.map(|listing| &listing.tensors);
         match (function, arguments.as_slice()) {
             ("has", [Value::String(end)]) => {
-                Ok(tensors.is_some_and(|all| all.keys().any(|name| name.ends_with(end))).into())
+                Ok(self.facts.listing.is_some_and(|listing| listing.has_name_ending_in(end)).into())
             }
             ("shape", [Value::String(name)]) => {
                 Ok(tensors.and_then(|all| all.get(name)?.first()).map(|(_, shape)| shape.to_vec()).into())

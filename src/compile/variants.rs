@@ -1,7 +1,8 @@
 //! Tries the combinations of a map's choices on a checkpoint.
 
-use super::flatten::{Flat, Rule, flatten, next_picks};
+use super::flatten::{Flat, flatten, next_picks};
 use super::reads::Reads;
+use super::rule::Rule;
 use super::{Compiled, Facts, Hand, Program, value};
 use crate::error::Result;
 use crate::plan::Circuit;

@@ -1,5 +1,8 @@
 //! What a checkpoint's headers say, which is all that the compiler sees of it.
 
+use std::cell::RefCell;
+
+use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use smallvec::SmallVec;
@@ -15,6 +18,8 @@ pub struct Listing {
     pub mesh: Grid,
     /// Each name's copies are in order of rank.
     pub tensors: IndexMap<String, SmallVec<[(Rank, Shape); 1]>, RandomState>,
+    /// A map asks the same of it under each combination of choices.
+    endings: RefCell<HashMap<String, bool>>,
 }
 
 impl Listing {
@@ -31,6 +36,11 @@ impl Listing {
             copies.dedup_by_key(|(rank, _)| *rank);
         }
         listing
+    }
+
+    pub fn has_name_ending_in(&self, end: &str) -> bool {
+        let search = || self.tensors.keys().any(|name| name.ends_with(end));
+        *self.endings.borrow_mut().entry(end.into()).or_insert_with(search)
     }
 
     pub fn elements(&self) -> u128 {

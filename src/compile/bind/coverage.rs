@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use super::{Binder, Ends};
 use crate::compile::claims::{Claims, Item, Known};
 use crate::compile::faults::{self, WrongShape, misspelt_rule};
-use crate::compile::flatten::{Purpose, Rule};
+use crate::compile::rule::{Purpose, Rule};
 use crate::compile::{Compiled, Leftovers};
 use crate::text;
 

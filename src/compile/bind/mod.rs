@@ -10,13 +10,14 @@ use super::arrangement::{Arrangement, Processes};
 use super::captures::Captures;
 use super::claims::{Claims, Item, Known, claim};
 use super::faults::Faults;
-use super::flatten::{Flat, Purpose, Rule};
+use super::flatten::Flat;
 use super::gates::Builder;
 use super::layout::Layout;
 use super::lists::Lists;
 use super::operation::{Located, Operation, resolve};
 use super::placement::{self, Partitions};
 use super::program::Hand;
+use super::rule::{Purpose, Rule};
 use super::{Compiled, Focus, Leftovers, Parameter, Unplaced, focus};
 use crate::error::{Code, Result};
 use crate::mesh::{Grid, Listing, Rank, Slot};
@@ -57,8 +58,8 @@ pub struct Binder<'b, 'a> {
     partitions: Partitions,
     /// The rule that made each derived tensor.
     makers: Makers<'b>,
-    /// Operations that are the same for every use of their rule.
-    constant_ops: HashMap<usize, Rc<Vec<Located<'a>>>>,
+    /// Each rule's latest operations, with those of the captures that they were computed from.
+    latest_ops: HashMap<usize, (Captures, Rc<Vec<Located<'a>>>)>,
     /// Derived names that the checkpoint lacks, each with its rule.
     missing: Vec<(usize, Slot)>,
     /// The layout's tensors that the checkpoint may lack, and those that it does.
@@ -131,7 +132,7 @@ impl<'b, 'a> Binder<'b, 'a> {
             observed_partitions: Partitions::default(),
             partitions: Partitions::default(),
             makers: Makers::default(),
-            constant_ops: HashMap::default(),
+            latest_ops: HashMap::default(),
             missing: Vec::new(),
             fill: GlobSet::empty(),
             unfilled: Vec::new(),
@@ -231,23 +232,25 @@ impl<'b, 'a> Binder<'b, 'a> {
         Ok(())
     }
 
+    /// The rule's latest operations, if they hold for these captures too.
+    fn known_operations(&self, index: usize, captures: &Captures) -> Option<&(Captures, Rc<Vec<Located<'a>>>)> {
+        self.latest_ops.get(&index).filter(|(read, _)| captures.include(read))
+    }
+
     /// The rule's operations, in the order that leads from the known side.
     fn operations(&mut self, index: usize, captures: &Captures) -> Result<Rc<Vec<Located<'a>>>> {
-        if let Some(operations) = self.constant_ops.get(&index) {
+        if let Some((_, operations)) = self.known_operations(index, captures) {
             return Ok(operations.clone());
         }
-        let rule = &self.flat.rules[index];
-        let mut operations = resolve(rule, &self.flat.scope, &captures.locals(&rule.words))?;
+        let (rule, scope) = (&self.flat.rules[index], &self.flat.scope);
+        let (operations, read) = captures.track(scope, || resolve(rule, scope, &captures.locals(&rule.words)));
+        let mut operations = operations?;
         if self.hand == Hand::Right {
             let invert = |located: Located<'a>| Located { operation: located.operation.inverse(), ..located };
             operations = operations.into_iter().rev().map(invert).collect();
         }
         let operations = Rc::new(operations);
-        let mut exprs =
-            rule.ops.iter().flat_map(|op| op.arguments.iter().map(|argument| &argument.value).chain(&op.condition));
-        if !exprs.any(|expr| expr.any(&mut |part| part.as_variable().is_some_and(|name| captures.contains(name)))) {
-            self.constant_ops.insert(index, operations.clone());
-        }
+        self.latest_ops.insert(index, (read, operations.clone()));
         Ok(operations)
     }
 

@@ -6,7 +6,7 @@ use super::Binder;
 use crate::compile::Focus;
 use crate::compile::captures::Captures;
 use crate::compile::claims::{self, Item, Known};
-use crate::compile::flatten::Purpose;
+use crate::compile::rule::Purpose;
 use crate::compile::template::{Spread, Template};
 use crate::error::{Error, Result};
 
@@ -30,8 +30,10 @@ impl Binder<'_, '_> {
         let is_elsewhere = self.is_elsewhere(rule, templates, captures)?;
         let Focus::Survey { first } = self.focus else { return Ok(is_elsewhere) };
         let shapes: smallvec::SmallVec<[&[u64]; 4]> = items.iter().map(|item| item.shape).collect();
-        let is_new = self.surveyed.insert(self.surveyed.hasher().hash_one((rule, shapes)));
-        Ok(number >= first && !is_new && self.constant_ops.contains_key(&rule))
+        self.operations(rule, captures)?;
+        let kind = (rule, shapes, self.known_operations(rule, captures).map(|(read, _)| read));
+        let is_new = self.surveyed.insert(self.surveyed.hasher().hash_one(kind));
+        Ok(number >= first && !is_new)
     }
 
     /// Whether the rank in focus has none of these names. In a survey, it only sees that each has a place.
