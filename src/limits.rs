@@ -1,6 +1,8 @@
 //! Bounds on untrusted input, each far above real use. `docs/guarantees.md` lists them.
 
-use crate::error::Result;
+use std::fmt::Display;
+
+use crate::error::{Error, Result};
 
 pub const MAP_BYTES: u64 = 4 << 20;
 pub const CONFIG_BYTES: u64 = 64 << 20;
@@ -10,6 +12,8 @@ pub const STATE_BYTES: u64 = 1 << 30;
 pub const PICKLE_BYTES: u64 = 1 << 30;
 pub const PICKLE_OBJECTS: usize = 40_000_000;
 pub const PICKLE_STACK: usize = 4_000_000;
+/// In a distributed checkpoint, of all tensors and objects together.
+pub const CHUNKS: usize = 8_000_000;
 pub const SAFETENSORS_HEADER_BYTES: u64 = 100_000_000;
 pub const GGUF_HEADER_BYTES: u64 = 100_000_000;
 pub const GGUF_KEYS: u64 = 1 << 16;
@@ -34,6 +38,12 @@ pub const PIECES: usize = 1_000_000;
 pub const VARIANTS: usize = 256;
 /// Operations in one expression's evaluation.
 pub const EVALUATION_STEPS: usize = 1_000_000;
+
+/// The refusal of a file that may well be intact.
+pub fn exceeded(file: impl Display, limit: impl Display) -> Error {
+    err!(Checkpoint: TooLarge, "{file} is past mapc's limit of {limit}")
+        .help("check that it is the file that you mean; a true checkpoint can be saved in several smaller ones")
+}
 
 /// The number of elements in `shape`, if it is within the limits.
 pub fn elements(shape: &[u64]) -> Result<u64> {

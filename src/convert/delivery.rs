@@ -132,7 +132,7 @@ fn stores_files(
 
     let total: u64 = lowered.outputs.iter().map(|(_, tensor)| tensor.bytes()).sum();
     let side = &route.circuit.outputs;
-    let mut content = Content::new(side.mesh, std::mem::take(&mut lowered.outputs), side.objects.clone());
+    let mut content = Content::new(side.mesh, std::mem::take(&mut lowered.outputs), &side.objects);
     content.library =
         if config["_diffusers_version"].is_string() { Library::Diffusers } else { route.checkpoint.library };
     content.config = config;

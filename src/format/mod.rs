@@ -7,6 +7,7 @@ pub mod safetensors;
 pub mod tokenizer;
 pub mod torch;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::dtype::DType;
@@ -56,30 +57,34 @@ impl Entry {
 /// A stretch of a file that is to be written. All lengths are known before any tensor is read.
 #[derive(Clone)]
 pub enum Part {
-    Bytes(Vec<u8>),
+    Bytes(Arc<[u8]>),
     /// With the checksum that its bytes feed, if a later part needs it.
     Tensor(Stored, Option<Arc<Checksum>>),
-    /// The CRC of an earlier tensor of that many bytes.
-    Crc(Arc<Checksum>, u64),
+    /// Bytes of which the four from `at` on stand for the CRC of an earlier tensor of `size` bytes.
+    Crc {
+        frame: Arc<[u8]>,
+        at: usize,
+        checksum: Arc<Checksum>,
+        size: u64,
+    },
 }
 
 impl Part {
     pub fn size(&self) -> u64 {
         match self {
-            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Bytes(bytes) | Self::Crc { frame: bytes, .. } => bytes.len() as u64,
             Self::Tensor(tensor, _) => tensor.bytes(),
-            Self::Crc(..) => 4,
         }
     }
 
     /// The bytes of anything but a tensor, once the tensors before it are written.
-    pub fn framing(&self) -> Result<Option<Vec<u8>>, Error> {
+    pub fn framing(&self) -> Result<Option<Cow<'_, [u8]>>, Error> {
         Ok(match self {
-            Self::Bytes(bytes) => Some(bytes.clone()),
+            Self::Bytes(bytes) => Some(Cow::Borrowed(bytes)),
             Self::Tensor(..) => None,
-            Self::Crc(checksum, size) => {
+            Self::Crc { frame, at, checksum, size } => {
                 let crc = checksum.whole(*size).ok_or_else(|| err!(Io, "a tensor was not written in full"))?;
-                Some(crc.to_le_bytes().to_vec())
+                Some([&frame[..*at], &crc.to_le_bytes(), &frame[at + 4..]].concat().into())
             }
         })
     }

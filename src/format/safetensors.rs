@@ -12,9 +12,9 @@ use super::{Part, Stored};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::io::Blob;
-use crate::limits;
 use crate::runtime::Source;
 use crate::tensor::Tensor;
+use crate::{limits, text};
 
 pub fn has_magic(start: &[u8]) -> bool {
     matches!(start, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
@@ -31,13 +31,25 @@ pub fn read(blob: &Arc<dyn Blob>) -> Result<Contents> {
         err!(Checkpoint: Damaged, "{} is damaged: {cause}", blob.name()).help("copy or download it again")
     };
     let mut length = [0; 8];
-    blob.read_at(&mut length, 0)?;
+    blob.peek_at(&mut length, 0)?;
     let length = u64::from_le_bytes(length);
-    if length > limits::SAFETENSORS_HEADER_BYTES {
+    if length > limits::SAFETENSORS_HEADER_BYTES && length > blob.size() {
         return Err(damaged(format!("its header claims {length} bytes")));
     }
+    if length > limits::SAFETENSORS_HEADER_BYTES {
+        return Err(limits::exceeded(
+            blob.name(),
+            format!("{} for a header", text::size(limits::SAFETENSORS_HEADER_BYTES)),
+        ));
+    }
     let text = blob.read_range(8, length)?;
-    let Names(names) = serde_json::from_slice(&text).map_err(|error| damaged(error.to_string()))?;
+    let Names(names) = serde_json::from_slice(&text).map_err(|error| match error.to_string() {
+        cause if cause.starts_with(TOO_MANY) => limits::exceeded(
+            blob.name(),
+            format!("{} tensors in a file, with names of {} bytes", limits::TENSORS, limits::NAME_BYTES),
+        ),
+        cause => damaged(cause),
+    })?;
     let header: Metadata = serde_json::from_slice(&text).map_err(|error| damaged(error.to_string()))?;
     let (start, needed) = (8 + length, (8 + length).saturating_add(header.data_len() as u64));
     if needed != blob.size() {
@@ -72,6 +84,8 @@ pub fn read(blob: &Arc<dyn Blob>) -> Result<Contents> {
     Ok(Contents { tensors: tensors.collect::<Result<_>>()?, metadata })
 }
 
+const TOO_MANY: &str = "past a limit";
+
 /// The header's keys. The crate lets a repeated one hide the first, so they are checked here.
 struct Names(Vec<String>);
 
@@ -92,7 +106,7 @@ impl<'de> Visitor<'de> for Names {
         let mut seen = HashSet::new();
         while let Some((name, IgnoredAny)) = map.next_entry::<String, _>()? {
             if name.len() > limits::NAME_BYTES || self.0.len() > limits::TENSORS {
-                return Err(serde::de::Error::custom("it has too many names, or one that is too long"));
+                return Err(serde::de::Error::custom(TOO_MANY));
             }
             if !seen.insert(name.clone()) {
                 return Err(serde::de::Error::custom(format!("it lists {name} twice")));
@@ -134,6 +148,6 @@ pub fn write(mut tensors: Vec<(String, Stored)>, metadata: &[(&str, String)]) ->
         return Err(err!(Usage, "{} tensors are too many for one safetensors file", tensors.len())
             .help("lower --max-shard-size"));
     }
-    let header = Part::Bytes([&(text.len() as u64).to_le_bytes()[..], &text].concat());
+    let header = Part::Bytes([&(text.len() as u64).to_le_bytes()[..], &text].concat().into());
     Ok([header].into_iter().chain(tensors.into_iter().map(|(_, tensor)| Part::Tensor(tensor, None))).collect())
 }

@@ -6,10 +6,47 @@ use std::sync::Mutex;
 
 use crc32fast::Hasher;
 
+use serde::{Deserialize, Serialize};
+
 use crate::threads::lock;
 
 /// The start, end and CRC of some consecutive bytes.
 pub type Run = (u64, u64, u32);
+
+/// Any number of runs of one blob, in constant room. It gives the blob's CRC only if they cover each byte exactly once.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Scraps {
+    /// A CRC is linear, so each run adds its own, shifted by the bytes that follow it.
+    crc: u32,
+    /// A digest of each run's end, less one of its start. Where runs meet, the two cancel.
+    edges: u64,
+    pub bytes: u64,
+}
+
+impl Scraps {
+    /// `size` is the blob's.
+    pub fn add(&mut self, (start, end, crc): Run, size: u64) {
+        let crc = join((start, end, crc), (end, size, 0)).2;
+        self.merge(Self { crc, edges: edge(end).wrapping_sub(edge(start)), bytes: end - start });
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.crc ^= other.crc;
+        self.edges = self.edges.wrapping_add(other.edges);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
+
+    pub fn whole(&self, size: u64) -> Option<u32> {
+        (self.bytes == size && self.edges == edge(size).wrapping_sub(edge(0))).then_some(self.crc)
+    }
+}
+
+/// The same on every machine.
+fn edge(offset: u64) -> u64 {
+    let mixed = (offset ^ 0x9e37_79b9_7f4a_7c15).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    let mixed = (mixed ^ mixed >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    mixed ^ mixed >> 32
+}
 
 #[derive(Debug, Default)]
 pub struct Checksum {
@@ -18,17 +55,21 @@ pub struct Checksum {
 }
 
 impl Checksum {
-    /// Takes in the bytes at `offset`, unless that would make more than `most_runs` separate runs.
-    pub fn record(&self, bytes: &[u8], offset: u64, most_runs: usize) {
+    /// Takes in the bytes at `offset`, unless that would make more than `most_runs` separate runs, and says whether it did.
+    pub fn record(&self, bytes: &[u8], offset: u64, most_runs: usize) -> bool {
         let range = offset..offset + bytes.len() as u64;
         let unseen = {
             let runs = lock(&self.runs);
             let touches = runs.range(..=range.end).next_back().is_some_and(|(_, (end, _))| *end >= offset);
-            if touches || runs.len() < most_runs { gaps(&runs, range) } else { vec![] }
+            if !touches && runs.len() >= most_runs {
+                return false;
+            }
+            gaps(&runs, range)
         };
         for Range { start, end } in unseen {
             self.add((start, end, crc32fast::hash(&bytes[(start - offset) as usize..(end - offset) as usize])));
         }
+        true
     }
 
     /// Ignores a run that overlaps a known one, because a CRC cannot be cut.
@@ -104,5 +145,20 @@ mod tests {
             checksum.record(&bytes[start..(start + random.usize(..40)).min(500)], start as u64, usize::MAX);
         }
         assert_eq!(checksum.whole(500), Some(crc32fast::hash(&bytes)));
+    }
+
+    #[test]
+    fn scraps_give_the_plain_crc_only_if_they_cover_each_byte_once() {
+        let bytes: Vec<u8> = (0..90).collect();
+        let whole = |ranges: &[Range<u64>]| {
+            let mut scraps = Scraps::default();
+            for Range { start, end } in ranges.iter().cloned() {
+                scraps.add((start, end, crc32fast::hash(&bytes[start as usize..end as usize])), 90);
+            }
+            scraps.whole(90)
+        };
+        assert_eq!(whole(&[60..90, 0..7, 30..60, 7..30]), Some(crc32fast::hash(&bytes)));
+        assert_eq!(whole(&[0..30, 0..30, 60..90]), None);
+        assert_eq!(whole(&[0..30, 60..90]), None);
     }
 }

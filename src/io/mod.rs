@@ -14,8 +14,8 @@ mod striped;
 
 use std::sync::Arc;
 
-pub use checksum::{Checksum, Run};
-pub use inputs::{Coverage, Inputs};
+pub use checksum::{Checksum, Run, Scraps};
+pub use inputs::{Coverage, Inputs, Registry, Unopened};
 pub use location::{Listed, Location};
 pub use striped::Striped;
 
@@ -31,6 +31,11 @@ pub trait Blob: Send + Sync {
 
     /// Fills all of `buffer`, or fails.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()>;
+
+    /// The same for a header, which is read in small steps. Over the network, what follows is fetched along.
+    fn peek_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        self.read_at(buffer, offset)
+    }
 
     /// Whether each read is a request over the network.
     fn is_remote(&self) -> bool;
@@ -54,7 +59,7 @@ impl dyn Blob + '_ {
     pub fn read_range(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
         check_range(self, offset, length)?;
         let mut bytes = vec![0; length as usize];
-        self.read_at(&mut bytes, offset)?;
+        self.peek_at(&mut bytes, offset)?;
         Ok(bytes)
     }
 
@@ -133,6 +138,11 @@ impl Blob for Slice {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         check_range(self, offset, buffer.len() as u64)?;
         self.whole.read_at(buffer, self.start + offset)
+    }
+
+    fn peek_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        check_range(self, offset, buffer.len() as u64)?;
+        self.whole.peek_at(buffer, self.start + offset)
     }
 
     fn is_remote(&self) -> bool {

@@ -100,7 +100,7 @@ impl Plan {
             (resumed.step, resumed.groups) = (optimizer.step, groups_of(&own, &optimizer));
         }
         options.resources.progress.expect(filling.tasks.iter().map(Task::bytes).sum());
-        runtime::run(&filling.tasks, &options.resources)?;
+        runtime::run_share(&filling.tasks, &options.resources)?;
         input.files.check_unchanged().map(|()| resumed)
     }
 

@@ -139,7 +139,7 @@ pub fn unpublish(destination: &Location, job: Job) -> Result<()> {
         return Ok(());
     };
     let is_unchanged = |file: &OutputFile| match &file.parts[..] {
-        [Part::Bytes(new)] => destination.join(&file.name).read(new.len() as u64).is_ok_and(|old| old == *new),
+        [Part::Bytes(new)] => destination.join(&file.name).read(new.len() as u64).is_ok_and(|old| old == **new),
         _ => false,
     };
     let mut names: HashSet<String> = Library::Transformers.loadable_names().collect();

@@ -4,6 +4,9 @@ mod earlier;
 mod folder;
 mod guard;
 mod losses;
+#[cfg(feature = "s3")]
+mod parts;
+mod receipt;
 mod staging;
 mod team;
 #[cfg(feature = "s3")]
@@ -54,6 +57,14 @@ pub struct Job<'a> {
     pub worker: Worker,
     pub timeout: Duration,
     pub resources: &'a Resources,
+}
+
+impl Job<'_> {
+    /// Where one file is nearly everything, there is nothing to resume, and no receipt is worth making.
+    fn is_resumable(&self) -> bool {
+        let sizes: Vec<u64> = self.files.iter().map(OutputFile::size).collect();
+        self.worker.count > 1 || sizes.iter().max().is_some_and(|largest| *largest < sizes.iter().sum::<u64>() / 10 * 9)
+    }
 }
 
 trait Destination {
@@ -109,22 +120,24 @@ fn cooperate(job: Job, checks: Vec<Task>, destination: &mut dyn Destination, tea
     let reused = destination.write(&share(job.files, job.worker), checks)?;
     job.inputs.check_unchanged()?;
     if job.worker.rank > 0 {
-        team.announce(Phase::Written, job.inputs.coverage())?;
+        team.report(&job.inputs.coverage())?;
+        team.announce(Phase::Written)?;
         team.wait_for(Phase::Written)?;
         destination.hand_over()?;
-        team.announce(Phase::InPlace, Default::default())?;
-        return team.wait_for(Phase::InPlace).map(|_| reused);
+        team.announce(Phase::InPlace)?;
+        return team.wait_for(Phase::InPlace).map(|()| reused);
     }
-    team.wait_for(Phase::Written)?.iter().for_each(|coverage| job.inputs.absorb(coverage));
+    team.wait_for(Phase::Written)?;
+    team.absorb_reports()?;
     job.inputs.verify_checksums()?;
     job.inputs.check_unchanged()?;
     job.resources.progress.check()?;
     destination.make_way()?;
-    team.announce(Phase::Written, Default::default())?;
+    team.announce(Phase::Written)?;
     destination.hand_over()?;
     team.wait_for(Phase::InPlace)?;
     destination.publish()?;
-    team.announce(Phase::InPlace, Default::default()).map(|()| reused)
+    team.announce(Phase::InPlace).map(|()| reused)
 }
 
 /// This worker's files: each goes, largest first, to whoever has least. The last is the leader's.

@@ -7,28 +7,14 @@ use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-
-use super::losses::Loss;
+use super::receipt::{self, Receipt};
 use super::write::{Pending, write_all};
 use super::{Destination, Earlier, Job, PARTIAL, Replace, folder, guard};
 use crate::error::{Error, Result};
 use crate::io::local::{self, create_folder, parent, remove, rename, sync_folder};
-use crate::io::{Blob, Coverage, Location};
-use crate::plan::file::digest;
+use crate::io::{Blob, Location};
 use crate::runtime::Task;
 use crate::{text, threads};
-
-#[derive(Serialize, Deserialize)]
-struct Receipt {
-    crc32: u32,
-    /// A digest of which files the inputs were. The job's id has only their paths, sizes and times.
-    #[serde(default)]
-    sources: String,
-    /// What had been read of inputs whose own checksums were still open.
-    inputs: Coverage,
-    largest_loss: Option<Loss>,
-}
 
 pub struct Staging<'a> {
     job: Job<'a>,
@@ -59,7 +45,7 @@ impl<'a> Staging<'a> {
             root.ancestors().take_while(|folder| !folder.exists()).map(Path::to_owned).collect();
         let lock = create_folder(&root).and_then(|()| lock(&root.join(format!("lock-{}", job.worker.rank)), &output));
         let _lock = lock.inspect_err(|_| created.iter().for_each(|folder| drop(fs::remove_dir(folder))))?;
-        let sources = digest(job.inputs.identities().join("\n").as_bytes());
+        let sources = receipt::sources(job);
         Ok(Self { job, output, root, is_inside, created, sources, restored: None, is_blocked: false, _lock })
     }
 
@@ -95,9 +81,9 @@ impl<'a> Staging<'a> {
         self.folder("receipts").join(format!("{index}.json"))
     }
 
-    /// The receipt of a file that is there and intact.
-    fn verified(&self, index: usize) -> Option<Receipt> {
-        let receipt: Receipt = serde_json::from_slice(&fs::read(self.receipt(index)).ok()?).ok()?;
+    /// The receipt, with its CRC, of a file that is there and intact.
+    fn verified(&self, index: usize) -> Option<Receipt<u32>> {
+        let receipt: Receipt<u32> = serde_json::from_slice(&fs::read(self.receipt(index)).ok()?).ok()?;
         if receipt.sources != self.sources {
             return None;
         }
@@ -113,7 +99,7 @@ impl<'a> Staging<'a> {
         }
         let is_durable = !self.job.sync
             || File::open(self.folder("files").join(&wanted.name)).and_then(|file| file.sync_all()).is_ok();
-        (hasher.finalize() == receipt.crc32 && is_durable).then_some(receipt)
+        (hasher.finalize() == receipt.proof && is_durable).then_some(receipt)
     }
 
     fn sync(&self, folder: &Path) -> Result<()> {
@@ -212,25 +198,18 @@ impl Destination for Staging<'_> {
             .try_for_each(|folder| create_folder(folder))?;
 
         let receipts = threads::map(files, |&index| Ok(self.verified(index)))?;
-        for receipt in receipts.iter().flatten() {
-            job.inputs.absorb(&receipt.inputs);
-            job.losses.absorb(receipt.largest_loss.as_ref());
-        }
+        receipts.iter().flatten().for_each(|receipt| receipt.take_over(job));
         let unfinished: Vec<usize> =
             files.iter().zip(&receipts).filter(|(_, receipt)| receipt.is_none()).map(|(index, _)| *index).collect();
         local::check_space(&self.root, unfinished.iter().map(|&index| job.files[index].size()).sum())?;
 
-        // Where one file is nearly everything, there is nothing to resume, and no checksum is worth computing.
-        let sizes = job.files.iter().map(|file| file.size());
-        let is_resumable = job.worker.count > 1 || sizes.clone().max().unwrap_or(0) < sizes.sum::<u64>() / 10 * 9;
+        let is_resumable = job.is_resumable();
         let pending = unfinished.iter().map(|&index| {
             let (file, receipt, sources) = (&job.files[index], self.receipt(index), &self.sources);
             let finished = move |crc: Option<u32>| {
                 let Some(crc32) = crc.filter(|_| is_resumable) else { return Ok(()) };
-                let (inputs, largest_loss) = (job.inputs.coverage(), job.losses.largest_so_far());
-                let text =
-                    serde_json::json!(Receipt { crc32, sources: sources.clone(), inputs, largest_loss }).to_string();
-                fs::write(&receipt, text).map_err(|error| Error::io("write", &receipt, error))
+                fs::write(&receipt, Receipt::to_bytes(job, sources, crc32))
+                    .map_err(|error| Error::io("write", &receipt, error))
             };
             let paths = [writing.join(index.to_string()), self.folder("files").join(&file.name)];
             Pending::new(&file.parts, paths, job.sync, is_resumable, Box::new(finished))

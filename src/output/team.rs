@@ -71,7 +71,6 @@ struct State {
     beat: u64,
     phase: Phase,
     failure: Option<String>,
-    coverage: Coverage,
     largest_loss: Option<Loss>,
 }
 
@@ -85,7 +84,8 @@ struct Peer {
 pub struct Team<'a> {
     board: Location,
     job: Job<'a>,
-    own: Mutex<State>,
+    /// With the time at which it was last written.
+    own: Mutex<(State, Option<Instant>)>,
     peers: Mutex<Vec<Peer>>,
     failure: Mutex<Option<Error>>,
 }
@@ -94,7 +94,7 @@ impl<'a> Team<'a> {
     /// Runs `work` while keeping in touch. If a peer fails or falls silent, the job is cancelled with that cause.
     pub fn work<T>(board: Location, job: Job<'a>, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         let own = State { job: format!("{} of {}", job.id, job.worker.count), ..State::default() };
-        let team = Self { board, job, own: own.into(), peers: Mutex::default(), failure: Mutex::default() };
+        let team = Self { board, job, own: (own, None).into(), peers: Mutex::default(), failure: Mutex::default() };
         if job.worker.count == 1 {
             return work(&team);
         }
@@ -116,7 +116,7 @@ impl<'a> Team<'a> {
         });
         match &outcome {
             Ok(_) if job.worker.rank == 0 => drop(team.board.remove()),
-            Ok(_) => drop(team.announce(Phase::Left, Coverage::new())),
+            Ok(_) => drop(team.announce(Phase::Left)),
             Err(error) => drop(team.update(|state| state.failure = Some(error.message().into()))),
         }
         outcome
@@ -131,28 +131,54 @@ impl<'a> Team<'a> {
     }
 
     fn update(&self, change: impl FnOnce(&mut State)) -> Result<()> {
-        let mut state = lock(&self.own);
-        change(&mut state);
-        state.beat = fastrand::u64(..);
+        let (state, written) = &mut *lock(&self.own);
+        change(state);
+        (state.beat, *written) = (fastrand::u64(..), Some(Instant::now()));
         self.file(self.job.worker.rank).write(serde_json::json!(*state).to_string().as_bytes(), false)
     }
 
-    pub fn announce(&self, phase: Phase, coverage: Coverage) -> Result<()> {
+    pub fn announce(&self, phase: Phase) -> Result<()> {
         if self.job.worker.count == 1 {
-            Ok(())
-        } else {
-            let loss = self.job.losses.largest();
-            self.update(|state| (state.phase, state.coverage, state.largest_loss) = (phase, coverage, loss))
+            return Ok(());
         }
+        let loss = self.job.losses.largest();
+        self.update(|state| (state.phase, state.largest_loss) = (phase, loss))
+    }
+
+    fn report_of(&self, rank: u32) -> Location {
+        self.board.join(&format!("read-by-{rank}.json"))
+    }
+
+    /// Tells the leader what this worker has read. That grows with the input, so it is no part of the state.
+    pub fn report(&self, coverage: &Coverage) -> Result<()> {
+        self.report_of(self.job.worker.rank).write(&serde_json::to_vec(coverage).unwrap_or_default(), false)
+    }
+
+    /// On the leader, once all have written their files.
+    pub fn absorb_reports(&self) -> Result<()> {
+        let absorb = |rank: &u32| {
+            let file = self.report_of(*rank);
+            let coverage = serde_json::from_slice(&file.read(limits::STATE_BYTES)?);
+            self.job
+                .inputs
+                .absorb(&coverage.map_err(|error| err!(Io, "cannot read {file}: {error}").help("run again"))?);
+            Ok(())
+        };
+        threads::map(&(1..self.job.worker.count).collect::<Vec<_>>(), absorb).map(drop)
     }
 
     fn keep_in_touch(&self, is_over: &AtomicBool) {
-        let pause = Duration::from_millis(20 * u64::from(self.job.worker.count))
-            .min(self.job.timeout / 10)
-            .min(Duration::from_secs(1));
+        let second = Duration::from_secs(1);
+        let pause = Duration::from_millis(20 * u64::from(self.job.worker.count)).min(self.job.timeout / 10).min(second);
+        // Object storage charges for each request, and some refuse more than one write of an object in a second.
+        let (pause, beat) =
+            if self.board.as_path().is_some() { (pause, Duration::ZERO) } else { (pause.max(second / 4), second) };
         while !is_over.load(Ordering::Relaxed) {
-            // A beat that storage drops is made up for by the next.
-            drop(self.update(|_| ()));
+            let written = lock(&self.own).1;
+            if written.is_none_or(|written| written.elapsed() >= beat) {
+                // A beat that storage drops is made up for by the next.
+                drop(self.update(|_| ()));
+            }
             if let Err(error) = self.watch() {
                 *lock(&self.failure) = Some(error);
                 return self.job.resources.progress.cancel();
@@ -163,7 +189,7 @@ impl<'a> Team<'a> {
 
     fn watch(&self) -> Result<()> {
         let ranks: Vec<u32> = lock(&self.peers).iter().map(|peer| peer.rank).collect();
-        let (states, job) = (threads::map(&ranks, |rank| Ok(self.read(*rank)))?, lock(&self.own).job.clone());
+        let (states, job) = (threads::map(&ranks, |rank| Ok(self.read(*rank)))?, lock(&self.own).0.job.clone());
         let mut peers = lock(&self.peers);
         for (peer, state) in peers.iter_mut().zip(states) {
             let Some(state) = state.filter(|state| Some(state) != peer.state.as_ref()) else { continue };
@@ -190,15 +216,15 @@ impl<'a> Team<'a> {
         .help("it died, never started, or does not see this storage; run again, and finished files are kept"))
     }
 
-    /// Waits until all whom this worker watches have reached `phase`, and returns what they have read.
-    pub fn wait_for(&self, phase: Phase) -> Result<Vec<Coverage>> {
+    /// Waits until all whom this worker watches have reached `phase`.
+    pub fn wait_for(&self, phase: Phase) -> Result<()> {
         loop {
             let peers = lock(&self.peers);
             if peers.iter().all(|peer| peer.has_reached(phase)) {
                 for state in peers.iter().filter_map(|peer| peer.state.as_ref()) {
                     self.job.losses.absorb(state.largest_loss.as_ref());
                 }
-                return Ok(peers.iter().filter_map(|peer| Some(peer.state.as_ref()?.coverage.clone())).collect());
+                return Ok(());
             }
             drop(peers);
             self.job.resources.progress.check()?;

@@ -1,21 +1,38 @@
-//! Output to object storage. Files are made part by part in memory, and no upload is completed until all are verified.
+//! Output to object storage. No upload is completed until all are verified.
+//!
+//! A file whose parts are all there gets a receipt, by which the next run of the same job completes that upload.
 
-use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{SystemTime, UNIX_EPOCH};
 
+use serde::{Deserialize, Serialize};
+
+use super::parts::{self, MOST_PARTS, Outgoing};
+use super::receipt::{self, Receipt};
 use super::{Destination, Job, PARTIAL, guard};
 use crate::error::Result;
-use crate::format::{self, Part};
+use crate::format::Part;
 use crate::io::Location;
-use crate::io::objects::{Key, Upload};
-use crate::runtime::{self, Resources, Target, Task};
+use crate::io::objects::{Key, Sent, Upload};
+use crate::runtime::{self, Resources, Task};
 use crate::threads::{self, lock};
+use crate::{limits, text};
 
-/// S3's own limits.
-const SMALLEST_PART: u64 = 5 << 20;
-const MOST_PARTS: u64 = 10_000;
+/// Azure discards blocks after a week, and does not say that it has.
+const LONGEST_KEPT_SECONDS: u64 = 6 * 24 * 3600;
+
+#[derive(Serialize, Deserialize)]
+struct Kept {
+    /// The file's name in the output.
+    name: String,
+    sent: Sent,
+    /// Seconds since 1970.
+    started: u64,
+}
+
+fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+}
 
 pub struct Uploads<'a> {
     job: Job<'a>,
@@ -23,20 +40,67 @@ pub struct Uploads<'a> {
     destination: Key,
     /// By index of file. Dropping one aborts it.
     open: Vec<(usize, Upload)>,
+    /// The files that have receipts.
+    finished: Mutex<Vec<usize>>,
     completed: Vec<usize>,
 }
 
 impl<'a> Uploads<'a> {
     pub fn new(job: Job<'a>, destination: Key) -> Self {
-        Self { job, destination, open: vec![], completed: vec![] }
+        Self { job, destination, open: vec![], finished: Mutex::default(), completed: vec![] }
     }
 
-    fn key_of(&self, file: usize) -> Key {
-        if self.job.is_one_file { self.destination.clone() } else { self.destination.join(&self.job.files[file].name) }
+    fn key_of(&self, name: &str) -> Key {
+        if self.job.is_one_file { self.destination.clone() } else { self.destination.join(name) }
+    }
+
+    fn receipts(&self) -> Location {
+        self.board().join("receipts")
+    }
+
+    fn receipt_name(&self, file: usize) -> String {
+        format!("{}-{file}.json", self.job.id)
+    }
+
+    fn read_receipt(&self, name: &str) -> Option<Receipt<Kept>> {
+        serde_json::from_slice(&self.receipts().join(name).read(limits::STATE_BYTES).ok()?).ok()
+    }
+
+    /// Takes over the uploads that an earlier run of this job finished. The leader aborts those of other jobs.
+    fn resume(&mut self, files: &[usize], sources: &str) -> Result<()> {
+        let mut names: Vec<String> = self.receipts().list()?.into_iter().map(|entry| entry.name).collect();
+        let stale: Vec<String> = names.extract_if(.., |name| !name.starts_with(self.job.id)).collect();
+        if self.job.worker.rank == 0 {
+            threads::map(&stale, |name| {
+                drop(
+                    self.read_receipt(name)
+                        .map(|Receipt { proof, .. }| self.key_of(&proof.name).resume_upload(proof.sent)),
+                );
+                self.receipts().join(name).remove()
+            })?;
+        }
+        let kept = threads::map(files, |&file| {
+            let name = self.receipt_name(file);
+            let Some(receipt) = names.binary_search(&name).ok().and_then(|_| self.read_receipt(&name)) else {
+                return Ok(None);
+            };
+            let upload = self.key_of(&self.job.files[file].name).resume_upload(receipt.proof.sent.clone());
+            let is_usable = receipt.sources == sources
+                && now().saturating_sub(receipt.proof.started) < LONGEST_KEPT_SECONDS
+                && upload.is_open(MOST_PARTS as usize);
+            if is_usable {
+                receipt.take_over(self.job);
+            }
+            Ok(is_usable.then_some((file, upload)))
+        })?;
+        self.open = kept.into_iter().flatten().collect();
+        *lock(&self.finished) = self.open.iter().map(|(file, _)| *file).collect();
+        Ok(())
     }
 
     fn complete(&mut self, count: usize) -> Result<()> {
-        self.open.drain(..count).try_for_each(|(index, upload)| upload.complete().map(|()| self.completed.push(index)))
+        let (uploads, completed) = (self.open.drain(..count), Mutex::new(&mut self.completed));
+        threads::call_each(uploads, true, |(index, upload)| upload.complete().map(|()| lock(&completed).push(index)))
     }
 }
 
@@ -49,11 +113,33 @@ impl Destination for Uploads<'_> {
     }
 
     fn write(&mut self, files: &[usize], checks: Vec<Task>) -> Result<usize> {
-        self.job.resources.progress.expect(checks.iter().map(Task::bytes).sum());
-        runtime::run(&checks, self.job.resources)?;
-        let named = files.iter().map(|&index| (self.key_of(index), self.job.files[index].parts.as_slice()));
-        self.open = files.iter().copied().zip(send(&named.collect::<Vec<_>>(), self.job.resources)?).collect();
-        Ok(0)
+        let (job, sources, started) = (self.job, receipt::sources(self.job), now());
+        let part_size = parts::part_size(files.iter().map(|&file| &job.files[file].parts[..]), job.resources)?;
+        self.resume(files, &sources)?;
+        job.resources.progress.expect(checks.iter().map(Task::bytes).sum());
+        runtime::run(&checks, job.resources)?;
+
+        let kept = lock(&self.finished).clone();
+        let unfinished: Vec<usize> = files.iter().copied().filter(|file| kept.binary_search(file).is_err()).collect();
+        let outgoing = threads::map(&unfinished, |&file| {
+            Ok(Outgoing::new(&job.files[file].parts, self.key_of(&job.files[file].name).start_upload()?))
+        })?;
+        let is_resumable = job.is_resumable();
+        let finished = |position: usize| {
+            let (index, file) = (unfinished[position], &job.files[unfinished[position]]);
+            if is_resumable && file.parts.iter().any(|part| matches!(part, Part::Tensor(..))) {
+                let kept = Kept { name: file.name.clone(), sent: outgoing[position].upload.sent(), started };
+                self.receipts()
+                    .join(&self.receipt_name(index))
+                    .write(&Receipt::to_bytes(job, &sources, kept), false)?;
+                lock(&self.finished).push(index);
+            }
+            Ok(())
+        };
+        let outcome = parts::send(&outgoing, part_size, job.resources, finished);
+        self.open.extend(unfinished.into_iter().zip(outgoing.into_iter().map(|file| file.upload)));
+        self.open.sort_by_key(|(file, _)| *file);
+        outcome.map(|()| kept.len())
     }
 
     fn make_way(&mut self) -> Result<()> {
@@ -72,89 +158,29 @@ impl Destination for Uploads<'_> {
         guard::remove_stale(&Location::Object(self.destination.clone()), self.job)
     }
 
-    fn clean_up(&mut self, _: bool) -> Option<String> {
-        self.open.clear();
+    fn clean_up(&mut self, keep_finished: bool) -> Option<String> {
+        let (finished, mut kept) = (std::mem::take(&mut *lock(&self.finished)), 0);
+        for (file, upload) in self.open.drain(..) {
+            if keep_finished && finished.contains(&file) {
+                upload.leave_open();
+                kept += 1;
+            }
+        }
         // A worker that lost touch with the leader cannot know that its files were not published.
         if self.job.worker.rank == 0 && self.job.replace == super::Replace::Nothing {
-            self.completed.iter().for_each(|&index| drop(self.key_of(index).remove()));
+            self.completed.iter().for_each(|&index| drop(self.key_of(&self.job.files[index].name).remove()));
         }
-        None
+        if !keep_finished {
+            drop(self.receipts().remove());
+        }
+        (kept > 0).then(|| format!("{} keeps {} for the next run", self.board(), text::count(kept, "finished file")))
     }
 }
 
-/// Uploads every part of `files`, and leaves completing them to the caller.
-pub fn send(files: &[(Key, &[Part])], resources: &Resources) -> Result<Vec<Upload>> {
-    let sizes: Vec<u64> = files.iter().map(|(_, parts)| format::size_of(parts)).collect();
-    let part_size = (resources.memory / 16)
-        .clamp(SMALLEST_PART, 16 << 20)
-        .max(sizes.iter().max().unwrap_or(&0).div_ceil(MOST_PARTS));
-    let held = part_size.min(*sizes.iter().max().unwrap_or(&0));
-    if resources.memory < held + held / 8 {
-        return Err(
-            err!(Usage, "an upload holds a part of {} in memory", crate::text::size(held)).help("raise --memory")
-        );
-    }
-    let lanes = (resources.memory / (2 * part_size)).clamp(1, resources.threads.unwrap_or(8) as u64);
-    let each = Resources { threads: Some(1), memory: (resources.memory / lanes - held).max(4096), ..resources.clone() };
-    resources.progress.expect(sizes.iter().sum());
-
-    let uploads = threads::map(files, |(key, _)| key.start_upload())?;
-    let pieces: Vec<(usize, u64)> = sizes
-        .iter()
-        .enumerate()
-        .flat_map(|(file, size)| (0..size.div_ceil(part_size).max(1)).map(move |part| (file, part)))
-        .collect();
-    let failed = AtomicBool::new(false);
-    threads::for_each(
-        pieces.len(),
-        lanes as usize,
-        || Ok(()),
-        |(), index| {
-            let (file, part) = pieces[index];
-            let bytes = make(files[file].1, part * part_size..sizes[file].min((part + 1) * part_size), &each, &failed);
-            bytes
-                .and_then(|bytes| uploads[file].put_part(part as usize, bytes))
-                .inspect_err(|_| failed.store(true, Ordering::Relaxed))
-        },
-    )?;
-    Ok(uploads)
-}
-
-/// The bytes in `range` of a file.
-fn make(parts: &[Part], range: Range<u64>, resources: &Resources, failed: &AtomicBool) -> Result<Vec<u8>> {
-    let buffer = Mutex::new(vec![0; (range.end - range.start) as usize]);
-    let put = |bytes: &[u8], offset: u64| {
-        let (start, end) = (offset.max(range.start), range.end.min(offset + bytes.len() as u64));
-        if start < end {
-            lock(&buffer)[(start - range.start) as usize..(end - range.start) as usize]
-                .copy_from_slice(&bytes[(start - offset) as usize..(end - offset) as usize]);
-        }
-    };
-    let placed = parts.iter().scan(0, |offset, part| Some((std::mem::replace(offset, *offset + part.size()), part)));
-    let touched: Vec<(u64, &Part)> =
-        placed.filter(|(start, part)| *start < range.end && start + part.size() > range.start).collect();
-    let mut tasks = Vec::new();
-    for &(start, part) in &touched {
-        let Part::Tensor(tensor, checksum) = part else { continue };
-        let (size, elements) = (tensor.dtype.size(), tensor.view.elements());
-        let (first, last) =
-            (range.start.saturating_sub(start) / size, (range.end - start).div_ceil(size).min(elements));
-        let sink = move |bytes: &[u8], offset: u64| {
-            checksum.iter().for_each(|checksum| checksum.record(bytes, first * size + offset, usize::MAX));
-            put(bytes, start + first * size + offset);
-            Ok(())
-        };
-        let run = tensor.with_view(tensor.view.clone().reshape(&[elements])?.slice(0, first..last));
-        tasks.push(Task::Write { tensor: run, target: Target::Sink(Box::new(sink)) });
-    }
-    runtime::run(&tasks, resources)?;
-    drop(tasks);
-    for (start, part) in touched {
-        // Earlier parts were begun before this one, so whoever has the rest of a tensor is at work on it.
-        while part.framing().is_err() && !failed.load(Ordering::Relaxed) {
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        part.framing()?.inspect(|bytes| put(bytes, start));
-    }
-    Ok(std::mem::take(&mut lock(&buffer)))
+/// One file on its own.
+pub fn write_file(key: &Key, parts: &[Part], resources: &Resources) -> Result<()> {
+    let part_size = parts::part_size([parts].into_iter(), resources)?;
+    let file = Outgoing::new(parts, key.start_upload()?);
+    parts::send(std::slice::from_ref(&file), part_size, resources, |_| Ok(()))?;
+    file.upload.complete()
 }

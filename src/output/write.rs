@@ -48,7 +48,7 @@ impl<'a> Pending<'a> {
         self.placed().filter_map(move |(start, part)| {
             let Part::Tensor(tensor, checksum) = part else { return None };
             let sink = move |bytes: &[u8], offset: u64| {
-                checksum.iter().for_each(|checksum| checksum.record(bytes, offset, usize::MAX));
+                checksum.iter().for_each(|checksum| _ = checksum.record(bytes, offset, usize::MAX));
                 self.writer()?.write_at(bytes, start + offset)?;
                 if self.remaining.fetch_sub(bytes.len() as u64, Ordering::AcqRel) == bytes.len() as u64 {
                     self.finish()
@@ -70,7 +70,7 @@ impl<'a> Pending<'a> {
             writer.write_at(bytes, start).map(|()| framing.clear())
         };
         for (start, part) in self.placed().filter(|(_, part)| part.size() > 0) {
-            framing.extend(part.framing()?.unwrap_or_default());
+            framing.extend_from_slice(&part.framing()?.unwrap_or_default());
             if let Part::Tensor(tensor, checksum) = part {
                 flush(&mut framing, start)?;
                 let crc = checksum.as_ref().and_then(|checksum| checksum.whole(tensor.bytes()));
@@ -105,9 +105,7 @@ pub fn write_file(location: &crate::io::Location, parts: &[Part], sync: bool, re
     match location {
         crate::io::Location::Local(path) => write(path),
         #[cfg(feature = "s3")]
-        crate::io::Location::Object(key) => super::upload::send(&[(key.clone(), parts)], resources)?
-            .into_iter()
-            .try_for_each(|upload| upload.complete()),
+        crate::io::Location::Object(key) => super::upload::write_file(key, parts, resources),
         #[cfg(feature = "hub")]
         crate::io::Location::Hub(_) => Err(location.read_only()),
     }

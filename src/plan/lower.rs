@@ -202,9 +202,8 @@ impl<D: Data> Run<'_, D> {
                 one(View::concat([first.view].into_iter().chain(from.map(|s| s.tensor.view)).collect(), *dim))
             }
             Op::Split(dim) => {
-                let ends = (0..gate.to.len())
-                    .scan(0, |end, part| Some(std::mem::replace(end, *end + shape(part)[*dim])..*end));
-                ends.map(|range| first.with_view(first.view.slice(*dim, range))).collect()
+                let parts = first.view.split(*dim, (0..gate.to.len()).map(|part| shape(part)[*dim]));
+                parts.into_iter().map(|view| Tensor { dtype, view }).collect()
             }
             Op::Reshape => one(first.view.reshape(shape(0)).map_err(|error| error.context(self.name(origin)))?),
             Op::Permute(order) => one(first.view.permute(order)),

@@ -1,14 +1,16 @@
 //! The work of one tile: long reads, strided moves in memory, and long writes.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::Device;
 use super::computation::Computation;
+use super::reads::Read;
 use super::task::{Differs, Sink, Source, Target, Task};
 use crate::dtype::DType;
-use crate::error::Result;
 use crate::tensor::{Step, Tensor};
-use crate::view::dense_strides;
+use crate::view::{PieceIndex, dense_strides};
 
 pub const ALIGNMENT: usize = 64;
 
@@ -19,14 +21,14 @@ pub struct Limits {
     pub output: usize,
     /// The size of a tile, unless a larger one saves much I/O.
     pub preferred: usize,
+    /// The widest gap that a request over the network reads through.
+    pub remote_gap: usize,
     /// Whose memory moves can reach.
     pub device: Device,
 }
 
-/// The bytes that could be read in the time that one more call takes.
-fn call_cost(source: &Source) -> usize {
-    if source.is_remote() { 1 << 20 } else { 4096 }
-}
+/// For the tensors that have many pieces, by their addresses.
+pub type Indexes = foldhash::HashMap<usize, PieceIndex>;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Place {
@@ -137,10 +139,14 @@ impl Move<'_> {
 pub struct Runs {
     pub first: u64,
     pub length: usize,
-    loops: SmallVec<[(usize, u64); 2]>,
+    pub(super) loops: SmallVec<[(usize, u64); 2]>,
 }
 
 impl Runs {
+    pub fn one(first: u64, length: usize) -> Self {
+        Self { first, length, loops: SmallVec::new() }
+    }
+
     pub fn count(&self) -> usize {
         self.loops.iter().map(|(extent, _)| extent).product()
     }
@@ -150,26 +156,6 @@ impl Runs {
             (offset + (rest % extent) as u64 * stride, rest / extent)
         };
         (0..self.count()).map(move |index| self.loops.iter().rev().fold((self.first, index), step).0)
-    }
-}
-
-/// Reads runs of a source, and lays them end to end.
-pub struct Read<'a> {
-    source: &'a Source,
-    runs: Runs,
-    pub to: Place,
-}
-
-impl Read<'_> {
-    pub fn bytes(&self) -> usize {
-        self.runs.length * self.runs.count()
-    }
-
-    pub fn perform(&self, buffer: &mut [u8]) -> Result<()> {
-        buffer
-            .chunks_mut(self.runs.length)
-            .zip(self.runs.offsets())
-            .try_for_each(|(run, offset)| self.source.read_at(run, offset))
     }
 }
 
@@ -209,7 +195,8 @@ pub struct Batch<'a> {
     pub computations: Vec<Computation<'a>>,
     pub deliveries: Vec<Delivery<'a>>,
     pub bytes: u64,
-    limits: Limits,
+    pub(super) limits: Limits,
+    pub(super) indexes: Option<Arc<Indexes>>,
     /// How much of the output buffer it takes.
     pub output: usize,
     /// Moves whose source has to be read or computed first. They come `from` an offset in it.
@@ -219,7 +206,16 @@ pub struct Batch<'a> {
 impl<'a> Batch<'a> {
     pub fn new(limits: Limits) -> Self {
         let stages = vec![Stage::default()];
-        Self { stages, computations: vec![], deliveries: vec![], bytes: 0, limits, output: 0, wanted: vec![] }
+        Self {
+            stages,
+            computations: vec![],
+            deliveries: vec![],
+            bytes: 0,
+            limits,
+            indexes: None,
+            output: 0,
+            wanted: vec![],
+        }
     }
 
     /// Whether a lane has room for it. Tiles are cut to fit, but for the operands of what they compute.
@@ -229,17 +225,12 @@ impl<'a> Batch<'a> {
 
     /// The time that its I/O and arithmetic take, in bytes read.
     pub fn cost(&self) -> usize {
-        let reads = self
-            .stages
-            .iter()
-            .flat_map(|stage| &stage.reads)
-            .map(|read| read.bytes() + read.runs.count() * call_cost(read.source));
         let writes = self
             .deliveries
             .iter()
             .map(|delivery| if let Delivery::Write { runs, .. } = delivery { runs.count() << 14 } else { 0 });
         let arithmetic = self.computations.iter().map(|computation| computation.shape().iter().product());
-        reads.chain(writes).chain(arithmetic).sum()
+        self.cost_of_reads() + writes.chain(arithmetic).sum::<usize>()
     }
 
     pub fn add(&mut self, task: &'a Task<'a>, start: &[u64], shape: &[u64]) {
@@ -298,10 +289,11 @@ impl<'a> Batch<'a> {
         shape: &[u64],
         dense: &[usize],
     ) -> Option<Place> {
-        let Source::Memory(region) = &tensor.view.pieces.first()?.source.data else { return None };
+        let [piece] = &tensor.view.pieces[..] else { return None };
+        let Source::Memory(region) = &piece.source.data else { return None };
         let moves = moves(tensor, start, shape, Place::Output(0), dense);
         let [(Source::Memory(_), only)] = moves.as_slice() else { return None };
-        let is_plain = region.device == Device::Cpu && tensor.view.pieces.len() == 1 && only.is_one_run();
+        let is_plain = region.device == Device::Cpu && only.is_one_run();
         is_plain.then(|| Place::Address(only.from.address(region.address(), 0)))
     }
 
@@ -313,7 +305,8 @@ impl<'a> Batch<'a> {
         to: Place,
         strides: &[usize],
     ) {
-        for (source, movement) in moves(tensor, start, shape, to, strides) {
+        let index = self.indexes.as_ref().and_then(|all| all.get(&std::ptr::from_ref(tensor).addr()));
+        for (source, movement) in indexed_moves(tensor, index, start, shape, to, strides) {
             if let Some(address) = source.address_on(self.limits.device) {
                 let from = Place::Address(movement.from.address(address, 0));
                 self.stages[0].moves.push(Move { from, ..movement });
@@ -321,90 +314,6 @@ impl<'a> Batch<'a> {
                 self.wanted.push((source, movement));
             }
         }
-    }
-
-    pub fn plan_reads(&mut self) {
-        self.plan_computations();
-        let mut wanted = std::mem::take(&mut self.wanted);
-        let offset = |movement: &Move| movement.from.address(0, 0);
-        wanted.sort_by_key(|(source, movement)| (source.identity().0, offset(movement)));
-        let mut rest = wanted.as_slice();
-        while let [(source, first), ..] = rest {
-            // Moves that interleave in their source, as the column slices of one matrix do, share a read.
-            let (start, mut end, mut useful) = (offset(first), offset(first) + 1, 0);
-            let interleaves = |(other, movement): &&(&Source, Move)| {
-                let joins = other.identity().0 == source.identity().0
-                    && offset(movement) < end
-                    && movement.dtype == first.dtype;
-                if joins {
-                    end = end.max(offset(movement) + movement.span());
-                    useful += movement.elements() * movement.sizes().0;
-                }
-                joins
-            };
-            let (cluster, later) = rest.split_at(rest.iter().take_while(interleaves).count());
-            rest = later;
-            if cluster.len() > 1 && end - start <= (2 * useful).min(self.limits.input) {
-                let (stage, at) =
-                    self.read(source, Runs { first: start as u64, length: end - start, loops: SmallVec::new() });
-                stage.moves.extend(
-                    cluster.iter().map(|(_, m)| Move { from: Place::Input(at + offset(m) - start), ..m.clone() }),
-                );
-            } else {
-                cluster.iter().for_each(|(source, movement)| self.read_alone(source, movement.clone()));
-            }
-        }
-    }
-
-    fn read_alone(&mut self, source: &'a Source, mut movement: Move<'a>) {
-        let first = movement.from.address(0, 0) as u64;
-        if movement.is_one_run() && self.limits.device == Device::Cpu {
-            let runs = Runs { first, length: movement.span(), loops: SmallVec::new() };
-            return self.stages[0].reads.push(Read { source, runs, to: movement.to });
-        }
-        let mut order: SmallVec<[usize; 4]> = (0..movement.axes.len()).collect();
-        order.sort_unstable_by_key(|&axis| movement.axes[axis].from);
-        let mut runs = Runs { first, length: movement.sizes().0, loops: SmallVec::new() };
-        let mut packed = movement.axes.clone();
-        for &axis in &order {
-            let Axis { extent, from, .. } = movement.axes[axis];
-            // A short gap is cheaper to read than to skip.
-            if runs.loops.is_empty() && from <= runs.length + call_cost(source) {
-                runs.length += (extent - 1) * from;
-            } else {
-                packed[axis].from = runs.length * runs.count();
-                runs.loops.insert(0, (extent, from as u64));
-            }
-        }
-        let (bytes, room) = (runs.length * runs.count(), self.room());
-        if let Some(&outermost) = order.last().filter(|_| bytes > room) {
-            let extent = (movement.axes[outermost].extent / bytes.div_ceil(room)).max(1);
-            let extent = if extent > 32 { extent - extent % 32 } else { extent };
-            return movement.chunks(outermost, extent).for_each(|part| self.read_alone(source, part));
-        }
-        let (stage, at) = self.read(source, runs);
-        (movement.from, movement.axes) = (Place::Input(at), packed);
-        stage.moves.push(movement);
-    }
-
-    /// How much of the input buffer to fill at a time, so that it is still in the cache when it is moved.
-    fn room(&self) -> usize {
-        self.limits.input.min(self.limits.preferred.saturating_mul(2))
-    }
-
-    fn read(&mut self, source: &'a Source, runs: Runs) -> (&mut Stage<'a>, usize) {
-        let bytes = runs.length * runs.count();
-        let used = self.stages[self.stages.len() - 1].input;
-        let mut at = used.next_multiple_of(ALIGNMENT);
-        if used > 0 && at + bytes > self.room() {
-            self.stages.push(Stage::default());
-            at = 0;
-        }
-        let last = self.stages.len() - 1;
-        let stage = &mut self.stages[last];
-        stage.input = at + bytes;
-        stage.reads.push(Read { source, runs, to: Place::Input(at) });
-        (stage, at)
     }
 }
 
@@ -416,7 +325,18 @@ pub fn moves<'a>(
     to: Place,
     strides: &[usize],
 ) -> Vec<(&'a Source, Move<'a>)> {
-    let pieces = tensor.view.borrowed_window(start, shape).into_iter().map(|piece| {
+    indexed_moves(tensor, None, start, shape, to, strides)
+}
+
+fn indexed_moves<'a>(
+    tensor: &'a Tensor<Source>,
+    index: Option<&PieceIndex>,
+    start: &[u64],
+    shape: &[u64],
+    to: Place,
+    strides: &[usize],
+) -> Vec<(&'a Source, Move<'a>)> {
+    let pieces = tensor.view.borrowed_window(start, shape, index).into_iter().map(|piece| {
         let (term, size) = (piece.source, piece.source.dtype.size());
         let axes = piece.loops.iter().map(|l| Axis {
             extent: l.extent as usize,

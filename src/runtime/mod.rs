@@ -9,10 +9,12 @@ pub mod cpu;
 mod cuda;
 #[cfg(test)]
 mod formula_properties;
+mod gaps;
 pub mod node;
 pub mod overflow;
 #[cfg(test)]
 mod properties;
+mod reads;
 pub mod sample;
 mod task;
 mod tiling;
@@ -29,7 +31,8 @@ pub use task::{Region, Sink, Source, Target, Task};
 
 use crate::error::{Error, Result};
 use crate::tensor::Tensor;
-use crate::{text, threads};
+use crate::text;
+use crate::threads::{self, Crew};
 use batch::{Batch, Delivery, Limits, Move, Place};
 use computation::Computation;
 use node::Outcome;
@@ -105,7 +108,7 @@ impl Progress {
 pub struct Resources {
     /// The most bytes for all buffers together; 256 MiB by default.
     pub memory: u64,
-    /// By default one for each core, up to 16.
+    /// By default one for each core, up to 16, and more where storage keeps them waiting.
     pub threads: Option<usize>,
     /// Where files are worked on. Tensors that are on a GPU are always handled there.
     pub device: Device,
@@ -131,12 +134,13 @@ impl Resources {
     }
 
     /// How many lanes to run, and what each may hold.
-    fn share(&self, device: Device, tasks: &[&Task], cores: usize) -> (usize, Limits) {
+    fn share(&self, device: Device, tasks: &[&Task], cores: usize) -> (Crew, Limits) {
         let memory = usize::try_from(self.memory).unwrap_or(usize::MAX);
         let computes = || tasks.iter().flat_map(|task| task.tensors()).any(Tensor::is_computed);
         let (usual, preferred, largest) = match device {
-            _ if tasks.iter().any(|task| task.is_remote()) => (8, 8 * MIB, 16 * MIB),
-            Device::Cpu => (cores.min(16), 512 * KIB, 24 * MIB),
+            // Requests wait far longer than they work, so their number does not depend on the cores.
+            _ if tasks.iter().any(|task| task.is_remote()) => ((memory / (8 * MIB)).clamp(4, 32), 4 * MIB, 16 * MIB),
+            Device::Cpu => (cores.min(16), 512 * KIB, if computes() { 24 * MIB } else { 32 * MIB }),
             // While one lane reads, a second can be on the bus and a third writing. An adapter's factor can take MiBs.
             Device::Cuda(_) if computes() => (cores.clamp(3, 8), 8 * MIB, 16 * MIB),
             // It takes a dozen cores to fill the bus from the page cache, but smaller tiles would lose what they gain.
@@ -145,8 +149,14 @@ impl Resources {
         let lanes = self.threads.unwrap_or(usual).clamp(1, (memory / (256 * KIB)).max(1));
         // A GPU's lane has as much pinned memory as it has on the device.
         let each = (memory / lanes / if device == Device::Cpu { 1 } else { 2 }).min(largest);
-        let input = if preferred > MIB { each / 2 } else { each / 3 };
-        (lanes, Limits { input, output: each - input, preferred: preferred.min(input), device })
+        let input = if preferred > MIB { each / 2 } else { (each / 3).min(8 * MIB) };
+        let may_grow = self.threads.is_none() && device == Device::Cpu;
+        let crew =
+            Crew { first: lanes, most: if may_grow { (memory / each).clamp(lanes, lanes.max(32)) } else { lanes } };
+        (
+            crew,
+            Limits { input, output: each - input, preferred: preferred.min(input), remote_gap: gaps::REMOTE, device },
+        )
     }
 }
 
@@ -180,13 +190,23 @@ trait Lane {
 
 /// Runs all of `tasks`, in no particular order.
 pub fn run(tasks: &[Task], resources: &Resources) -> Result<()> {
+    run_with_gap(tasks, resources, |_| gaps::REMOTE)
+}
+
+/// The same for tasks that want only a share of their files, which they keep to as far as requests allow.
+pub fn run_share(tasks: &[Task], resources: &Resources) -> Result<()> {
+    run_with_gap(tasks, resources, gaps::for_a_share)
+}
+
+fn run_with_gap(tasks: &[Task], resources: &Resources, remote_gap: fn(&[&Task]) -> usize) -> Result<()> {
     let mut tasks: Vec<&Task> = tasks.iter().filter(|task| task.bytes() > 0).collect();
     let mut devices = tasks.iter().flat_map(|task| task.devices()).filter(|device| *device != Device::Cpu);
     let device = devices.next().unwrap_or(resources.device);
     if let Some(other) = devices.find(|other| *other != device) {
         return Err(err!(Usage, "tensors are on both {device} and {other}").help("move them to one GPU"));
     }
-    let (lanes, limits) = resources.share(device, &tasks, threads::cores());
+    let (lanes, mut limits) = resources.share(device, &tasks, threads::cores());
+    limits.remote_gap = remote_gap(&tasks.iter().copied().filter(|task| task.is_remote()).collect::<Vec<_>>());
     match device {
         Device::Cpu => run_tiles(&tasks, lanes, limits, &resources.progress, || Ok(cpu::CpuLane::default())),
         Device::Cuda(ordinal) => {
@@ -199,7 +219,7 @@ pub fn run(tasks: &[Task], resources: &Resources) -> Result<()> {
 
 fn run_tiles<L: Lane>(
     tasks: &[&Task],
-    lanes: usize,
+    lanes: Crew,
     limits: Limits,
     progress: &Progress,
     lane: impl Fn() -> Result<L> + Sync,
@@ -255,14 +275,21 @@ fn run_tile(
 fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
     for stage in &batch.stages {
         let (input, output) = lane.buffers(stage.input, batch.output)?;
-        for read in &stage.reads {
-            read.perform(match read.to {
-                Place::Input(at) => &mut input[at..][..read.bytes()],
-                Place::Output(at) => &mut output[at..][..read.bytes()],
-                // SAFETY: this is a run inside a target's region, which `Target::memory` checked, and in this tile alone.
-                Place::Address(at) => unsafe { std::slice::from_raw_parts_mut(at as *mut u8, read.bytes()) },
-            })?;
-        }
+        let (input, output) = (input.as_mut_ptr_range(), output.as_mut_ptr_range());
+        let [input, output] = [input, output].map(|buffer| buffer.start as usize..buffer.end as usize);
+        let are_requests = stage.reads.len() > 1 && stage.reads.iter().any(|read| read.is_remote());
+        threads::call_each(&stage.reads, are_requests, |read| {
+            let start = read.to.address(input.start, output.start);
+            let room = match read.to {
+                Place::Input(_) => input.end,
+                Place::Output(_) => output.end,
+                Place::Address(_) => usize::MAX,
+            };
+            assert!(start + read.bytes() <= room, "a read was planned outside its lane's buffers");
+            // SAFETY: it is inside a buffer of this lane, or is a run inside a target's region, which `Target::memory`
+            // checked. No other read of the stage, and no other tile, has any of its bytes.
+            read.perform(unsafe { std::slice::from_raw_parts_mut(start as *mut u8, read.bytes()) })
+        })?;
         // SAFETY: moves stay inside this lane's buffers and the tasks' regions, and tiles do not overlap.
         unsafe { lane.execute(&stage.moves, stage.input)? };
     }

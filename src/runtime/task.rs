@@ -99,6 +99,13 @@ impl Tensor<Source> {
         self.view.pieces.iter().any(|piece| matches!(piece.source.data, Source::Computed(..)))
     }
 
+    /// The [identity](Source::identity) of its largest piece's source, and the bytes that the piece reaches there.
+    pub fn main_span(&self) -> Option<(usize, std::ops::Range<u64>)> {
+        let piece = self.view.pieces.iter().rev().max_by_key(|piece| piece.elements())?;
+        let ((source, base), size) = (piece.source.data.identity(), piece.source.dtype.size());
+        Some((source, base + piece.offset * size..base + piece.source_end() * size))
+    }
+
     /// Whether both are the very same stored elements, as tied weights often are.
     pub fn is_alias_of(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.view.pieces, &other.view.pieces);

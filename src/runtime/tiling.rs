@@ -1,14 +1,19 @@
 //! Groups the tasks that read the same bytes, and picks the tile shape that costs least I/O.
 
-use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
 
-use super::batch::{ALIGNMENT, Batch, Limits};
+use foldhash::HashMap;
+
+use super::batch::{ALIGNMENT, Batch, Indexes, Limits};
 use super::node::Node;
 use super::task::{Source, Task};
-use crate::view::unravel;
+use crate::view::{PieceIndex, unravel};
 
 /// Below this, a member's share of a tile makes its writes too short.
 const SHORTEST_WRITE: usize = 256 << 10;
+/// Enough for all experts that lie side by side on one axis.
+const MOST_MEMBERS: usize = 4096;
 
 /// Tasks of one shape, which are tiled together so that what they share is read once.
 pub struct Group<'a> {
@@ -16,18 +21,17 @@ pub struct Group<'a> {
     /// The scales of the codes that the first task computes, with how many codes there are to one on each axis.
     scales: Option<(&'a Task<'a>, [u64; 2])>,
     tile: Vec<u64>,
+    indexes: Option<Arc<Indexes>>,
 }
 
 pub fn group<'a>(tasks: &[&'a Task<'a>], limits: Limits) -> Vec<Group<'a>> {
-    let most_members = (limits.output / (16 * ALIGNMENT)).clamp(1, 64);
+    let most_members = (limits.output / (16 * ALIGNMENT)).clamp(1, MOST_MEMBERS);
     let mut groups: Vec<Group> = Vec::new();
-    let mut readers = HashMap::<(usize, &[u64]), Vec<(u64, u64, usize)>>::new();
+    let mut readers = HashMap::<(usize, &[u64]), Vec<(u64, u64, usize)>>::default();
     let (scales, others): (Vec<&Task>, _) = tasks.iter().partition(|task| matches!(whole_result(task), Some((_, 1..))));
     for task in others {
         let tensor = &task.tensors()[0];
-        let piece = &tensor.view.pieces[0];
-        let ((source, base), size) = (piece.source.data.identity(), piece.source.dtype.size());
-        let (start, end) = (base + piece.offset * size, base + piece.source_end() * size);
+        let (source, Range { start, end }) = tensor.main_span().unwrap_or_default();
         // Tasks that share bytes come from one rule, so they are never far apart among a source's readers.
         let earlier = readers.entry((source, tensor.shape())).or_default();
         let mut sharing =
@@ -36,12 +40,18 @@ pub fn group<'a>(tasks: &[&'a Task<'a>], limits: Limits) -> Vec<Group<'a>> {
             Some(index) => groups[index].tasks.push(task),
             None => {
                 earlier.push((start, end, groups.len()));
-                groups.push(Group { tasks: vec![task], scales: None, tile: vec![] });
+                groups.push(Group::of(task));
             }
         }
     }
     add_scales(&mut groups, scales);
-    groups.iter_mut().for_each(|group| group.tile = group.cheapest_tile(limits));
+    for group in &mut groups {
+        let tensors = group.tasks.iter().flat_map(|task| task.tensors());
+        let indexed =
+            tensors.filter_map(|tensor| Some((std::ptr::from_ref(tensor).addr(), PieceIndex::new(&tensor.view)?)));
+        group.indexes = Some(indexed.collect::<Indexes>()).filter(|all| !all.is_empty()).map(Arc::new);
+        group.tile = group.cheapest_tile(limits);
+    }
     groups
 }
 
@@ -55,7 +65,7 @@ fn whole_result<'a>(task: &'a Task) -> Option<(&'a Node, usize)> {
 
 /// Scales go with their codes, so that a weight is read and quantised once for both.
 fn add_scales<'a>(groups: &mut Vec<Group<'a>>, scales: Vec<&'a Task<'a>>) {
-    let mut codes = HashMap::<*const Node, usize>::new();
+    let mut codes = HashMap::<*const Node, usize>::default();
     for (index, group) in groups.iter().enumerate() {
         codes.extend(whole_result(group.tasks[0]).map(|(node, _)| (std::ptr::from_ref(node), index)));
     }
@@ -66,15 +76,20 @@ fn add_scales<'a>(groups: &mut Vec<Group<'a>>, scales: Vec<&'a Task<'a>>) {
             let ratio = [0, 1].map(|axis| node.results[result].1[axis] / node.results[0].1[axis]);
             groups[index].scales = Some((task, ratio));
         } else {
-            groups.push(Group { tasks: vec![task], scales: None, tile: vec![] });
+            groups.push(Group::of(task));
         }
     }
 }
 
 impl<'a> Group<'a> {
+    fn of(task: &'a Task<'a>) -> Self {
+        Self { tasks: vec![task], scales: None, tile: vec![], indexes: None }
+    }
+
     /// The box of size `shape` at `start` in each task, and the scales of the blocks that begin in it.
     pub fn plan(&self, start: &[u64], shape: &[u64], limits: Limits) -> Batch<'a> {
         let mut batch = Batch::new(limits);
+        batch.indexes.clone_from(&self.indexes);
         for task in &self.tasks {
             batch.add(task, start, shape);
         }
@@ -176,7 +191,7 @@ impl<'a> Group<'a> {
             .map_or(plain, |(_, tile)| tile)
     }
 
-    fn first_piece(&self) -> &crate::view::Piece<std::sync::Arc<crate::tensor::Term<Source>>> {
+    fn first_piece(&self) -> &crate::view::Piece<Arc<crate::tensor::Term<Source>>> {
         &self.tasks[0].tensors()[0].view.pieces[0]
     }
 

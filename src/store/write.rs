@@ -1,5 +1,6 @@
 //! Lays a conversion's results out as the files of a store.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use serde_json::Value;
@@ -25,7 +26,7 @@ pub struct OutputFile {
 
 impl OutputFile {
     pub fn bytes(name: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Self {
-        Self { name: name.into(), parts: vec![Part::Bytes(bytes.into())] }
+        Self { name: name.into(), parts: vec![Part::Bytes(bytes.into().into())] }
     }
 
     pub fn json(name: impl Into<String>, value: &Value) -> Self {
@@ -118,18 +119,12 @@ pub fn in_shards(tensors: Vec<(String, Stored)>, largest: u64) -> Vec<Vec<(Strin
     shards
 }
 
-fn by_rank<T>(items: impl IntoIterator<Item = (Slot, T)>) -> BTreeMap<Rank, Vec<(String, T)>> {
-    let mut ranks = BTreeMap::<_, Vec<_>>::new();
-    items.into_iter().for_each(|(slot, item)| ranks.entry(slot.rank).or_default().push((slot.name, item)));
-    ranks
-}
-
 /// All that a checkpoint is to hold.
 #[derive(Default)]
-pub struct Content {
+pub struct Content<'a> {
     pub mesh: Grid,
-    tensors: BTreeMap<Rank, Vec<(String, Stored)>>,
-    objects: BTreeMap<Rank, Vec<(String, Object)>>,
+    tensors: RefCell<BTreeMap<Rank, Vec<(String, Stored)>>>,
+    objects: BTreeMap<Rank, Vec<&'a (Slot, Object)>>,
     /// That of most of the weights.
     pub dtype: Option<DType>,
     pub config: Value,
@@ -146,10 +141,17 @@ pub struct Content {
     pub tokenizer: Option<std::sync::Arc<format::gguf::Keys>>,
 }
 
-impl Content {
-    pub fn new(mesh: Grid, tensors: Vec<(Slot, Stored)>, objects: Vec<(Slot, Object)>) -> Self {
-        let dtype = usual_dtype(tensors.iter().map(|(_, tensor)| tensor));
-        Self { mesh, dtype, tensors: by_rank(tensors), objects: by_rank(objects), ..Self::default() }
+impl<'a> Content<'a> {
+    pub fn new(mesh: Grid, tensors: Vec<(Slot, Stored)>, objects: &'a [(Slot, Object)]) -> Self {
+        let mut content =
+            Self { mesh, dtype: usual_dtype(tensors.iter().map(|(_, tensor)| tensor)), ..Self::default() };
+        for (slot, tensor) in tensors {
+            content.tensors.get_mut().entry(slot.rank).or_default().push((slot.name, tensor));
+        }
+        for object in objects {
+            content.objects.entry(object.0.rank).or_default().push(object);
+        }
+        content
     }
 
     /// For a store that a run resumes from: the optimizer, and the steps that it has taken.
@@ -168,7 +170,7 @@ impl Content {
     }
 
     pub fn tensors_of(&self, rank: Rank) -> Vec<(String, Stored)> {
-        self.tensors.get(&rank).cloned().unwrap_or_default()
+        self.tensors.borrow().get(&rank).cloned().unwrap_or_default()
     }
 
     pub fn objects_of(&self, rank: Rank, kind: Object) -> impl Iterator<Item = &str> {
@@ -177,11 +179,18 @@ impl Content {
             .into_iter()
             .flatten()
             .filter(move |(_, object)| *object == kind)
-            .map(|(name, _)| name.as_str())
+            .map(|(slot, _)| slot.name.as_str())
     }
 
-    pub fn state_dict(&self, rank: Rank) -> Vec<(String, Py)> {
-        let tensors = self.tensors_of(rank).into_iter().map(|(name, tensor)| (name, Py::Tensor(tensor)));
+    /// It takes the rank's tensors out, so that a large model's are never held twice.
+    pub fn take_state_dict(&self, rank: Rank) -> Vec<(String, Py)> {
+        let tensors = self
+            .tensors
+            .borrow_mut()
+            .remove(&rank)
+            .unwrap_or_default()
+            .into_iter()
+            .map(|(name, tensor)| (name, Py::Tensor(tensor)));
         tensors.chain(self.objects_of(rank, Object::None).map(|name| (name.into(), Py::None))).collect()
     }
 }

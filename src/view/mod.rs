@@ -1,11 +1,13 @@
 //! The piece algebra: where each element of a tensor comes from, without a record per row or element.
 
 mod fingerprint;
+mod index;
 mod piece;
 
 use std::ops::Range;
 
 pub use fingerprint::Fingerprint;
+pub use index::PieceIndex;
 pub use piece::{Loop, Piece};
 
 use crate::error::Result;
@@ -42,7 +44,8 @@ impl<S: Clone> View<S> {
 
     /// Places each view at its start coordinates. The caller knows, or checks, that they tile `shape`.
     pub fn assemble(shape: &[u64], parts: impl IntoIterator<Item = (Vec<u64>, Self)>) -> Self {
-        let mut pieces = Vec::new();
+        let parts = parts.into_iter();
+        let mut pieces = Vec::with_capacity(parts.size_hint().0);
         for (start, part) in parts {
             pieces.extend(part.pieces.into_iter().map(|mut piece| {
                 piece.start.iter_mut().zip(&start).for_each(|(at, shift)| *at += shift);
@@ -79,6 +82,40 @@ impl<S: Clone> View<S> {
         Self { shape, pieces }
     }
 
+    /// Consecutive slices of these lengths. Each piece is looked at only for the slices that it reaches.
+    pub fn split(&self, axis: usize, lengths: impl IntoIterator<Item = u64>) -> Vec<Self> {
+        let (mut ranges, mut parts) = (Vec::<Range<u64>>::new(), Vec::new());
+        for length in lengths {
+            let (start, mut shape) = (ranges.last().map_or(0, |before| before.end), self.shape.clone());
+            shape[axis] = length;
+            ranges.push(start..start + length);
+            parts.push(Self { shape, pieces: Vec::with_capacity(1) });
+        }
+        for piece in &self.pieces {
+            let (first, end) = (ranges.partition_point(|range| range.end <= piece.start[axis]), piece.end(axis));
+            for (range, part) in
+                ranges[first..].iter().zip(&mut parts[first..]).take_while(|(range, _)| range.start < end)
+            {
+                piece.clip(axis, range, &mut part.pieces);
+            }
+        }
+        for (range, part) in ranges.iter().zip(&mut parts) {
+            part.pieces.iter_mut().for_each(|piece| piece.start[axis] -= range.start);
+        }
+        parts
+    }
+
+    /// The vector of the elements at these row-major positions.
+    #[cfg(feature = "s3")]
+    pub fn run(&self, range: Range<u64>) -> Result<Self> {
+        // Only the rows that it reaches are flattened.
+        let row = dense_strides(&self.shape).first().copied().unwrap_or(1);
+        let rows = range.start / row..range.end.div_ceil(row);
+        let near = if self.shape.is_empty() { self.clone() } else { self.slice(0, rows.clone()) };
+        let (elements, skipped) = (near.elements(), rows.start * row);
+        Ok(near.reshape(&[elements])?.slice(0, range.start - skipped..range.end - skipped))
+    }
+
     /// The box of size `shape` at `start`.
     pub fn window(&self, start: &[u64], shape: &[u64]) -> Self {
         let mut window = None::<Self>;
@@ -88,11 +125,15 @@ impl<S: Clone> View<S> {
         window.unwrap_or_else(|| self.clone())
     }
 
-    /// The pieces of that box, with their sources borrowed.
-    pub fn borrowed_window(&self, start: &[u64], shape: &[u64]) -> Vec<Piece<&S>> {
+    /// The pieces of that box, with their sources borrowed. With an `index`, only those near it are looked at.
+    pub fn borrowed_window(&self, start: &[u64], shape: &[u64], index: Option<&PieceIndex>) -> Vec<Piece<&S>> {
         let may_reach =
             |piece: &&Piece<S>| piece.start.iter().zip(start).zip(shape).all(|((at, start), size)| *at < start + size);
-        let pieces = self.pieces.iter().filter(may_reach);
+        let pieces: Vec<&Piece<S>> = match index {
+            Some(index) => index.near(self, start, shape).filter(may_reach).collect(),
+            None => self.pieces.iter().filter(may_reach).collect(),
+        };
+        let pieces = pieces.into_iter();
         let pieces = pieces.map(|p| Piece {
             source: &p.source,
             start: p.start.clone(),

@@ -37,6 +37,11 @@ impl<S: Clone> Piece<S> {
         self.loops.iter().map(|l| l.extent).product()
     }
 
+    /// One past its last coordinate on `axis`.
+    pub(super) fn end(&self, axis: usize) -> u64 {
+        self.start[axis] + 1 + self.loops.iter().filter(|l| l.axis == axis).map(Loop::reach).sum::<u64>()
+    }
+
     /// One past the last offset that it reads.
     pub fn source_end(&self) -> u64 {
         self.offset + 1 + self.loops.iter().map(|l| (l.extent - 1) * l.stride).sum::<u64>()
@@ -71,8 +76,7 @@ impl<S: Clone> Piece<S> {
 
     /// Appends the parts of this piece whose coordinate on `axis` is in `range`.
     pub(super) fn clip(&self, axis: usize, range: &Range<u64>, parts: &mut Vec<Self>) {
-        let first = self.start[axis];
-        let last = first + self.loops.iter().filter(|l| l.axis == axis).map(Loop::reach).sum::<u64>();
+        let (first, last) = (self.start[axis], self.end(axis) - 1);
         if last < range.start || first >= range.end || range.is_empty() {
             return;
         }

@@ -34,7 +34,7 @@ pub fn write(keys: Vec<(&str, &Value)>, tensors: Vec<(String, Stored)>) -> Resul
         *elements.entry(kind).or_default() += shape.iter().product::<u64>();
 
         let (bytes, padded) = (tensor.bytes(), tensor.bytes().next_multiple_of(ALIGNMENT));
-        parts.extend([Part::Tensor(tensor, None), Part::Bytes(vec![0; (padded - bytes) as usize])]);
+        parts.extend([Part::Tensor(tensor, None), Part::Bytes(vec![0; (padded - bytes) as usize].into())]);
         offset += padded;
     }
     let usual = elements.into_iter().max_by_key(|(_, elements)| *elements).map_or(0, |(kind, _)| kind.file_type);

@@ -1,7 +1,6 @@
 //! Cuts a pickle into opcodes and their operands, without allocating.
 
 use super::Stop;
-use crate::limits;
 
 /// Takes the next opcode and its operand off `bytes`.
 #[inline]
@@ -37,15 +36,34 @@ pub fn is_update(opcode: u8) -> bool {
     )
 }
 
-/// Refuses a pickle of too many objects before any is made.
-pub fn check_count(mut bytes: &[u8]) -> Result<(), Stop> {
-    let mut objects = 0;
-    while objects + bytes.len() > limits::PICKLE_OBJECTS {
-        let Some((opcode, _)) = next(&mut bytes).ok().filter(|(opcode, _)| *opcode != b'.') else { break };
-        objects += usize::from(!is_update(opcode));
-        if objects > limits::PICKLE_OBJECTS {
-            return Err(Stop::Malformed(format!("has more than {} objects", limits::PICKLE_OBJECTS)));
+/// What a first pass over a pickle tells.
+#[derive(Default)]
+pub struct Survey {
+    pub objects: usize,
+    /// A bit for each place in the memo that is ever fetched. Python stores nearly every object, and fetches few.
+    fetched: Vec<u64>,
+}
+
+impl Survey {
+    /// It ends early at a fault, which the second pass reports, or after `most` objects.
+    pub fn of(mut bytes: &[u8], most: usize) -> Self {
+        let (mut survey, places) = (Self::default(), 2 * bytes.len() + 256);
+        while let Some((opcode, operand)) = next(&mut bytes).ok().filter(|(opcode, _)| *opcode != b'.') {
+            survey.objects += usize::from(!is_update(opcode));
+            if survey.objects > most {
+                break;
+            }
+            if let (b'h' | b'j', place) = (opcode, unsigned(&operand[..operand.len().min(4)]))
+                && place < places
+            {
+                survey.fetched.resize(survey.fetched.len().max(place / 64 + 1), 0);
+                survey.fetched[place / 64] |= 1 << (place % 64);
+            }
         }
+        survey
     }
-    Ok(())
+
+    pub fn is_fetched(&self, place: usize) -> bool {
+        self.fetched.get(place / 64).is_some_and(|bits| bits >> (place % 64) & 1 == 1)
+    }
 }

@@ -12,6 +12,10 @@ pub use write::Py;
 use crate::marked;
 
 type Id = u32;
+type Ids = smallvec::SmallVec<[Id; 4]>;
+
+/// An id with this bit is the number of a record, and has no node.
+const RECORD: Id = 1 << 31;
 
 const MOST_FIELDS: usize = 4096;
 
@@ -25,13 +29,15 @@ enum Node {
     /// Bytes, or an integer too wide for 64 bits.
     Opaque,
     /// A tuple, list or set.
-    Sequence(Vec<Id>),
+    Sequence(Ids),
     /// Keys and values in turn.
-    Dict(Vec<Id>),
+    Dict(Ids),
     /// `module.name`.
     Global(Box<str>),
     Object(Box<Object>),
     Persistent(Id),
+    /// An object that the reader's caller has kept under this number.
+    Record(u32),
 }
 
 #[derive(Debug, Default)]
@@ -53,26 +59,38 @@ pub struct Pickle {
 
 impl Pickle {
     pub fn root(&self) -> Ref<'_> {
-        Ref { pickle: self, id: self.root }
+        Ref::new(&self.nodes, self.root)
     }
 
     pub fn persistent_ids(&self) -> impl Iterator<Item = Ref<'_>> {
         self.nodes
             .iter()
-            .filter_map(|node| if let Node::Persistent(id) = *node { Some(Ref { pickle: self, id }) } else { None })
+            .filter_map(|node| if let Node::Persistent(id) = *node { Some(Ref::new(&self.nodes, id)) } else { None })
     }
 }
 
 /// One object. Asking for a part that it lacks gives `None`, Python's, so that lookups can be chained.
 #[derive(Clone, Copy)]
 pub struct Ref<'a> {
-    pickle: &'a Pickle,
+    nodes: &'a [Node],
     id: Id,
 }
 
 impl<'a> Ref<'a> {
+    fn new(nodes: &'a [Node], id: Id) -> Self {
+        Self { nodes, id }
+    }
+
     fn node(self) -> &'a Node {
-        &self.pickle.nodes[self.id as usize]
+        self.nodes.get(self.id as usize).unwrap_or(&Node::Opaque)
+    }
+
+    /// Its number, if it was kept as a record by [`Pickle::parse_records`].
+    pub fn record(self) -> Option<u32> {
+        match self.node() {
+            Node::Record(number) => Some(*number),
+            _ => (self.id & RECORD != 0).then_some(self.id & !RECORD),
+        }
     }
 
     /// The first node is always `None`.

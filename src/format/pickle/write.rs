@@ -40,6 +40,44 @@ impl Py {
         Self::Call("torch.Size", vec![Self::counts(shape)])
     }
 
+    /// Whether the two differ at most in the values of their tensors.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let all = |ours: &[Self], theirs: &[Self]| {
+            ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| a.is_like(b))
+        };
+        match (self, other) {
+            (Self::None, Self::None) => true,
+            (Self::Bool(a), Self::Bool(b)) => a == b,
+            (Self::Int(a), Self::Int(b)) => a == b,
+            (Self::Float(a), Self::Float(b)) => a.to_bits() == b.to_bits(),
+            (Self::Text(a), Self::Text(b)) | (Self::Global(a), Self::Global(b)) => a == b,
+            (Self::Tuple(a), Self::Tuple(b)) | (Self::List(a), Self::List(b)) => all(a, b),
+            (Self::Dict(a), Self::Dict(b)) => {
+                a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.0.is_like(&b.0) && a.1.is_like(&b.1))
+            }
+            (Self::Call(name, a), Self::Call(other, b)) => name == other && all(a, b),
+            (Self::Object(name, a), Self::Object(other, b)) => name == other && a.is_like(b),
+            (Self::Persistent(a), Self::Persistent(b)) => a.is_like(b),
+            (Self::Tensor(a), Self::Tensor(b)) => (a.dtype, a.shape()) == (b.dtype, b.shape()),
+            _ => false,
+        }
+    }
+
+    /// Appends its tensors, in the order in which they are pickled.
+    pub fn move_tensors_to(self, tensors: &mut Vec<Stored>) {
+        match self {
+            Self::Tuple(items) | Self::List(items) | Self::Call(_, items) => {
+                items.into_iter().for_each(|item| item.move_tensors_to(tensors));
+            }
+            Self::Dict(pairs) => {
+                pairs.into_iter().flat_map(<[Py; 2]>::from).for_each(|item| item.move_tensors_to(tensors))
+            }
+            Self::Object(_, inner) | Self::Persistent(inner) => inner.move_tensors_to(tensors),
+            Self::Tensor(tensor) => tensors.push(tensor),
+            Self::None | Self::Bool(_) | Self::Int(_) | Self::Float(_) | Self::Text(_) | Self::Global(_) => {}
+        }
+    }
+
     /// `tensor` says what to write in place of each tensor.
     pub fn dumps(&self, tensor: &mut dyn FnMut(&Stored) -> Py) -> Vec<u8> {
         let mut bytes = vec![0x80, 2];

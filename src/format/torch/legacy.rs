@@ -28,7 +28,7 @@ pub fn open(blob: &Arc<dyn Blob>) -> Result<(Pickle, Storages)> {
     for key in keys.root().items().map(|key| key.key().unwrap_or_default()) {
         let size = sizes.get(&key).ok_or_else(|| damaged(&**blob, format!("the storage `{key}` has no known type")))?;
         let mut count = [0; 8];
-        blob.read_at(&mut count, offset)?;
+        blob.peek_at(&mut count, offset)?;
         let bytes = u64::from_le_bytes(count).saturating_mul(*size);
         storages.insert(
             key.clone(),
@@ -50,7 +50,10 @@ fn pickles(blob: &dyn Blob) -> Result<([Pickle; 5], u64)> {
         match (|| Ok([next()?, next()?, next()?, next()?, next()?]))() {
             Ok(pickles) => return Ok((pickles, length - rest.len() as u64)),
             Err(Stop::Truncated) if length < most => length = most.min(4 * length),
-            Err(stop) => return Err(damaged(blob, stop)),
+            Err(Stop::Truncated) if length < blob.size() => {
+                return Err(limits::exceeded(blob.name(), format!("{} for a pickle", crate::text::size(most))));
+            }
+            Err(stop) => return Err(stop.about(blob.name(), |cause| damaged(blob, cause))),
         }
     }
 }

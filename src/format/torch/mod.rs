@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 pub use rebuild::{dtype, is_array, is_tensor};
-pub use write::save;
+pub use write::{Saver, save};
 
 use super::pickle::{Pickle, Ref};
 use crate::error::{Error, Result};
@@ -49,7 +49,11 @@ impl<'i> TorchFile<'i> {
             let archive = zip::Archive::open(&blob)?;
             let bytes = archive.pickle()?;
             let known = like.filter(|like| matches!(&like.container, Container::Zip(other) if other.pickle_is(&bytes)));
-            let parse = || Pickle::parse(&mut &bytes[..]).map(Arc::new).map_err(|stop| damaged(&*blob, stop));
+            let parse = || {
+                Pickle::parse(&mut &bytes[..])
+                    .map(Arc::new)
+                    .map_err(|stop| stop.about(blob.name(), |cause| damaged(&*blob, cause)))
+            };
             (
                 known.map_or_else(parse, |like| Ok(like.pickle.clone()))?,
                 Container::Zip(archive.keeping(like.is_none().then_some(bytes))),
@@ -114,8 +118,15 @@ impl<'a> Search<'a> {
             || self.open.len() > limits::NESTING
             || is_too_long()
         {
-            return Err(err!(Checkpoint, "it holds too many objects, nests them too deeply, or has too long a name")
-                .help("save the state dict alone"));
+            let (objects, depth, bytes) = (8 * limits::TENSORS, limits::NESTING, limits::NAME_BYTES);
+            return Err(
+                err!(Checkpoint: TooLarge, "it holds too many objects, nests them too deeply, or has too long a name")
+                    .note(format!(
+                        "the limits are {objects} objects, {} tensors, {depth} levels and {bytes} bytes",
+                        limits::TENSORS
+                    ))
+                    .help("save the state dict alone"),
+            );
         }
         if rebuild::is_tensor(value) {
             self.found.push((self.path.clone(), value));

@@ -23,13 +23,48 @@ pub fn save(object: &Py) -> Vec<Part> {
         rebuild_call(tensor, tensors.len() - 1)
     });
     let mut zip = Zip::default();
-    zip.add("data.pkl", Part::Bytes(pickle));
-    zip.add("byteorder", Part::Bytes(b"little".to_vec()));
+    zip.add("data.pkl", Data::Bytes(&pickle));
+    zip.add("byteorder", Data::Bytes(b"little"));
     for (key, tensor) in tensors.into_iter().enumerate() {
-        zip.add(&format!("data/{key}"), Part::Tensor(tensor, None));
+        zip.add(&format!("data/{key}"), Data::Tensor(tensor));
     }
-    zip.add("version", Part::Bytes(b"3\n".to_vec()));
+    zip.add("version", Data::Bytes(b"3\n"));
     zip.finish()
+}
+
+/// Saves one object after another. Ranks' objects often differ only in their tensors' values, and then share the rest.
+#[derive(Default)]
+pub struct Saver {
+    model: Option<(Py, Vec<Part>)>,
+}
+
+impl Saver {
+    pub fn save(&mut self, object: Py) -> Vec<Part> {
+        let Some((_, model)) = self.model.as_ref().filter(|(model, _)| model.is_like(&object)) else {
+            let parts = save(&object);
+            self.model = Some((object, parts.clone()));
+            return parts;
+        };
+        let mut tensors = Vec::new();
+        object.move_tensors_to(&mut tensors);
+        let checksums: Vec<Arc<Checksum>> = tensors.iter().map(|_| Arc::default()).collect();
+        // Each tensor's CRC is there twice: after its values, and in the directory.
+        let (mut own, mut crcs) = (tensors.into_iter().zip(&checksums), checksums.iter().cycle());
+        let mut parts = Vec::with_capacity(model.len());
+        for part in model {
+            parts.extend(match part {
+                Part::Bytes(_) => Some(part.clone()),
+                Part::Tensor(..) => own.next().map(|(tensor, checksum)| Part::Tensor(tensor, Some(checksum.clone()))),
+                Part::Crc { frame, at, size, .. } => crcs.next().map(|checksum| Part::Crc {
+                    frame: frame.clone(),
+                    at: *at,
+                    checksum: checksum.clone(),
+                    size: *size,
+                }),
+            });
+        }
+        parts
+    }
 }
 
 fn rebuild_call(tensor: &Stored, key: usize) -> Py {
@@ -65,32 +100,61 @@ macro_rules! record {
     };
 }
 
+enum Data<'a> {
+    Bytes(&'a [u8]),
+    Tensor(Stored),
+}
+
+#[derive(Clone)]
+enum Crc {
+    Known(u32),
+    /// Of a tensor of that many bytes.
+    Later(Arc<Checksum>, u64),
+}
+
 #[derive(Default)]
 struct Zip {
     parts: Vec<Part>,
     offset: u64,
-    directory: Vec<Part>,
-    entries: u64,
+    /// The bytes after the last of `parts`, and the place in them of a CRC that is not known yet.
+    frame: Vec<u8>,
+    blank: Option<(usize, Arc<Checksum>, u64)>,
+    /// Each entry's record, with its CRC between the two halves.
+    directory: Vec<(Vec<u8>, Crc, Vec<u8>)>,
 }
 
 impl Zip {
-    fn push(&mut self, part: Part) {
-        self.offset += part.size();
-        match (self.parts.last_mut(), part) {
-            (Some(Part::Bytes(last)), Part::Bytes(bytes)) => last.extend(bytes),
-            (_, part) => self.parts.push(part),
+    fn push(&mut self, bytes: &[u8]) {
+        self.offset += bytes.len() as u64;
+        self.frame.extend_from_slice(bytes);
+    }
+
+    fn push_crc(&mut self, crc: Crc) {
+        match crc {
+            Crc::Known(crc) => self.push(&crc.to_le_bytes()),
+            Crc::Later(checksum, size) => {
+                if self.blank.is_some() {
+                    self.end_frame();
+                }
+                self.blank = Some((self.frame.len(), checksum, size));
+                self.push(&[0; 4]);
+            }
         }
     }
 
-    fn add(&mut self, name: &str, data: Part) {
-        let (name, start, size) = (format!("archive/{name}").into_bytes(), self.offset, data.size());
-        let (data, crc) = match data {
-            Part::Tensor(tensor, _) => {
-                let checksum = Arc::new(Checksum::default());
-                (Part::Tensor(tensor, Some(checksum.clone())), Part::Crc(checksum, size))
-            }
-            Part::Bytes(ref bytes) => (data.clone(), Part::Bytes(record![crc32fast::hash(bytes)])),
-            Part::Crc(..) => return,
+    fn end_frame(&mut self) {
+        let frame = self.frame.drain(..).as_slice().into();
+        self.parts.push(match self.blank.take() {
+            Some((at, checksum, size)) => Part::Crc { frame, at, checksum, size },
+            None => Part::Bytes(frame),
+        });
+    }
+
+    fn add(&mut self, name: &str, data: Data) {
+        let (name, start) = (format!("archive/{name}").into_bytes(), self.offset);
+        let size = match &data {
+            Data::Bytes(bytes) => bytes.len() as u64,
+            Data::Tensor(tensor) => tensor.bytes(),
         };
         let is_large = start.max(size) >= u32::MAX.into();
         let small = |value: u64| if is_large { u32::MAX } else { value as u32 };
@@ -104,30 +168,40 @@ impl Zip {
         let common = record![if is_large { ZIP64_VERSION } else { 20 }, FLAGS, 0u16, 0u16, DATE];
         let lengths = |extra: &[u8]| record![(name.len() as u16), (extra.len() as u16)];
 
-        self.push(Part::Bytes(
-            record![0x0403_4b50u32; common, record![0u32, small(0), small(0)], lengths(&extra), name, extra],
-        ));
-        self.push(data);
-        self.push(Part::Bytes(record![0x0807_4b50u32]));
-        self.push(crc.clone());
-        self.push(Part::Bytes(if is_large { record![size, size] } else { record![small(size), small(size)] }));
+        self.push(&record![0x0403_4b50u32; common, record![0u32, small(0), small(0)], lengths(&extra), name, extra]);
+        let crc = match data {
+            Data::Bytes(bytes) => {
+                self.push(bytes);
+                Crc::Known(crc32fast::hash(bytes))
+            }
+            Data::Tensor(tensor) => {
+                let checksum = Arc::new(Checksum::default());
+                self.end_frame();
+                self.parts.push(Part::Tensor(tensor, Some(checksum.clone())));
+                self.offset += size;
+                Crc::Later(checksum, size)
+            }
+        };
+        self.push(&record![0x0807_4b50u32]);
+        self.push_crc(crc.clone());
+        self.push(&if is_large { record![size, size] } else { record![small(size), small(size)] });
 
         let extra = zip64(&[size, size, start]);
         let attributes = record![0u16, 0u16, 0u16, 0u32, small(start)];
-        self.directory.extend([
-            Part::Bytes(record![0x0201_4b50u32, ZIP64_VERSION; common]),
-            crc,
-            Part::Bytes(record![small(size), small(size); lengths(&extra), attributes, name, extra]),
-        ]);
-        self.entries += 1;
+        let after = record![small(size), small(size); lengths(&extra), attributes, name, extra];
+        self.directory.push((record![0x0201_4b50u32, ZIP64_VERSION; common], crc, after));
     }
 
     fn finish(mut self) -> Vec<Part> {
-        let start = self.offset;
-        std::mem::take(&mut self.directory).into_iter().for_each(|part| self.push(part));
-        let (end, size, entries) = (self.offset, self.offset - start, self.entries);
+        let (start, entries) = (self.offset, self.directory.len() as u64);
+        for (before, crc, after) in std::mem::take(&mut self.directory) {
+            self.push(&before);
+            self.push_crc(crc);
+            self.push(&after);
+        }
+        let (end, size) = (self.offset, self.offset - start);
         let (few, small) = (entries.min(u16::MAX.into()) as u16, |value: u64| value.min(u32::MAX.into()) as u32);
-        self.push(Part::Bytes(record![
+        self.push(&record![
             0x0606_4b50u32,
             44u64,
             ZIP64_VERSION,
@@ -138,9 +212,10 @@ impl Zip {
             entries,
             size,
             start
-        ]));
-        self.push(Part::Bytes(record![0x0706_4b50u32, 0u32, end, 1u32]));
-        self.push(Part::Bytes(record![0x0605_4b50u32, 0u16, 0u16, few, few, small(size), small(start), 0u16]));
+        ]);
+        self.push(&record![0x0706_4b50u32, 0u32, end, 1u32]);
+        self.push(&record![0x0605_4b50u32, 0u16, 0u16, few, few, small(size), small(start), 0u16]);
+        self.end_frame();
         self.parts
     }
 }

@@ -13,14 +13,20 @@ use crate::io::{Blob, Inputs, check_range};
 use crate::limits;
 use crate::threads::lock;
 
+const ENTRY_HEADER_BYTES: usize = 30;
+
 struct Reader(Arc<dyn Blob>);
 
 impl ReaderAt for Reader {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let length = buffer.len().min(self.0.size().saturating_sub(offset) as usize);
-        if length > 0 {
-            self.0.read_at(&mut buffer[..length], offset).map_err(io::Error::other)?;
-        }
+        let outcome = match length {
+            0 => Ok(()),
+            // An entry's own header is followed by its values, which may not be wanted.
+            1..=ENTRY_HEADER_BYTES => self.0.read_at(&mut buffer[..length], offset),
+            _ => self.0.peek_at(&mut buffer[..length], offset),
+        };
+        outcome.map_err(io::Error::other)?;
         Ok(length)
     }
 }
@@ -83,8 +89,11 @@ impl Archive {
                 ));
             }
             let record = Record { way: entry.wayfinder(), crc: entry.crc32(), is_deflated };
-            if records.insert(name.to_owned(), record).is_some() || records.len() > limits::TENSORS {
-                return Err(damaged(&**blob, format!("it has {name} twice, or too many entries")));
+            if records.insert(name.to_owned(), record).is_some() {
+                return Err(damaged(&**blob, format!("it has {name} twice")));
+            }
+            if records.len() > limits::TENSORS {
+                return Err(limits::exceeded(blob.name(), format!("{} entries in an archive", limits::TENSORS)));
             }
         }
         Ok(Self {

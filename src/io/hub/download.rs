@@ -28,6 +28,16 @@ pub struct HubFile {
 }
 
 impl HubFile {
+    fn read(&self, buffer: &mut [u8], offset: u64, is_header: bool) -> Result<()> {
+        if let Some(file) = &self.cached {
+            return file.read_at(buffer, offset);
+        }
+        let fetch = |buffer: &mut [u8], offset| {
+            self.fetch(buffer, offset).map_err(|error| error.context(format!("cannot read {}", self.name)))
+        };
+        self.key.model.read_ahead.read_at(self, buffer, offset, is_header, fetch)
+    }
+
     pub fn open(key: &Key) -> Result<Self> {
         let path = key.model.cached(&key.path);
         let cached = if path.is_file() { Some(local::Reader::open(&path)?) } else { None };
@@ -151,13 +161,11 @@ impl Blob for HubFile {
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
-        if let Some(file) = &self.cached {
-            return file.read_at(buffer, offset);
-        }
-        let fetch = |buffer: &mut [u8], offset| {
-            self.fetch(buffer, offset).map_err(|error| error.context(format!("cannot read {}", self.name)))
-        };
-        self.key.model.read_ahead.read_at(self, buffer, offset, fetch)
+        self.read(buffer, offset, false)
+    }
+
+    fn peek_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        self.read(buffer, offset, true)
     }
 
     fn is_remote(&self) -> bool {

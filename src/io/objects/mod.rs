@@ -132,19 +132,23 @@ impl Key {
     pub fn remove(&self) -> Result<()> {
         self.call("remove", async |store, path| {
             let inside: Vec<Path> = store.list(Some(path)).map_ok(|object| object.location).try_collect().await?;
-            for path in inside.iter().chain([path]) {
-                match store.delete(path).await {
-                    Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
-                    Err(error) => return Err(error),
-                }
-            }
-            Ok(())
+            let delete = async |path: &Path| match store.delete(path).await {
+                Err(object_store::Error::NotFound { .. }) => Ok(()),
+                outcome => outcome,
+            };
+            let all = futures_util::stream::iter(inside.iter().chain([path]).map(Ok));
+            all.try_for_each_concurrent(32, |path| delete(path)).await
         })
     }
 
     pub fn start_upload(&self) -> Result<Upload> {
         let id = self.call("start writing", async |store, path| store.create_multipart(path).await)?;
         Ok(Upload { key: self.clone(), id: Some(id), parts: Mutex::default() })
+    }
+
+    pub fn resume_upload(&self, sent: Sent) -> Upload {
+        let parts = sent.parts.into_iter().map(|content_id| PartId { content_id }).enumerate().collect();
+        Upload { key: self.clone(), id: Some(sent.id), parts: Mutex::new(parts) }
     }
 }
 
@@ -167,7 +171,28 @@ pub struct Upload {
     parts: Mutex<std::collections::BTreeMap<usize, PartId>>,
 }
 
+/// What it takes to complete an upload in another run.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Sent {
+    id: String,
+    parts: Vec<String>,
+}
+
 impl Upload {
+    pub fn sent(&self) -> Sent {
+        let parts = lock(&self.parts).values().map(|part| part.content_id.clone()).collect();
+        Sent { id: self.id.clone().unwrap_or_default(), parts }
+    }
+
+    /// Whether it has been neither completed nor aborted. A part of an `unused` index tells, and is never included.
+    pub fn is_open(&self, unused: usize) -> bool {
+        self.put_part(unused, vec![0]).is_ok() && lock(&self.parts).remove(&unused).is_some()
+    }
+
+    pub fn leave_open(mut self) {
+        self.id = None;
+    }
+
     pub fn put_part(&self, index: usize, bytes: Vec<u8>) -> Result<()> {
         // An empty file has one empty part in S3, and none in Azure.
         if bytes.is_empty() && self.key.bucket.service == Service::Azure {
@@ -216,6 +241,10 @@ pub struct Object {
 }
 
 impl Object {
+    fn read(&self, buffer: &mut [u8], offset: u64, is_header: bool) -> Result<()> {
+        self.key.bucket.read_ahead.read_at(self, buffer, offset, is_header, |buffer, offset| self.fetch(buffer, offset))
+    }
+
     fn fetch(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         let filled = self.key.call("read", async |store, path| {
             let (mut filled, mut failures) = (0, 0);
@@ -255,7 +284,11 @@ impl Blob for Object {
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
-        self.key.bucket.read_ahead.read_at(self, buffer, offset, |buffer, offset| self.fetch(buffer, offset))
+        self.read(buffer, offset, false)
+    }
+
+    fn peek_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        self.read(buffer, offset, true)
     }
 
     fn is_remote(&self) -> bool {

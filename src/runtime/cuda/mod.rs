@@ -86,7 +86,7 @@ impl Gpu {
             Source::Stored(blob, _) => blob.size() <= SMALL_BYTES,
             Source::Computed(..) => false,
         };
-        let limits = Limits { input: usize::MAX, output: 0, preferred: 1 << 19, device };
+        let limits = Limits { input: usize::MAX, output: 0, preferred: 1 << 19, remote_gap: 0, device };
         let mut batch = Batch::new(limits);
         let (mut rest, mut checked, mut checks) = (Vec::new(), Vec::new(), Vec::new());
         for task in tasks {

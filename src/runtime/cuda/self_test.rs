@@ -68,9 +68,14 @@ pub fn run(gpu: &Gpu) -> Result<()> {
         };
         tasks.push(Task::Compare { tensors: [tensors[0].clone(), tensors[other].clone()], differs: Box::new(differs) });
     }
-    let limits =
-        Limits { input: 128 << 10, output: 128 << 10, preferred: 128 << 10, device: Device::Cuda(gpu.ordinal) };
-    runtime::run_tiles(&tasks.iter().collect::<Vec<_>>(), 1, limits, &Progress::default(), || gpu.lane(limits))?;
+    let limits = Limits {
+        input: 128 << 10,
+        output: 128 << 10,
+        preferred: 128 << 10,
+        remote_gap: 0,
+        device: Device::Cuda(gpu.ordinal),
+    };
+    runtime::run_tiles(&tasks.iter().collect::<Vec<_>>(), 1.into(), limits, &Progress::default(), || gpu.lane(limits))?;
     drop(tasks);
     if differences.into_inner() != 1 || tensors.iter().map(runtime::read).collect::<Result<Vec<_>>>()? != results {
         return Err(err!(Device, "cuda:{} failed its self-test: its results differ from the CPU's", gpu.ordinal)

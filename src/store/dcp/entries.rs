@@ -24,8 +24,9 @@ impl Dcp<'_> {
                 || key.rsplit_once('.').is_some_and(|(weight, _)| stateful.contains(weight))
         };
         let mut entries = Vec::new();
-        for ((key, _), range) in self.ranges.iter().filter(|((key, start), _)| start.is_none() && !is_optimizers(key)) {
-            let bytes = Tensor::dense(Source::Stored(range.file.clone(), range.offset), DType::U8, &[range.length]);
+        for (key, range) in self.metadata.objects.iter().filter(|(key, _)| !is_optimizers(key)) {
+            let source = Source::Stored(self.metadata.files[range.file as usize].clone(), range.offset);
+            let bytes = Tensor::dense(source, DType::U8, &[range.length]);
             entries.push(Entry::saved(self.path_of(key), bytes));
         }
         if with_tensors {
@@ -41,12 +42,11 @@ impl Dcp<'_> {
     }
 
     fn path_of(&self, key: &str) -> Vec<Py> {
-        let Some(words) = self.paths.get(key) else { return vec![key.into()] };
-        let is_position = |at: usize| self.positions.get(key).is_some_and(|flags| flags.get(at) == Some(&true));
-        let spelled = |(at, word): (usize, &String)| match word.parse() {
-            Ok(position) if is_position(at) => Py::Int(position),
+        let Some(words) = self.metadata.paths.get(key) else { return vec![key.into()] };
+        let spelled = |(word, is_position): &(String, bool)| match word.parse() {
+            Ok(position) if *is_position => Py::Int(position),
             _ => word.as_str().into(),
         };
-        words.iter().enumerate().map(spelled).collect()
+        words.iter().map(spelled).collect()
     }
 }

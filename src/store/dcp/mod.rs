@@ -1,14 +1,11 @@
 //! PyTorch's distributed checkpoints: `.metadata` lists boxes of tensors, each a `torch.save` inside a `.distcp`.
 
+mod chunks;
 mod entries;
+mod metadata;
 mod optimizer;
 mod trainers;
 mod write;
-
-use std::collections::HashMap;
-use std::sync::Arc;
-
-use indexmap::IndexMap;
 
 pub use trainers::{OLMO_WEIGHTS, Olmo, Torchtitan};
 pub use write::{Entry, write};
@@ -16,12 +13,11 @@ pub use write::{Entry, write};
 use super::optimizer::moment_name;
 use super::{Checkpoint, Content, OutputFile, Request, Store, Tensors, Traits, state, unused};
 use crate::error::Result;
-use crate::format::pickle::{Pickle, Ref};
-use crate::format::torch::{self, TorchFile};
-use crate::format::{Shard, Stored, safetensors};
-use crate::io::{Blob, Inputs, Listed, Location, Slice};
+use crate::format::torch::TorchFile;
+use crate::io::{Inputs, Listed, Location};
 use crate::mesh::{Grid, Slot};
-use crate::{limits, runtime, text, threads};
+use crate::{runtime, text};
+use metadata::{Metadata, Range};
 
 pub struct DcpStore;
 
@@ -63,31 +59,13 @@ pub fn is_member(name: &str) -> bool {
     name == ".metadata" || name.ends_with(".distcp") && !name.starts_with("._")
 }
 
-/// The bytes of one chunk or object.
-struct Range {
-    file: Arc<dyn Blob>,
-    offset: u64,
-    length: u64,
-}
-
-struct Described {
-    dtype: crate::DType,
-    shape: Vec<u64>,
-    /// The start and size of each.
-    chunks: Vec<(Vec<u64>, Vec<u64>)>,
-}
+/// An object of up to this size is fetched in one read.
+const SMALL_OBJECT_BYTES: u64 = 1 << 20;
 
 pub struct Dcp<'i> {
     inputs: &'i Inputs,
     name: String,
-    tensors: IndexMap<String, Described>,
-    /// By key and start. An object has no start.
-    ranges: IndexMap<(String, Option<Vec<u64>>), Range>,
-    /// The nested keys that each key was joined from.
-    paths: HashMap<String, Vec<String>>,
-    /// For the few keys that lead through a list, which of those are positions in one.
-    positions: HashMap<String, Vec<bool>>,
-    pub files: usize,
+    metadata: Metadata,
 }
 
 impl<'i> Dcp<'i> {
@@ -101,128 +79,42 @@ impl<'i> Dcp<'i> {
             return Err(err!(Checkpoint, "{folder} has .distcp files but no .metadata, which says what is in them")
                 .help("it is a hidden file, which `cp *` leaves behind, and the last that a save writes; copy it too, or use another save"));
         }
-        let damaged = |cause: &dyn std::fmt::Display| {
-            err!(Checkpoint: Damaged, "{location} is damaged: {cause}").help("copy it again, or use another save")
-        };
-        let bytes = inputs.open(&location)?.read_all(limits::PICKLE_BYTES)?;
-        if bytes.first() != Some(&0x80) {
-            return Err(crate::format::not_a_checkpoint(&location.to_string(), &bytes[..bytes.len().min(64)]));
+        let dcp = Self { inputs, name: location.to_string(), metadata: Metadata::read(folder, &location, inputs)? };
+        // Chunks are opened as they are read. One tells now whether they are of a kind that can be.
+        let mut tensors = dcp.metadata.tensors.iter();
+        if let Some((key, (_, range))) = tensors.find_map(|(key, tensor)| Some((key, tensor.ranges.first()?))) {
+            dcp.open_range(key, *range)?;
         }
-        let pickle = Pickle::parse(&mut &bytes[..]).map_err(|stop| damaged(&stop))?;
-        let (tensors, ranges, paths, positions) = Default::default();
-        let mut dcp = Self { inputs, name: location.to_string(), tensors, ranges, paths, positions, files: 0 };
-        let mut budget = 16 * limits::TENSORS;
-        let mut spend = |items: usize| {
-            budget = budget.checked_sub(items + 1).ok_or_else(|| damaged(&"it lists too many chunks"))?;
-            Ok::<_, crate::Error>(())
-        };
-        let name = |key: Ref| {
-            key.text()
-                .filter(|key| key.len() <= limits::NAME_BYTES)
-                .map(String::from)
-                .ok_or_else(|| damaged(&"a key is not a name"))
-        };
-
-        for (key, item) in pickle
-            .root()
-            .get("state_dict_metadata")
-            .pairs()
-            .filter(|(_, item)| item.class_name() == "TensorStorageMetadata")
-        {
-            spend(item.get("chunks").items().len())?;
-            let key = name(key)?;
-            dcp.tensors.insert(
-                key.clone(),
-                describe(item).ok_or_else(|| damaged(&format!("{key} has no readable dtype, shape or chunks")))?,
-            );
-        }
-        let mut files = HashMap::<&str, Arc<dyn Blob>>::new();
-        for (index, place) in pickle.root().get("storage_data").pairs() {
-            spend(1)?;
-            let (Some(path), Some(offset), Some(length)) =
-                (place.get("relative_path").text(), place.get("offset").count(), place.get("length").count())
-            else {
-                return Err(damaged(&"a chunk has no file or position"));
-            };
-            if place.get("transform_descriptors").items().len() > 0 {
-                return Err(err!(Checkpoint, "the chunks in {folder} are compressed or encrypted")
-                    .help("save without stream transforms"));
-            }
-            if !files.contains_key(path) {
-                let file = folder.join_untrusted(path, &location)?;
-                super::missing_files(folder, (!file.is_file()?).then(|| path.into()))?;
-                files.insert(path, inputs.open(&file)?);
-            }
-            crate::io::check_range(&*files[path], offset, length)?;
-            dcp.ranges.insert(
-                (name(index.get("fqn"))?, index.get("offset").counts()),
-                Range { file: files[path].clone(), offset, length },
-            );
-        }
-        for (key, path) in
-            pickle.root().get("planner_data").pairs().filter(|(_, path)| path.items().len() <= limits::NESTING)
-        {
-            let (key, words): (_, Vec<String>) = (name(key)?, path.items().filter_map(Ref::key).collect());
-            if words.join(".") != key {
-                continue;
-            }
-            if path.items().any(|word| word.text().is_none()) {
-                dcp.positions.insert(key.clone(), path.items().map(|word| word.text().is_none()).collect());
-            }
-            dcp.paths.insert(key, words);
-        }
-        dcp.files = files.len();
         Ok(dcp)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
-        self.tensors.keys().map(String::as_str)
+        self.metadata.tensors.keys().map(String::as_str)
     }
 
-    fn open_range(&self, key: &str, range: &Range) -> Result<TorchFile<'i>> {
-        let name = format!("{} at {} ({key})", range.file.name(), range.offset);
-        let chunk: Arc<dyn Blob> = Arc::new(Slice::new(name, range.file.clone(), range.offset, range.length)?);
-        TorchFile::open(chunk, self.inputs).map_err(|error| {
-            let is_safetensors = range.file.read_range(0, 16).is_ok_and(|start| safetensors::has_magic(&start));
-            let other = || err!(Checkpoint, "{} has its chunks in safetensors", range.file.name());
-            if is_safetensors { other().help("save with the default serialization_format") } else { error }
-        })
+    fn open_range(&self, key: &str, range: Range) -> Result<TorchFile<'i>> {
+        let in_memory = range.length <= SMALL_OBJECT_BYTES;
+        chunks::open_range(&self.metadata.files[range.file as usize], key, range, in_memory, self.inputs)
     }
 
     /// What is under `key`, if that is an object and no tensor.
     pub fn object(&self, key: &str) -> Result<Option<TorchFile<'i>>> {
-        self.ranges.get(&(key.into(), None)).map(|range| self.open_range(key, range)).transpose()
+        self.metadata.objects.get(key).map(|range| self.open_range(key, *range)).transpose()
     }
 
     /// The tensors under `keys`, each with the name that it is paired with.
     pub fn load(&self, keys: &[(&str, String)]) -> Result<Tensors> {
-        let shards = threads::map(keys, |(key, _)| {
-            let Described { dtype, shape, chunks } = &self.tensors[*key];
-            // A chunk that is listed but not stored shows as a gap.
-            let stored = chunks.iter().filter(|(_, size)| !size.contains(&0));
-            let stored = stored.filter_map(|(start, size)| {
-                Some((start, size, self.ranges.get(&(key.to_string(), Some(start.clone())))?))
-            });
-            let boxes = stored.map(|(start, size, range)| {
-                let file = self.open_range(key, range)?;
-                let chunk: Stored = file.tensor(file.root(), "the chunk")?;
-                if chunk.view.elements() != size.iter().product::<u64>() {
-                    return Err(file.damaged(format!("it holds {:?}, where the metadata has {size:?}", chunk.shape())));
-                }
-                Ok((start.clone(), chunk.reshape(size)?))
-            });
-            Ok(Shard { dtype: *dtype, shape: shape.clone(), boxes: boxes.collect::<Result<_>>()?, position: None })
-        })?;
         let mut tensors = Tensors::default();
-        keys.iter()
-            .zip(shards)
-            .try_for_each(|((_, name), shard)| tensors.join(Slot::from(name.as_str()), vec![(&self.name, shard)]))?;
+        for (key, name) in keys {
+            let shard = chunks::shard(&self.metadata, key, self.inputs);
+            tensors.join(Slot::from(name.as_str()), vec![(&self.name, shard)])?;
+        }
         Ok(tensors)
     }
 
     /// A step count, whether it was saved as a tensor or as an object.
     fn counter(&self, key: &str) -> Result<Option<u64>> {
-        if self.tensors.get(key).is_some_and(|tensor| tensor.shape.iter().all(|size| *size == 1)) {
+        if self.metadata.tensors.get(key).is_some_and(|tensor| tensor.shape.iter().all(|size| *size == 1)) {
             return Ok(runtime::read_numbers(&self.load(&[(key, key.into())])?.tensors[0])?
                 .first()
                 .map(|&count| count as u64));
@@ -231,40 +123,30 @@ impl<'i> Dcp<'i> {
     }
 }
 
-fn describe(item: Ref) -> Option<Described> {
-    let properties = item.get("properties");
-    let dtype = torch::dtype(properties.state().at(0)).or_else(|| torch::dtype(properties.get("dtype")))?;
-    let sizes = |value: Ref| value.counts().filter(|sizes| limits::elements(sizes).is_ok());
-    let chunks =
-        item.get("chunks").items().map(|chunk| Some((chunk.get("offsets").counts()?, sizes(chunk.get("sizes"))?)));
-    Some(Described { dtype, shape: sizes(item.get("size"))?, chunks: chunks.collect::<Option<_>>()? })
-}
-
 fn open(folder: &Location, request: Request) -> Result<Checkpoint> {
     let dcp = Dcp::read(folder, request.inputs)?;
     // Without the planner's record, only the presence of an optimizer shows that the first key is a trainer's.
     let is_nested = dcp.keys().any(|key| moment_name(key).is_some());
     let guess = |key: &str| key.splitn(1 + usize::from(is_nested), '.').map(String::from).collect();
     let keys: Vec<&str> = dcp.keys().collect();
-    let paths: Vec<Vec<String>> =
-        keys.iter().map(|key| dcp.paths.get(*key).cloned().unwrap_or_else(|| guess(key))).collect();
+    let recorded = |key: &str| Some(dcp.metadata.paths.get(key)?.iter().map(|(word, _)| word.clone()).collect());
+    let paths: Vec<Vec<String>> = keys.iter().map(|key| recorded(key).unwrap_or_else(|| guess(key))).collect();
     let selection = state::select(&paths.iter().map(Vec::as_slice).collect::<Vec<_>>(), request.select, |_| true)
         .map_err(|error| error.context(folder))?;
     let taken = selection.weights.iter().map(|(at, _)| keys[*at]).collect();
     let entries = dcp.further_entries(&taken, request.optimizer)?;
     let weights = dcp.load(&selection.weights.into_iter().map(|(at, name)| (keys[at], name)).collect::<Vec<_>>())?;
 
-    let description = format!("a distributed checkpoint ({})", text::count(dcp.files, "file"));
+    let description = format!("a distributed checkpoint ({})", text::count(dcp.metadata.files.len(), "file"));
     let mut checkpoint = Checkpoint::new(&DcpStore, description, Grid::WHOLE, weights);
     checkpoint.warnings.extend(selection.warning);
     checkpoint.entries = entries;
-    for (key, _) in dcp.ranges.keys().filter(|(key, start)| start.is_none() && !key.split('.').any(unused::is_clutter))
-    {
+    for key in dcp.metadata.objects.keys().filter(|key| !key.split('.').any(unused::is_clutter)) {
         checkpoint.unused.insert(key.clone());
     }
     checkpoint.step = dcp.counter("step")?.or(dcp.counter("global_step")?);
     let has_megatrons_names = dcp.keys().any(|key| key.contains("embedding.word_embeddings."));
-    if has_megatrons_names && dcp.ranges.contains_key(&("checkpoint_version".into(), None)) {
+    if has_megatrons_names && dcp.metadata.objects.contains_key("checkpoint_version") {
         let error = err!(Checkpoint: NoMap, "{folder} is in Megatron's fsdp_dtensor or torch_dcp format, which no built-in map reads");
         let help = "use a save in torch_dist, export this one with Megatron-Bridge, or write a map for `mapc apply`";
         checkpoint.without_map = Some(error.help(help));

@@ -29,7 +29,9 @@ impl Dcp<'_> {
     /// Settings are under a group's number or, in a flattened state, under the name of each weight.
     fn groups(&self) -> Result<Vec<Group>> {
         let (mut numbered, mut by_weight) = (std::collections::BTreeMap::<u32, Group>::new(), IndexMap::new());
-        for ((key, _), range) in self.ranges.iter().filter(|((_, start), _)| start.is_none()) {
+        let objects: Vec<_> = self.metadata.objects.iter().filter(|(key, _)| key.contains("param_groups.")).collect();
+        let files = threads::map(&objects, |(key, range)| self.open_range(key, **range))?;
+        for ((key, _), file) in objects.into_iter().zip(files) {
             let Some((_, rest)) = key.split_once("param_groups.") else { continue };
             let (group, field): (&mut Group, _) = match (rest.split_once('.'), rest.rsplit_once('.')) {
                 (Some((index, field)), _) if text::is_number(index) => {
@@ -39,7 +41,6 @@ impl Dcp<'_> {
                 (_, Some((weight, field))) => (by_weight.entry(weight).or_default(), field),
                 _ => continue,
             };
-            let file = self.open_range(key, range)?;
             match field {
                 "params" => group.members = file.root().items().filter_map(Ref::key).collect(),
                 "param_names" => {}

@@ -24,7 +24,7 @@ pub fn write(content: &Content) -> Result<Vec<OutputFile>> {
     }
     let (mut files, mut layers) = (Vec::new(), BTreeMap::<(u32, u32), Vec<(String, Py)>>::new());
     for (slice, rank) in mesh.processes().enumerate() {
-        let state = content.state_dict(rank);
+        let state = content.take_state_dict(rank);
         for (name, value) in state.iter().filter(|_| is_pipeline) {
             in_layer(name).into_iter().for_each(|(layer, name)| {
                 layers.entry((layer, rank.tp)).or_default().push((name.into(), value.clone()))

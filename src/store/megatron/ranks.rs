@@ -3,7 +3,7 @@
 use super::{RELEASE, borrow_args, common_fields, degrees_of, read_args, recorded_degrees, tracker, traits};
 use crate::error::{Diagnostic, Result};
 use crate::format::pickle::Py;
-use crate::format::torch::TorchFile;
+use crate::format::torch::{Saver, TorchFile};
 use crate::io::{Listed, Location};
 use crate::mesh::{Grid, Rank, Slot};
 use crate::store::{
@@ -185,14 +185,13 @@ fn is_read(key: &str) -> bool {
 }
 
 fn write(content: &Content) -> Vec<OutputFile> {
-    let mesh = content.mesh;
+    let (mesh, mut saver) = (content.mesh, Saver::default());
     let files = mesh.processes().map(|rank| {
         let key = |chunk: u32| if mesh.vp > 1 { format!("model{chunk}") } else { "model".into() };
-        let sections = (0..mesh.vp).map(|vp| (key(vp), Py::dict(content.state_dict(Rank { vp, ..rank }))));
-        OutputFile::torch(
-            format!("{RELEASE}/{}/{RANK_FILE}", rank_folder(rank, mesh)),
-            &Py::dict(common_fields(content, &content.args, content.step.unwrap_or(0)).into_iter().chain(sections)),
-        )
+        let sections = (0..mesh.vp).map(|vp| (key(vp), Py::dict(content.take_state_dict(Rank { vp, ..rank }))));
+        let fields = common_fields(content, &content.args, content.step.unwrap_or(0)).into_iter().chain(sections);
+        let name = format!("{RELEASE}/{}/{RANK_FILE}", rank_folder(rank, mesh));
+        OutputFile { name, parts: saver.save(Py::dict(fields)) }
     });
     files.chain([tracker(RELEASE)]).collect()
 }
