@@ -6,6 +6,8 @@ use crate::error::{Error, Result};
 
 pub const MAP_BYTES: u64 = 4 << 20;
 pub const CONFIG_BYTES: u64 = 64 << 20;
+/// Each takes far more memory than its text.
+pub const CONFIG_VALUES: usize = 1_000_000;
 pub const PLAN_BYTES: u64 = 1 << 30;
 /// One entry of a trainer's further state.
 pub const STATE_BYTES: u64 = 1 << 30;
@@ -38,6 +40,9 @@ pub const PIECES: usize = 1_000_000;
 pub const VARIANTS: usize = 256;
 /// Operations in one expression's evaluation.
 pub const EVALUATION_STEPS: usize = 1_000_000;
+/// In fitting a map to a model, under all its choices. A step of an expression, a name that is tried on a rule,
+/// and a few bytes of a name that is made count one each.
+pub const FITTING_STEPS: usize = 150_000_000;
 
 /// The refusal of a file that may well be intact.
 pub fn exceeded(file: impl Display, limit: impl Display) -> Error {

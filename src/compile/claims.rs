@@ -107,7 +107,12 @@ struct Claimer<'c> {
 
 impl Claimer<'_> {
     fn add<'k>(&self, name: &'k str, copies: impl IntoIterator<Item = (Rank, &'k [u64])>, claims: &mut Claims<'k>) {
+        // The binder reports it.
+        if self.flat.scope.spend(16).is_err() {
+            return;
+        }
         let candidates = self.finder.candidates(name).into_iter();
+        drop(self.flat.scope.spend(2 * candidates.len()));
         let matches: SmallVec<[_; 2]> =
             candidates.filter_map(|at| Some((at, self.templates[at].2.matches(name)?))).collect();
         let mut is_claimed = false;

@@ -102,6 +102,7 @@ impl<'a> Flat<'a> {
 
     fn visit(&mut self, statement: &Statement, depth: usize) -> Result<()> {
         self.visits += 1;
+        self.scope.spend(32)?;
         if depth > 2 * limits::NESTING || self.visits.max(self.rules.len()) > limits::RULES {
             return Err(
                 err!(Map, "a part uses itself, or the map has over {} rules", limits::RULES).at(&statement.span, "")

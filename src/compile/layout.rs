@@ -193,6 +193,7 @@ impl<'a> Expander<'_, 'a> {
 
     fn add(&mut self, name: String, declared: Declared<'a>) -> Result<()> {
         let span = &declared.statement.span;
+        self.scope.spend(name.len())?;
         self.elements += u128::from(declared.shape.iter().product::<u64>());
         // Listing all that such a checkpoint lacks would take minutes.
         if (self.tensors.len() + 1).is_multiple_of(1 << 13)
@@ -238,6 +239,7 @@ impl<'a> Expander<'_, 'a> {
                 return Err(at(err!(Map, "`{capture}` has no values in this layout")).help(help));
             }
             self.count(templates.len() as u64, 0).map_err(at)?;
+            self.scope.spend(templates.len() * (prefix.len() + pattern.span.text().len()) / 2)?;
             names.extend(
                 templates
                     .iter()

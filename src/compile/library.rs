@@ -1,11 +1,13 @@
 //! The parsed `.map` files that a compilation can see: the user's, then the built-in ones.
 
-use std::sync::{Arc, OnceLock};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use include_dir::{Dir, include_dir};
 
 use crate::error::{Result, SourceFile};
 use crate::syntax::{self, ast};
+use crate::threads::{self, lock};
 use crate::{limits, text};
 
 static MAPPINGS: Dir = include_dir!("$CARGO_MANIFEST_DIR/mappings");
@@ -51,14 +53,32 @@ impl Library {
                 MAPPINGS.dirs().flat_map(Dir::files).filter(|file| file.path().extension() == Some("map".as_ref()));
             let mut names: Vec<_> = files.map(|file| format!("{BUILT_IN_ROOT}{}", file.path().display())).collect();
             names.sort();
-            Self::load(&names, &|_| Ok(None))
+            // Parsing them is most of a small job's time.
+            let (parsed, read) = (Mutex::new(HashMap::new()), &|_: &str| Ok(None));
+            threads::for_each(
+                names.len(),
+                threads::cores().min(4),
+                || Ok(()),
+                |(), at| {
+                    let file = parse(&names[at], read)?;
+                    lock(&parsed).extend(file.map(|file| (names[at].clone(), file)));
+                    Ok(())
+                },
+            )?;
+            Self::link(
+                &names,
+                Loader { read, parsed: std::mem::take(&mut lock(&parsed)), loaded: vec![], open: vec![] },
+            )
         };
         LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)
     }
 
     /// Parses those of `names` that exist, and what they import.
     pub fn load(names: &[String], read: Reader) -> Result<Self> {
-        let mut loader = Loader { read, loaded: Vec::new(), open: Vec::new() };
+        Self::link(names, Loader { read, parsed: HashMap::new(), loaded: vec![], open: vec![] })
+    }
+
+    fn link(names: &[String], mut loader: Loader) -> Result<Self> {
         let named: Vec<_> = names.iter().map(|name| loader.module(name)).collect::<Result<_>>()?;
         let mut modules: Vec<_> = named.into_iter().flatten().collect();
         loader.loaded.retain(|loaded| !modules.iter().any(|module| Arc::ptr_eq(module, loaded)));
@@ -132,8 +152,19 @@ fn chain<'a, T>(last: Item<'a, T>, all: &[Item<'a, T>], names: NameAndParent<T>)
     Ok(chain)
 }
 
+type Parsed = (Arc<SourceFile>, ast::File);
+
+fn parse(name: &str, read: Reader) -> Result<Option<Parsed>> {
+    let built_in = || Some(text::decode(MAPPINGS.get_file(name.strip_prefix(BUILT_IN_ROOT)?)?.contents()).0);
+    let Some(text) = read(name)?.or_else(built_in) else { return Ok(None) };
+    let source = Arc::new(SourceFile::new(name, text));
+    syntax::parse(&source).map(|file| Some((source, file)))
+}
+
 struct Loader<'a> {
     read: Reader<'a>,
+    /// The files that were parsed ahead.
+    parsed: HashMap<String, Parsed>,
     loaded: Vec<Arc<Module>>,
     open: Vec<String>,
 }
@@ -143,10 +174,8 @@ impl Loader<'_> {
         if let Some(module) = self.loaded.iter().find(|module| module.source.name == name) {
             return Ok(Some(module.clone()));
         }
-        let built_in = || Some(text::decode(MAPPINGS.get_file(name.strip_prefix(BUILT_IN_ROOT)?)?.contents()).0);
-        let Some(text) = (self.read)(name)?.or_else(built_in) else { return Ok(None) };
-        let source = Arc::new(SourceFile::new(name, text));
-        let file = syntax::parse(&source)?;
+        let parsed = self.parsed.remove(name).map_or_else(|| parse(name, self.read), |parsed| Ok(Some(parsed)))?;
+        let Some((source, file)) = parsed else { return Ok(None) };
         self.open.push(name.into());
         let imports = file.imports.iter().map(|import| self.import(name, import)).collect::<Result<_>>()?;
         self.open.pop();

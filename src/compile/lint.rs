@@ -23,19 +23,22 @@ use crate::{limits, text};
 pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
     let facts = Facts { linting: true, ..Facts::default() };
     let (mut faults, mut errors, mut warnings) = (Faults::default(), Vec::<Error>::new(), Vec::new());
-    let mut next = Some(vec![]);
+    let (mut next, mut spent) = (Some(vec![]), 0);
     for _ in 0..limits::VARIANTS {
         let Some(picks) = next else { break };
         let mut flat = flatten(program, facts, &picks)?;
         next = next_picks(&picks, &flat.branching);
+        flat.scope.spend(spent)?;
         errors.append(&mut flat.faults);
         errors.extend(records::unsolvable_links(&flat));
         errors.extend(names::circular(&flat.scope));
         check_rules(&flat, &mut faults);
+        [Hand::Left, Hand::Right].into_iter().try_for_each(|hand| check_overlaps(&flat, hand, &mut faults))?;
         errors.extend(Arrangement::whole(&flat).and_then(|whole| in_lines(whole.full, &flat)).err());
         if program.layout_name().is_some() && program.map().is_some() && !flat.lost_rules {
-            warnings.extend(check_layout(program, &flat, &layout::expand(program, &flat.scope)?, &mut faults));
+            warnings.extend(check_layout(program, &flat, &layout::expand(program, &flat.scope)?, &mut faults)?);
         }
+        spent = flat.scope.spent.get();
     }
     errors.extend(names::undefined(program));
     errors.extend(faults.finish().0);
@@ -78,12 +81,9 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
             faults.add(rule.span, "on", &op.name.text, || operation::join_with_on().at(&op.span, ""));
         }
     }
-    for hand in [Hand::Left, Hand::Right] {
-        check_overlaps(flat, hand, faults);
-    }
 }
 
-fn check_overlaps(flat: &Flat, hand: Hand, faults: &mut Faults) {
+fn check_overlaps(flat: &Flat, hand: Hand, faults: &mut Faults) -> Result<()> {
     let (mut owners, mut templates) = (Vec::new(), Vec::new());
     for (position, rule) in flat.rules.iter().enumerate().filter(|(_, rule)| !rule.conditional) {
         owners.extend(rule.side(hand).iter().map(|_| position));
@@ -92,7 +92,10 @@ fn check_overlaps(flat: &Flat, hand: Hand, faults: &mut Faults) {
     let finder = Finder::new(&templates);
     for (template, &owner) in templates.iter().zip(&owners) {
         let name = example(template);
-        for candidate in finder.candidates(&name).into_iter().filter(|candidate| owners[*candidate] != owner) {
+        // Rules that differ only in their numbers are all each other's candidates, and a few of those show a clash.
+        let candidates = finder.candidates(&name);
+        flat.scope.spend(16 + candidates.len() / 4)?;
+        for candidate in candidates.into_iter().take(2000).filter(|candidate| owners[*candidate] != owner) {
             let (other, rival) = (templates[candidate], owners[candidate]);
             let [first, second] = [owner.min(rival), owner.max(rival)].map(|position| &flat.rules[position]);
             let are_on_other_stages =
@@ -111,6 +114,7 @@ fn check_overlaps(flat: &Flat, hand: Hand, faults: &mut Faults) {
             }
         }
     }
+    Ok(())
 }
 
 fn has_range(rule: &Rule) -> bool {
@@ -161,8 +165,7 @@ fn op_mentions(op: &Op, name: &str, scope: &Scope) -> bool {
         || inner.iter().any(|op| op_mentions(op, name, scope))
 }
 
-fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Faults) -> Vec<Diagnostic> {
-    let gives = |rule: &Rule, name: &str| rule.side(program.anchor).iter().any(|template| may_match(template, name));
+fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Faults) -> Result<Vec<Diagnostic>> {
     for declared in layout.values() {
         if let Kind::Tensor { dtype: Some(dtype), .. } = &declared.statement.kind
             && let Err(error) = layout::own_dtype(dtype)
@@ -173,7 +176,8 @@ fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Fa
     let names = || layout.keys().map(String::as_str);
     for declared in layout.values() {
         if let Some(owner) = &declared.tied_to
-            && !names().any(|name| may_be_equal(owner, name))
+            && !layout.contains_key(owner)
+            && flat.scope.spend(8 * layout.len()).map(|()| !names().any(|name| may_be_equal(owner, name)))?
         {
             faults.add(&declared.statement.span, "tie", owner, || layout::no_owner(owner, declared, layout));
         }
@@ -184,11 +188,10 @@ fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Fa
     // A rule for a tensor that the layout lacks is skipped, which is meant for families that extend this one.
     let idle = flat.rules.iter().filter(|rule| rule.purpose == Purpose::Move && is_own(rule.span));
     let mut warnings = Vec::new();
-    let uncovered: Vec<&str> = names().filter(|name| !flat.rules.iter().any(|rule| gives(rule, name))).collect();
-    for rule in idle.filter(|rule| {
-        !flat.rules.iter().any(|other| other.span == rule.span && names().any(|name| gives(other, name)))
-    }) {
+    let (uncovered, giving) = cover(flat, program.anchor, layout)?;
+    for rule in idle.filter(|rule| !giving.contains(&rule.span.identity())) {
         let name = example(&rule.side(program.anchor)[0]);
+        flat.scope.spend(32 * uncovered.len())?;
         match text::nearest(&name, uncovered.iter().copied()) {
             Some(near) => faults.add(rule.span, "target", &name, || {
                 err!(Map, "the layout has no {name}").help(format!("did you mean {near}?"))
@@ -205,5 +208,32 @@ fn check_layout(program: &Program, flat: &Flat, layout: &Layout, faults: &mut Fa
             || err!(Map, "no rule of {} gives {}", program.name(), text::list_folded(needed.iter().copied(), 8));
         faults.add(&layout[*first].statement.span, "unwritten", first, error);
     }
-    warnings
+    Ok(warnings)
+}
+
+type Lines = HashSet<(usize, usize, usize)>;
+
+/// The layout's names that no rule gives under any config, and the lines of the rules that may give one.
+fn cover<'l>(flat: &Flat, hand: Hand, layout: &'l Layout) -> Result<(Vec<&'l str>, Lines)> {
+    let all =
+        flat.rules.iter().flat_map(|rule| rule.side(hand).iter().map(|template| (template, rule.span.identity())));
+    let (templates, lines): (Vec<&Template>, Vec<_>) = all.unzip();
+    let (finder, mut giving, mut uncovered) = (Finder::new(&templates), Lines::new(), Vec::new());
+    for name in layout.keys() {
+        let mut exact = finder.candidates(name);
+        flat.scope.spend(4 * exact.len())?;
+        exact.retain(|at| templates[*at].matches(name).is_some());
+        giving.extend(exact.iter().map(|at| lines[*at]));
+        if exact.is_empty() {
+            flat.scope.spend(8 * templates.len())?;
+            uncovered.extend((!templates.iter().any(|template| may_match(template, name))).then_some(name.as_str()));
+        }
+    }
+    for (template, line) in templates.iter().zip(lines) {
+        if !giving.contains(&line) {
+            flat.scope.spend(8 * layout.len())?;
+            giving.extend(layout.keys().any(|name| may_match(template, name)).then_some(line));
+        }
+    }
+    Ok((uncovered, giving))
 }

@@ -61,6 +61,10 @@ fn uses<'r>(index: usize, rule: &'r Rule) -> Vec<Use<'r>> {
     found
 }
 
+/// By an index's name, and by its spread or regardless of that: the rules' names in order, each with its list and with
+/// how often the list has changed before it.
+type Neighbours<'r> = HashMap<(&'r str, Option<Option<Spread>>), Vec<(String, usize, usize)>>;
+
 fn root(parents: &mut [usize], mut at: usize) -> usize {
     while parents[at] != at {
         parents[at] = parents[parents[at]];
@@ -90,8 +94,21 @@ impl<'r> Lists<'r> {
             lists.outer[id].retain(|capture| one.outer.contains(capture));
             lists.ids.insert((one.rule, one.name), id);
         }
+        let mut neighbours = Neighbours::default();
+        for one in moved.iter().filter(|_| !others.is_empty()) {
+            for group in [(one.name, Some(one.spread)), (one.name, None)] {
+                let entry = (rules[one.rule].left[0].to_string(), lists.ids[&(one.rule, one.name)], 0);
+                neighbours.entry(group).or_default().push(entry);
+            }
+        }
+        for group in neighbours.values_mut() {
+            group.sort_unstable();
+            for at in 1..group.len() {
+                group[at].2 = group[at - 1].2 + usize::from(group[at].1 != group[at - 1].1);
+            }
+        }
         for one in &others {
-            let id = lists.nearest(one, &moved, rules).unwrap_or_else(|| {
+            let id = lists.nearest(one, &neighbours, rules).unwrap_or_else(|| {
                 *lists.everything.entry(one.name).or_insert_with(|| {
                     lists.outer.push(vec![]);
                     lists.outer.len() - 1
@@ -103,22 +120,18 @@ impl<'r> Lists<'r> {
     }
 
     /// The list of a dropped tensor's index: that of the rules whose names begin most like its own.
-    fn nearest(&self, dropped: &Use, moved: &[Use], rules: &[Rule]) -> Option<usize> {
+    fn nearest(&self, dropped: &Use<'r>, neighbours: &Neighbours<'r>, rules: &[Rule]) -> Option<usize> {
         let own = rules[dropped.rule].left.first()?.to_string();
-        let (mut best, mut ids) = ((false, 0), BTreeSet::new());
-        for one in moved.iter().filter(|one| one.name == dropped.name) {
-            let other = rules[one.rule].left[0].to_string();
-            let shared = own.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
-            let likeness = (one.spread == dropped.spread, shared);
-            if likeness > best {
-                (best, ids) = (likeness, BTreeSet::new());
-            }
-            if likeness == best {
-                ids.insert(self.ids[&(one.rule, one.name)]);
-            }
-        }
-        let id = *ids.first()?;
-        (ids.len() == 1 && self.outer[id].iter().all(|capture| dropped.outer.contains(capture))).then_some(id)
+        let group = neighbours.get(&(dropped.name, Some(dropped.spread))).or(neighbours.get(&(dropped.name, None)))?;
+        // The likest names are next to where its own would stand.
+        let at = group.partition_point(|(name, ..)| *name < own);
+        let shared = |other: &str| own.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+        let beside = &group[at.saturating_sub(1)..group.len().min(at + 1)];
+        let front = &own.as_bytes()[..beside.iter().map(|(name, ..)| shared(name)).max()?];
+        let first = group.partition_point(|(name, ..)| name.as_bytes() < front);
+        let count = group[first..].partition_point(|(name, ..)| name.as_bytes().starts_with(front));
+        let ((_, id, run), (.., last_run)) = (&group[first], &group[first + count - 1]);
+        (run == last_run && self.outer[*id].iter().all(|capture| dropped.outer.contains(capture))).then_some(*id)
     }
 
     /// How many captures the list of this index lies inside.

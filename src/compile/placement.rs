@@ -144,7 +144,11 @@ pub fn observe(flat: &Flat, hand: Hand, lists: &Lists, listing: &Listing, mesh: 
     for depth in depths {
         let mut counted = HashMap::<ListKey, Vec<u64>>::default();
         for (name, copies) in &listing.tensors {
-            for (rule, template, index, spread) in finder.candidates(name).into_iter().map(|at| templates[at]) {
+            let candidates = finder.candidates(name);
+            if flat.scope.spend(4 * candidates.len()).is_err() {
+                return partitions;
+            }
+            for (rule, template, index, spread) in candidates.into_iter().map(|at| templates[at]) {
                 if lists.depth(rule, &index.name) != depth {
                     continue;
                 }

@@ -72,6 +72,8 @@ pub struct Scope<'a> {
     cache: RefCell<HashMap<String, Value>>,
     depth: Cell<usize>,
     steps: Cell<usize>,
+    /// Of [`limits::FITTING_STEPS`].
+    pub spent: Rc<Cell<usize>>,
     /// What has been looked up since [`Self::watch`], also in scopes [`Self::under`] this one.
     reads: Rc<RefCell<Option<Reads>>>,
     /// How often a capture or parameter of each name has been evaluated.
@@ -107,7 +109,7 @@ impl<'a> Scope<'a> {
     /// The same definitions and choices, under other facts.
     pub fn under(&self, facts: Facts<'a>) -> Self {
         let (definitions, axes, chosen) = (self.definitions.clone(), self.axes.clone(), self.chosen.clone());
-        Self { definitions, axes, chosen, reads: self.reads.clone(), ..Self::new(facts) }
+        Self { definitions, axes, chosen, reads: self.reads.clone(), spent: self.spent.clone(), ..Self::new(facts) }
     }
 
     /// Any axis but the stages.
@@ -219,7 +221,18 @@ impl<'a> Scope<'a> {
         super::names::not_defined(name, known)
     }
 
+    /// Fails once a map has taken too long on a model, which the limits on each of the two alone cannot prevent.
+    pub fn spend(&self, steps: usize) -> Result<()> {
+        self.spent.set(self.spent.get().saturating_add(steps));
+        if self.spent.get() <= limits::FITTING_STEPS {
+            return Ok(());
+        }
+        Err(err!(Usage: TooLarge, "this map is past the limit of {} steps for fitting it to a model", limits::FITTING_STEPS)
+            .help("state its choices with --from-set, and write rules that differ only by a number as one, with a capture"))
+    }
+
     pub fn evaluate(&self, expr: &Expr, locals: &Locals) -> Result<Value> {
+        self.spend(1)?;
         let depth = self.depth.replace(self.depth.get() + 1);
         self.steps.set(if depth == 0 { 0 } else { self.steps.get() + 1 });
         let result = if depth > 4 * limits::NESTING || self.steps.get() > limits::EVALUATION_STEPS {

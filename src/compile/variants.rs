@@ -1,10 +1,13 @@
 //! Tries the combinations of a map's choices on a checkpoint.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use super::flatten::{Flat, flatten, next_picks};
 use super::reads::Reads;
 use super::rule::Rule;
 use super::{Compiled, Facts, Hand, Program, value};
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::plan::Circuit;
 use crate::{limits, text};
 
@@ -48,6 +51,8 @@ pub fn best_fit<'a>(
         }
         flat.scope.watch();
         let bound = bind(&flat, true)?;
+        // A combination that was cut short is not known to be a misfit.
+        flat.scope.spend(0)?;
         let reads = flat.scope.reads();
         let compiled = bound.describe(program, &flat);
         match &fit {
@@ -62,25 +67,32 @@ pub fn best_fit<'a>(
     }
     if explain {
         nearest = None;
-        each_combination(program, facts, |flat| {
+        let outcome = each_combination(program, facts, |flat| {
             flat.scope.watch();
-            keep_nearest(bind(&flat, false)?.describe(program, &flat), &mut nearest);
+            let bound = bind(&flat, false)?;
+            flat.scope.spend(0)?;
+            keep_nearest(bound.describe(program, &flat), &mut nearest);
             Ok(())
-        })?;
+        });
+        // None fits, so the nearest of those that there was time for says more than the limit would.
+        outcome
+            .or_else(|error| if error.code() == Code::TooLarge && nearest.is_some() { Ok(()) } else { Err(error) })?;
     }
     Ok(nearest.unwrap_or_default())
 }
 
+/// All combinations together count against the limit on steps.
 fn each_combination<'a>(
     program: &'a Program,
     facts: Facts<'a>,
     mut visit: impl FnMut(Flat<'a>) -> Result<()>,
 ) -> Result<()> {
-    let mut next = Some(vec![]);
+    let (mut next, mut spent) = (Some(vec![]), None::<Rc<Cell<usize>>>);
     for _ in 0..limits::VARIANTS {
         let Some(picks) = next else { break };
         let flat = flatten(program, facts, &picks)?;
         next = next_picks(&picks, &flat.branching);
+        flat.scope.spend(spent.replace(flat.scope.spent.clone()).map_or(0, |earlier| earlier.get()))?;
         visit(flat)?;
     }
     if next.is_some() {

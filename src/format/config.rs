@@ -34,6 +34,11 @@ pub fn from_json(text: &str) -> Result<Value> {
 }
 
 fn parse(text: &str, is_json: bool) -> Result<Value, String> {
+    let openers: &[u8] = if is_json { b",[" } else { b",[\n" };
+    let items = if is_json { 0 } else { text.matches("- ").count() };
+    if items + text.bytes().filter(|byte| openers.contains(byte)).count() > limits::CONFIG_VALUES {
+        return Err(format!("it is past mapc's limit of {} values", limits::CONFIG_VALUES));
+    }
     match serde_json::from_str(&without_non_finite(text)) {
         Ok(value) => Ok(value),
         Err(error) if is_json => Err(error.to_string()),

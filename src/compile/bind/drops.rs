@@ -104,7 +104,11 @@ impl Binder<'_, '_> {
         let finder = Finder::new(&rules.iter().map(|(_, rule)| &rule.left[0]).collect::<Vec<_>>());
         let mut found = Vec::new();
         for (position, name) in observed.tensors.keys().enumerate() {
-            for (index, rule) in finder.candidates(name).into_iter().map(|candidate| rules[candidate]) {
+            let candidates = finder.candidates(name);
+            if self.flat.scope.spend(4 * candidates.len()).is_err() {
+                return;
+            }
+            for (index, rule) in candidates.into_iter().map(|candidate| rules[candidate]) {
                 found.extend(rule.left[0].matches(name).map(|captures| (index, position, captures)));
             }
         }

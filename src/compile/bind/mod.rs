@@ -188,7 +188,7 @@ impl<'b, 'a> Binder<'b, 'a> {
         self.bind(claims, &Leftovers::default(), true, &mut Compiled::default()).is_ok() && self.faults.is_empty()
     }
 
-    /// It fails only if the circuit grows too large. Other faults are collected.
+    /// It fails only past a limit. Other faults are collected.
     fn bind<'c: 'b>(
         &mut self,
         claims: &Claims<'c>,
@@ -201,6 +201,7 @@ impl<'b, 'a> Binder<'b, 'a> {
         if let Some(observed) = self.observed {
             self.observed_partitions = placement::observe(flat, self.hand.other(), &self.lists, observed, self.mesh);
         }
+        flat.scope.spend(0)?;
         let has_stopped = |binder: &Self| hasty && !(binder.faults.is_empty() && binder.missing.is_empty());
         for (number, ((index, captures), items)) in claims.uses.iter().enumerate() {
             if has_stopped(self) {
@@ -228,6 +229,7 @@ impl<'b, 'a> Binder<'b, 'a> {
             self.join_ties();
             self.drop_derived();
         }
+        flat.scope.spend(0)?;
         self.check_coverage(claims, leftovers, stopped, compiled);
         Ok(())
     }

@@ -192,6 +192,7 @@ impl Binder<'_, '_> {
             None => self.stages_of(rule, &name)?.into(),
         };
         let (ranks, mut slots) = (self.processes.at(&position.axes)?, SmallVec::new());
+        self.flat.scope.spend(16 + stages.len() * ranks.len() * (4 + name.len() / 4))?;
         for stage in stages {
             slots.extend(ranks.iter().map(|rank| Slot::new(&name, mesh.rank(rank.tp, stage, rank.ep))));
         }

@@ -34,7 +34,7 @@ enum Node {
     Dict(Ids),
     /// `module.name`.
     Global(Box<str>),
-    Object(Box<Object>),
+    Object(Object),
     Persistent(Id),
     /// An object that the reader's caller has kept under this number.
     Record(u32),
@@ -44,8 +44,14 @@ enum Node {
 struct Object {
     class: Id,
     arguments: Id,
-    state: Option<Id>,
-    /// What was set on it as on a dict, or appended as to a list.
+    state: Id,
+    /// Few have any.
+    contents: Option<Box<Contents>>,
+}
+
+/// What was set on an object as on a dict, or appended as to a list.
+#[derive(Debug, Default)]
+struct Contents {
     pairs: Vec<Id>,
     items: Vec<Id>,
 }
@@ -156,7 +162,7 @@ impl<'a> Ref<'a> {
     }
 
     pub fn state(self) -> Self {
-        self.to(self.object().and_then(|object| object.state.as_ref()))
+        self.to(self.object().map(|object| &object.state))
     }
 
     pub fn persistent_id(self) -> Self {
@@ -166,7 +172,7 @@ impl<'a> Ref<'a> {
     fn ids(self) -> &'a [Id] {
         match self.node() {
             Node::Sequence(items) => items,
-            Node::Object(object) => &object.items,
+            Node::Object(Object { contents: Some(contents), .. }) => &contents.items,
             _ => &[],
         }
     }
@@ -182,7 +188,7 @@ impl<'a> Ref<'a> {
     pub fn pairs(self) -> impl ExactSizeIterator<Item = (Self, Self)> {
         let ids: &[Id] = match self.node() {
             Node::Dict(ids) => ids,
-            Node::Object(object) => &object.pairs,
+            Node::Object(Object { contents: Some(contents), .. }) => &contents.pairs,
             _ => &[],
         };
         ids.as_chunks().0.iter().map(move |[key, value]| (self.to(Some(key)), self.to(Some(value))))

@@ -188,11 +188,11 @@ impl Machine {
         {
             for pair in std::mem::take(pairs) {
                 if let Node::Sequence(pair) = self.node(pair) {
-                    object.pairs.extend(pair.first_chunk::<2>().into_iter().flatten());
+                    object.contents.get_or_insert_default().pairs.extend(pair.first_chunk::<2>().into_iter().flatten());
                 }
             }
         }
-        Node::Object(Box::new(object))
+        Node::Object(object)
     }
 
     fn update(&mut self, opcode: u8, operand: &[u8]) -> Outcome<()> {
@@ -230,11 +230,15 @@ impl Machine {
                     self.shared = self.nodes.len();
                 }
                 match (self.nodes.get_mut(top).unwrap_or(&mut Node::None), opcode) {
-                    (Node::Object(object), b'b') => object.state = Some(ids[0]),
+                    (Node::Object(object), b'b') => object.state = ids[0],
                     (Node::Dict(pairs), b's' | b'u') if ids.len().is_multiple_of(2) => pairs.extend(ids),
-                    (Node::Object(object), b's' | b'u') if ids.len().is_multiple_of(2) => object.pairs.extend(ids),
+                    (Node::Object(object), b's' | b'u') if ids.len().is_multiple_of(2) => {
+                        object.contents.get_or_insert_default().pairs.extend(ids)
+                    }
                     (Node::Sequence(items), b'a' | b'e' | 0x90) => items.extend(ids),
-                    (Node::Object(object), b'a' | b'e' | 0x90) => object.items.extend(ids),
+                    (Node::Object(object), b'a' | b'e' | 0x90) => {
+                        object.contents.get_or_insert_default().items.extend(ids)
+                    }
                     _ => return Err(malformed("adds to something that is no container")),
                 }
             }
