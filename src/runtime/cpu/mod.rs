@@ -40,7 +40,9 @@ fn grow(buffer: &mut Vec<CacheLine>, size: usize) {
     if lines <= buffer.len() {
         return;
     }
-    buffer.reserve_exact(lines - buffer.len());
+    // Room that is not touched costs nothing, unlike the old block that a second growth would leave behind.
+    let room = if size > 4 << 20 { lines.max((24 << 20) / size_of::<CacheLine>()) } else { lines };
+    buffer.reserve_exact(room - buffer.len());
     // A transpose touches a page for each row of its tile, which is more than the TLB holds of small ones.
     #[cfg(target_os = "linux")]
     if size >= 4 << 20 {
@@ -158,6 +160,8 @@ unsafe fn transposed(movement: &Move, rows: Axis, columns: Axis, from: *const u8
     const ROW_BYTES: usize = 256;
     const PITCH: usize = ROW_BYTES + 16;
     let (size, mut block) = (movement.sizes().0, [0u8; HEIGHT * PITCH]);
+    // Such rows are pieces of a tile that no cache holds.
+    let is_far_apart = rows.extent * rows.to > 2 << 20;
     for row in (0..rows.extent).step_by(HEIGHT) {
         for column in (0..columns.extent).step_by(ROW_BYTES / size) {
             let (height, width) = (HEIGHT.min(rows.extent - row), (ROW_BYTES / size).min(columns.extent - column));
@@ -168,7 +172,7 @@ unsafe fn transposed(movement: &Move, rows: Axis, columns: Axis, from: *const u8
                 transpose::block(size, height, width, from, columns.from, block.as_mut_ptr(), PITCH);
                 for (from, to) in (0..height).map(|line| (block.as_ptr().add(line * PITCH), to.add(line * rows.to))) {
                     if movement.steps.is_empty() && width * size == ROW_BYTES {
-                        to.copy_from_nonoverlapping(from, ROW_BYTES);
+                        transpose::copy_row::<ROW_BYTES>(from, to, is_far_apart);
                     } else {
                         run(movement, width, from, to);
                     }
@@ -176,4 +180,5 @@ unsafe fn transposed(movement: &Move, rows: Axis, columns: Axis, from: *const u8
             }
         }
     }
+    transpose::finish_rows();
 }

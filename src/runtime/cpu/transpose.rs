@@ -23,6 +23,33 @@ pub unsafe fn copy_elements(size: usize, axis: Axis, from: *const u8, to: *mut u
     unsafe { copy(axis, from, to) }
 }
 
+/// With `past_cache`, whole cache lines are written without being fetched first. [`finish_rows`] has to follow.
+///
+/// # Safety
+/// `BYTES` must be valid on both sides, and not overlap.
+#[inline]
+pub unsafe fn copy_row<const BYTES: usize>(from: *const u8, to: *mut u8, past_cache: bool) {
+    if past_cache && to.addr().is_multiple_of(64) {
+        #[cfg(target_arch = "x86_64")]
+        return (0..BYTES).step_by(16).for_each(|at| {
+            use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+            // SAFETY: the caller vouches for the bytes, and the destination is aligned.
+            unsafe { _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast())) }
+        });
+    }
+    // SAFETY: passed on from the caller.
+    unsafe { to.copy_from_nonoverlapping(from, BYTES) }
+}
+
+/// Makes the rows that went past the cache visible to all.
+pub fn finish_rows() {
+    // SAFETY: every x86-64 has SSE.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_sfence()
+    }
+}
+
 /// Makes `height` rows of `width` elements from `width` rows of `height`. Pitches are the bytes between rows.
 ///
 /// # Safety
