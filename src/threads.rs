@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 /// For work that waits on storage, whatever the number of cores.
 const MOST_WAITING: usize = 64;
 /// The threads that [`call_each`] may add, in the whole process.
-static SPARE: AtomicUsize = AtomicUsize::new(128);
+static SPARE: AtomicUsize = AtomicUsize::new(MOST_WAITING);
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)

@@ -53,6 +53,10 @@ impl Inputs {
         Self { is_partial: true, ..Self::default() }
     }
 
+    pub fn is_partial(&self) -> bool {
+        self.is_partial
+    }
+
     pub fn open(&self, location: &Location) -> Result<Arc<dyn Blob>> {
         let file = location.open()?;
         self.warn(location.warning());

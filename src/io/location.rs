@@ -62,7 +62,17 @@ impl Location {
         if is_bare_name && let Err(error) = path.metadata() {
             return Err(Error::io("open", path, error).help(format!("for the model on the hub, write hf://{name}")));
         }
-        Ok(location)
+        Ok(location.remembering(true))
+    }
+
+    /// Finding out what a checkpoint is looks at its folder many times, and in object storage each look takes a request.
+    #[cfg_attr(not(feature = "s3"), expect(unused_variables))]
+    fn remembering(self, remembers: bool) -> Self {
+        match self {
+            #[cfg(feature = "s3")]
+            Self::Object(key) => Self::Object(key.remembering(remembers)),
+            other => other,
+        }
     }
 
     /// Of something that is to be written.
@@ -110,7 +120,7 @@ impl Location {
 
     /// A place for an output that is made from this: next to it, or for the hub in the working folder.
     pub fn beside(&self, name: &str) -> Self {
-        if self.is_on_hub() { Self::Local(name.into()) } else { self.parent().join(name) }
+        if self.is_on_hub() { Self::Local(name.into()) } else { self.parent().join(name).remembering(false) }
     }
 
     pub fn as_path(&self) -> Option<&Path> {

@@ -1,5 +1,6 @@
 //! Bytes in local files, object storage and the hub, and the checks that they stay what they were.
 
+mod bundles;
 mod checksum;
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -14,6 +15,7 @@ mod striped;
 
 use std::sync::Arc;
 
+pub use bundles::bundled;
 pub use checksum::{Checksum, Run, Scraps};
 pub use inputs::{Coverage, Inputs, Registry, Unopened};
 pub use location::{Listed, Location};

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Device;
 use super::computation::Computation;
 use super::reads::Read;
 use super::task::{Differs, Sink, Source, Target, Task};
+use super::{Device, overflow};
 use crate::dtype::DType;
-use crate::tensor::{Step, Tensor};
+use crate::tensor::{Cause, Step, Tensor};
 use crate::view::{PieceIndex, dense_strides};
 
 pub const ALIGNMENT: usize = 64;
@@ -27,8 +27,22 @@ pub struct Limits {
     pub device: Device,
 }
 
-/// For the tensors that have many pieces, by their addresses.
-pub type Indexes = foldhash::HashMap<usize, PieceIndex>;
+/// What a tile needs to know of a tensor with many pieces, and cannot afford to find out.
+pub struct Index<'a> {
+    pieces: PieceIndex,
+    cause: Option<&'a Cause>,
+}
+
+/// By the tensors' addresses.
+pub type Indexes<'a> = foldhash::HashMap<usize, Index<'a>>;
+
+pub fn indexes<'a>(tensors: impl Iterator<Item = &'a Tensor<Source>>) -> Indexes<'a> {
+    let entry = |tensor: &'a Tensor<Source>| {
+        let index = Index { pieces: PieceIndex::new(&tensor.view)?, cause: overflow::cause(tensor) };
+        Some((std::ptr::from_ref(tensor).addr(), index))
+    };
+    tensors.filter_map(entry).collect()
+}
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Place {
@@ -171,6 +185,8 @@ pub struct Stage<'a> {
 pub enum Delivery<'a> {
     Write {
         tensor: &'a Tensor<Source>,
+        /// Why it is watched for overflow, if it is.
+        cause: Option<&'a Cause>,
         sink: Option<&'a dyn Sink>,
         from: Place,
         length: usize,
@@ -196,7 +212,7 @@ pub struct Batch<'a> {
     pub deliveries: Vec<Delivery<'a>>,
     pub bytes: u64,
     pub(super) limits: Limits,
-    pub(super) indexes: Option<Arc<Indexes>>,
+    pub(super) indexes: Option<Arc<Indexes<'a>>>,
     /// How much of the output buffer it takes.
     pub output: usize,
     /// Moves whose source has to be read or computed first. They come `from` an offset in it.
@@ -216,6 +232,10 @@ impl<'a> Batch<'a> {
             output: 0,
             wanted: vec![],
         }
+    }
+
+    fn index_of(&self, tensor: &Tensor<Source>) -> Option<&Index<'a>> {
+        self.indexes.as_ref()?.get(&std::ptr::from_ref(tensor).addr())
     }
 
     /// Whether a lane has room for it. Tiles are cut to fit, but for the operands of what they compute.
@@ -254,6 +274,7 @@ impl<'a> Batch<'a> {
                     .unwrap_or_else(|| Place::Output(assemble(self, tensor)));
                 Delivery::Write {
                     tensor,
+                    cause: self.index_of(tensor).map_or_else(|| overflow::cause(tensor), |index| index.cause),
                     sink: if let Target::Sink(sink) = target { Some(&**sink) } else { None },
                     from,
                     length,
@@ -305,7 +326,7 @@ impl<'a> Batch<'a> {
         to: Place,
         strides: &[usize],
     ) {
-        let index = self.indexes.as_ref().and_then(|all| all.get(&std::ptr::from_ref(tensor).addr()));
+        let index = self.index_of(tensor).map(|index| &index.pieces);
         for (source, movement) in indexed_moves(tensor, index, start, shape, to, strides) {
             if let Some(address) = source.address_on(self.limits.device) {
                 let from = Place::Address(movement.from.address(address, 0));

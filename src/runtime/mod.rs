@@ -138,8 +138,8 @@ impl Resources {
         let memory = usize::try_from(self.memory).unwrap_or(usize::MAX);
         let computes = || tasks.iter().flat_map(|task| task.tensors()).any(Tensor::is_computed);
         let (usual, preferred, largest) = match device {
-            // Requests wait far longer than they work, so their number does not depend on the cores.
-            _ if tasks.iter().any(|task| task.is_remote()) => ((memory / (8 * MIB)).clamp(4, 32), 4 * MIB, 16 * MIB),
+            // Requests wait far longer than they work, so their number depends on the memory and not on the cores.
+            _ if tasks.iter().any(|task| task.is_remote()) => ((memory / (16 * MIB)).clamp(4, 64), 4 * MIB, 16 * MIB),
             Device::Cpu => (cores.min(16), 512 * KIB, if computes() { 24 * MIB } else { 32 * MIB }),
             // While one lane reads, a second can be on the bus and a third writing. An adapter's factor can take MiBs.
             Device::Cuda(_) if computes() => (cores.clamp(3, 8), 8 * MIB, 16 * MIB),
@@ -300,13 +300,12 @@ fn run_batch(batch: &Batch, lane: &mut impl Lane) -> Result<()> {
     }
     for delivery in &batch.deliveries {
         match delivery {
-            Delivery::Write { tensor, sink, from, length, runs } => {
+            Delivery::Write { tensor, cause, sink, from, length, runs } => {
                 let bytes = match *from {
                     // SAFETY: this is a run inside a source's region, which lives as long as its task.
                     Place::Address(at) => unsafe { std::slice::from_raw_parts(at as *const u8, *length) },
                     Place::Input(at) | Place::Output(at) => lane.fetch(at, *length)?,
                 };
-                let cause = overflow::cause(tensor);
                 for (run, offset) in bytes.chunks(runs.length).zip(runs.offsets()) {
                     if let Some(cause) = cause {
                         overflow::check(tensor, cause, run, offset)?;

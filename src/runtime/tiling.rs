@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::batch::{ALIGNMENT, Batch, Indexes, Limits};
+use super::batch::{self, ALIGNMENT, Batch, Indexes, Limits};
 use super::node::Node;
 use super::task::{Source, Task};
-use crate::view::{PieceIndex, unravel};
+use crate::view::unravel;
 
 /// Below this, a member's share of a tile makes its writes too short.
 const SHORTEST_WRITE: usize = 256 << 10;
@@ -21,7 +21,7 @@ pub struct Group<'a> {
     /// The scales of the codes that the first task computes, with how many codes there are to one on each axis.
     scales: Option<(&'a Task<'a>, [u64; 2])>,
     tile: Vec<u64>,
-    indexes: Option<Arc<Indexes>>,
+    indexes: Option<Arc<Indexes<'a>>>,
 }
 
 pub fn group<'a>(tasks: &[&'a Task<'a>], limits: Limits) -> Vec<Group<'a>> {
@@ -46,10 +46,8 @@ pub fn group<'a>(tasks: &[&'a Task<'a>], limits: Limits) -> Vec<Group<'a>> {
     }
     add_scales(&mut groups, scales);
     for group in &mut groups {
-        let tensors = group.tasks.iter().flat_map(|task| task.tensors());
-        let indexed =
-            tensors.filter_map(|tensor| Some((std::ptr::from_ref(tensor).addr(), PieceIndex::new(&tensor.view)?)));
-        group.indexes = Some(indexed.collect::<Indexes>()).filter(|all| !all.is_empty()).map(Arc::new);
+        let indexes = batch::indexes(group.tasks.iter().flat_map(|task| task.tensors()));
+        group.indexes = (!indexes.is_empty()).then(|| indexes.into());
         group.tile = group.cheapest_tile(limits);
     }
     groups

@@ -4,17 +4,19 @@ mod azure;
 mod bucket;
 mod profile;
 mod s3;
+mod upload;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use futures_util::{StreamExt, TryStreamExt};
-use object_store::multipart::PartId;
 use object_store::path::Path;
 use object_store::{GetOptions, ObjectStoreExt, PutMode, PutPayload};
 
 pub use self::bucket::Service;
 use self::bucket::{Bucket, Client, RETRIES};
+pub use self::upload::{Sent, Upload};
 use super::{Blob, File, Listed, changed};
 use crate::error::{Diagnostic, Error, Result};
 use crate::threads::lock;
@@ -23,6 +25,8 @@ use crate::threads::lock;
 pub struct Key {
     bucket: Arc<Bucket>,
     path: String,
+    /// The folders that have been listed, if it [remembers](Self::remembering) them.
+    listings: Option<Arc<Mutex<HashMap<String, Vec<Listed>>>>>,
 }
 
 /// The error with only the code and the message of the server's XML, whose other fields repeat the request's token.
@@ -42,15 +46,24 @@ impl Key {
         let (name, path) = text.split_once('/').unwrap_or((text, ""));
         let bucket = Bucket::new(service, name);
         let bucket = bucket.map_err(|error| error.context(format!("cannot use {}://{name}", service.scheme())))?;
-        Ok(Self { bucket: Arc::new(bucket), path: path.trim_matches('/').into() })
+        Ok(Self { bucket: Arc::new(bucket), path: path.trim_matches('/').into(), listings: None })
+    }
+
+    /// With `remembers`, it and the keys made from it list each folder once, and look for files in those lists.
+    pub fn remembering(self, remembers: bool) -> Self {
+        Self { listings: remembers.then(Arc::default), ..self }
+    }
+
+    fn with_path(&self, path: &str) -> Self {
+        Self { bucket: self.bucket.clone(), path: path.into(), listings: self.listings.clone() }
     }
 
     pub fn join(&self, name: &str) -> Self {
-        Self { bucket: self.bucket.clone(), path: format!("{}/{name}", self.path).trim_matches('/').into() }
+        self.with_path(format!("{}/{name}", self.path).trim_matches('/'))
     }
 
     pub fn parent(&self) -> Self {
-        Self { bucket: self.bucket.clone(), path: self.path.rsplit_once('/').map_or("", |(parent, _)| parent).into() }
+        self.with_path(self.path.rsplit_once('/').map_or("", |(parent, _)| parent))
     }
 
     pub fn name(&self) -> &str {
@@ -83,6 +96,11 @@ impl Key {
     }
 
     pub fn exists(&self) -> Result<bool> {
+        if let Some(listings) = &self.listings
+            && let Some(entries) = lock(listings).get(&self.parent().path)
+        {
+            return Ok(entries.binary_search(&Listed { name: self.name().into(), is_folder: false }).is_ok());
+        }
         let head = async |store: &dyn Client, path: &Path| match store.head(path).await {
             Err(object_store::Error::NotFound { .. }) => Ok(false),
             // A policy for `folder/*` does not cover the folder's bare name.
@@ -97,6 +115,17 @@ impl Key {
     }
 
     pub fn list(&self) -> Result<Vec<Listed>> {
+        let Some(listings) = &self.listings else { return self.list_anew() };
+        if let Some(entries) = lock(listings).get(&self.path) {
+            return Ok(entries.clone());
+        }
+        let mut entries = self.list_anew()?;
+        entries.sort();
+        lock(listings).insert(self.path.clone(), entries.clone());
+        Ok(entries)
+    }
+
+    fn list_anew(&self) -> Result<Vec<Listed>> {
         let found = self.call("list", async |store, path| store.list_with_delimiter(Some(path)).await)?;
         let files = found.objects.iter().map(|object| (&object.location, false));
         let all = files
@@ -140,16 +169,6 @@ impl Key {
             all.try_for_each_concurrent(32, |path| delete(path)).await
         })
     }
-
-    pub fn start_upload(&self) -> Result<Upload> {
-        let id = self.call("start writing", async |store, path| store.create_multipart(path).await)?;
-        Ok(Upload { key: self.clone(), id: Some(id), parts: Mutex::default() })
-    }
-
-    pub fn resume_upload(&self, sent: Sent) -> Upload {
-        let parts = sent.parts.into_iter().map(|content_id| PartId { content_id }).enumerate().collect();
-        Upload { key: self.clone(), id: Some(sent.id), parts: Mutex::new(parts) }
-    }
 }
 
 impl fmt::Display for Key {
@@ -161,73 +180,6 @@ impl fmt::Display for Key {
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-/// A multipart upload. Nothing shows until it is completed, and dropping it first aborts it.
-pub struct Upload {
-    key: Key,
-    id: Option<String>,
-    parts: Mutex<std::collections::BTreeMap<usize, PartId>>,
-}
-
-/// What it takes to complete an upload in another run.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
-pub struct Sent {
-    id: String,
-    parts: Vec<String>,
-}
-
-impl Upload {
-    pub fn sent(&self) -> Sent {
-        let parts = lock(&self.parts).values().map(|part| part.content_id.clone()).collect();
-        Sent { id: self.id.clone().unwrap_or_default(), parts }
-    }
-
-    /// Whether it has been neither completed nor aborted. A part of an `unused` index tells, and is never included.
-    pub fn is_open(&self, unused: usize) -> bool {
-        self.put_part(unused, vec![0]).is_ok() && lock(&self.parts).remove(&unused).is_some()
-    }
-
-    pub fn leave_open(mut self) {
-        self.id = None;
-    }
-
-    pub fn put_part(&self, index: usize, bytes: Vec<u8>) -> Result<()> {
-        // An empty file has one empty part in S3, and none in Azure.
-        if bytes.is_empty() && self.key.bucket.service == Service::Azure {
-            return Ok(());
-        }
-        let (id, payload) = (self.id.clone().unwrap_or_default(), PutPayload::from(bytes));
-        let part = self.key.call("write", async |store, path| {
-            // S3 answers a body that stalled with a 400, which the client takes as final.
-            for _ in 0..RETRIES {
-                match store.put_part(path, &id, index, payload.clone()).await {
-                    Err(error) if error.to_string().contains("<Code>RequestTimeout</Code>") => {}
-                    outcome => return outcome,
-                }
-            }
-            store.put_part(path, &id, index, payload.clone()).await
-        })?;
-        lock(&self.parts).insert(index, part);
-        Ok(())
-    }
-
-    pub fn complete(mut self) -> Result<()> {
-        let (id, parts): (_, Vec<_>) =
-            (self.id.clone().unwrap_or_default(), lock(&self.parts).values().cloned().collect());
-        self.key
-            .call("finish writing", async |store, path| store.complete_multipart(path, &id, parts.clone()).await)?;
-        self.id = None;
-        Ok(())
-    }
-}
-
-impl Drop for Upload {
-    fn drop(&mut self) {
-        if let Some(id) = self.id.take() {
-            drop(self.key.call("abort", async |store, path| store.abort_multipart(path, &id).await));
-        }
     }
 }
 

@@ -57,8 +57,25 @@ pub fn open_range<'i>(
     })
 }
 
+/// The files from which to read all chunks of `keys`. Over the network, small neighbours then share a request.
+pub fn files_for<'k>(
+    metadata: &Metadata,
+    keys: impl ExactSizeIterator<Item = &'k str>,
+    inputs: &Inputs,
+) -> Arc<[Arc<dyn Blob>]> {
+    // One tensor's chunks are in different files.
+    if keys.len() < 2 || inputs.is_partial() || !metadata.files.iter().any(|file| file.is_remote()) {
+        return metadata.files.clone();
+    }
+    let mut wanted = vec![Vec::new(); metadata.files.len()];
+    for (_, range) in keys.flat_map(|key| &metadata.tensors[key].ranges) {
+        wanted[range.file as usize].push(range.offset..range.offset + range.length);
+    }
+    crate::io::bundled(&metadata.files, wanted).into()
+}
+
 /// The boxes of the tensor under `key`. A chunk that is listed but not stored shows as a gap.
-pub fn shard(metadata: &Metadata, key: &str, inputs: &Inputs) -> Shard {
+pub fn shard(metadata: &Metadata, key: &str, files: Arc<[Arc<dyn Blob>]>, inputs: &Inputs) -> Shard {
     let described @ Described { dtype, shape, .. } = &metadata.tensors[key];
     let mut stored = Vec::with_capacity(described.chunks.len());
     for &(start, size) in &described.chunks {
@@ -78,8 +95,7 @@ pub fn shard(metadata: &Metadata, key: &str, inputs: &Inputs) -> Shard {
         elements = elements.saturating_add(size.iter().product());
         chunks.push(Chunk { range, end: elements.saturating_mul(dtype.size()), opened: OnceLock::new() });
     }
-    let (files, registry) = (metadata.files.clone(), inputs.registry());
-    let blob = Arc::new(Chunks { key: key.into(), dtype: *dtype, chunks, files, inputs: registry });
+    let blob = Arc::new(Chunks { key: key.into(), dtype: *dtype, chunks, files, inputs: inputs.registry() });
     inputs.open_on_demand(Arc::downgrade(&blob) as _);
     let term = Tensor::dense(Source::Stored(blob, 0), *dtype, &[1]).view.pieces.remove(0).source;
     let boxes = boxes.into_iter().map(|(start, size, offset)| {

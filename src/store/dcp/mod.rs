@@ -104,9 +104,10 @@ impl<'i> Dcp<'i> {
 
     /// The tensors under `keys`, each with the name that it is paired with.
     pub fn load(&self, keys: &[(&str, String)]) -> Result<Tensors> {
+        let files = chunks::files_for(&self.metadata, keys.iter().map(|(key, _)| *key), self.inputs);
         let mut tensors = Tensors::default();
         for (key, name) in keys {
-            let shard = chunks::shard(&self.metadata, key, self.inputs);
+            let shard = chunks::shard(&self.metadata, key, files.clone(), self.inputs);
             tensors.join(Slot::from(name.as_str()), vec![(&self.name, shard)])?;
         }
         Ok(tensors)
