@@ -17,6 +17,8 @@ const SMALLEST_PART: u64 = 5 << 20;
 /// S3 allows one more, which is kept for asking whether an upload is still open.
 pub const MOST_PARTS: u64 = 9_999;
 const MOST_SIBLINGS: u64 = 32;
+/// Under way at one time. Each makes one part of each of some siblings.
+const MOST_ROUNDS: usize = 16;
 /// A tensor is cut at multiples of this many elements. Siblings' cuts are then alike even if their headers are not.
 const GRAIN: u64 = 1 << 13;
 
@@ -82,7 +84,8 @@ pub fn send(
         rounds.extend((0..longest).map(|part| (family.clone(), part)));
     }
     let widest = families.iter().map(|family| family.len() as u64).max().unwrap_or(1);
-    let lanes = (resources.memory / (widest * held * 3 / 2).max(1)).clamp(1, resources.threads.unwrap_or(32) as u64);
+    // As much again as the parts is for reading, and for the client's own copies.
+    let lanes = (resources.memory / (widest * held * 2)).clamp(1, resources.threads.unwrap_or(MOST_ROUNDS) as u64);
     let memory = (resources.memory / lanes).saturating_sub(widest * held).max(4096);
     let each = Resources { threads: Some((widest as usize / 2).max(1)), memory, ..resources.clone() };
 

@@ -26,10 +26,10 @@ impl Loop {
 /// loops inside it, and no loop has a single iteration.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Piece<S> {
-    pub start: SmallVec<[u64; 4]>,
+    pub start: SmallVec<[u64; 3]>,
     pub source: S,
     pub offset: u64,
-    pub loops: SmallVec<[Loop; 3]>,
+    pub loops: SmallVec<[Loop; 2]>,
 }
 
 impl<S: Clone> Piece<S> {
