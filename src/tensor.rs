@@ -123,6 +123,12 @@ impl<D: Data> Tensor<D> {
         Self::strided(data, dtype, 0, shape, &crate::view::dense_strides(shape))
     }
 
+    /// Another tensor in the source of this one, which must not be empty.
+    pub fn dense_at(&self, offset: u64, shape: &[u64]) -> Self {
+        let source = self.view.pieces[0].source.clone();
+        self.with_view(View::strided(source, offset, shape, &crate::view::dense_strides(shape)))
+    }
+
     pub fn zeros(dtype: DType, shape: &[u64]) -> Self {
         Self::strided(D::constant(vec![0; dtype.size() as usize]), dtype, 0, shape, &vec![0; shape.len()])
     }

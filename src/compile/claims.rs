@@ -37,14 +37,62 @@ pub struct Item<'k> {
     pub position: Box<[u64]>,
 }
 
+/// One use of a rule.
+pub struct Use<'c, 'k> {
+    pub rule: usize,
+    /// The values of the captures that both sides have.
+    pub captures: Captures,
+    pub items: Items<'c, 'k>,
+}
+
+pub enum Items<'c, 'k> {
+    One([Item<'k>; 1]),
+    Group(&'c [Item<'k>]),
+}
+
+impl<'k> std::ops::Deref for Items<'_, 'k> {
+    type Target = [Item<'k>];
+
+    fn deref(&self) -> &[Item<'k>] {
+        match self {
+            Self::One(one) => one,
+            Self::Group(group) => group,
+        }
+    }
+}
+
+enum Stored<'k> {
+    /// A layout's tensor that its rule takes alone, as most are. Its captures are found again when they are needed.
+    Alone { rule: usize, template: &'k Template, name: &'k str, shape: &'k [u64] },
+    /// A position in [`Claims::groups`].
+    Group(usize),
+}
+
 #[derive(Default)]
 pub struct Claims<'k> {
-    /// By rule, and by the values of the captures that both sides have.
-    pub uses: IndexMap<(usize, Captures), SmallVec<[Item<'k>; 1]>, RandomState>,
+    in_order: Vec<Stored<'k>>,
+    groups: IndexMap<(usize, Captures), Vec<Item<'k>>, RandomState>,
+    /// The rules that have any use.
+    pub used: foldhash::HashSet<usize>,
     pub unclaimed: Vec<&'k str>,
     /// With the values that the known side has.
     pub lists: Lists<'k>,
     pub faults: Faults,
+}
+
+impl<'k> Claims<'k> {
+    pub fn uses(&self) -> impl Iterator<Item = Use<'_, 'k>> {
+        self.in_order.iter().filter_map(|stored| match *stored {
+            Stored::Alone { rule, template, name, shape } => {
+                let item = Item { name, rank: Rank::default(), shape, member: 0, position: Box::default() };
+                Some(Use { rule, captures: template.matches(name)?, items: Items::One([item]) })
+            }
+            Stored::Group(position) => {
+                let ((rule, captures), items) = self.groups.get_index(position)?;
+                Some(Use { rule: *rule, captures: captures.clone(), items: Items::Group(items) })
+            }
+        })
+    }
 }
 
 /// The indices that the `hand` side of a rule has and the other lacks, in order of name.
@@ -70,10 +118,11 @@ pub fn claim<'k>(flat: &'k Flat, hand: Hand, known: Known<'k>, leftovers: Option
         Known::Checkpoint(listing, mesh) => (mesh, placement::observe(flat, hand, &claims.lists, listing, mesh)),
         _ => (Grid::WHOLE, Partitions::default()),
     };
-    let claimer = Claimer { flat, hand, mesh, leftovers, templates, finder, only_ours, partitions };
+    let is_layout = !matches!(known, Known::Checkpoint(..));
+    let claimer = Claimer { is_layout, flat, hand, mesh, leftovers, templates, finder, only_ours, partitions };
     match known {
         Known::Layout(layout) => {
-            claims.uses.reserve_exact(layout.len());
+            claims.in_order.reserve_exact(layout.len());
             for (name, declared) in layout {
                 claimer.add(name, [(Rank::default(), &declared.shape[..])], &mut claims);
             }
@@ -92,11 +141,12 @@ pub fn claim<'k>(flat: &'k Flat, hand: Hand, known: Known<'k>, leftovers: Option
     claims
 }
 
-struct Claimer<'c> {
+struct Claimer<'c, 'l> {
+    is_layout: bool,
     flat: &'c Flat<'c>,
     hand: Hand,
     mesh: Grid,
-    leftovers: Option<&'c Leftovers>,
+    leftovers: Option<&'l Leftovers>,
     /// Each with its rule and its place in the tuple, by falling precedence.
     templates: Vec<(usize, usize, &'c Template)>,
     finder: Finder,
@@ -105,8 +155,8 @@ struct Claimer<'c> {
     partitions: Partitions,
 }
 
-impl Claimer<'_> {
-    fn add<'k>(&self, name: &'k str, copies: impl IntoIterator<Item = (Rank, &'k [u64])>, claims: &mut Claims<'k>) {
+impl<'k> Claimer<'k, '_> {
+    fn add(&self, name: &'k str, copies: impl IntoIterator<Item = (Rank, &'k [u64])>, claims: &mut Claims<'k>) {
         // The binder reports it.
         if self.flat.scope.spend(16).is_err() {
             return;
@@ -118,15 +168,25 @@ impl Claimer<'_> {
         let mut is_claimed = false;
         for (rank, shape) in copies {
             let Some((winner, mut captures)) = self.winner(name, rank, &matches, claims) else { continue };
-            let (rule, member, _) = self.templates[winner];
+            let (rule, member, template) = self.templates[winner];
+            claims.used.insert(rule);
             is_claimed = true;
             if self.flat.rules[rule].purpose == Purpose::Move {
                 claims.lists.record(rule, &captures);
             }
+            let members = self.flat.rules[rule].side(self.hand).len();
+            if self.is_layout && members == 1 && self.only_ours[rule].is_empty() {
+                claims.in_order.push(Stored::Alone { rule, template, name, shape });
+                continue;
+            }
             let mut index_of =
                 |capture: &str| if let Some(Captured::Index(value)) = captures.remove(capture) { value } else { 0 };
             let position = self.only_ours[rule].iter().map(|capture| index_of(capture)).collect();
-            claims.uses.entry((rule, captures)).or_default().push(Item { name, rank, shape, member, position });
+            let group = claims.groups.entry((rule, captures));
+            if matches!(group, indexmap::map::Entry::Vacant(_)) {
+                claims.in_order.push(Stored::Group(group.index()));
+            }
+            group.or_insert_with(|| Vec::with_capacity(members)).push(Item { name, rank, shape, member, position });
         }
         if !is_claimed {
             claims.unclaimed.push(name);

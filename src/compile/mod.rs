@@ -166,7 +166,7 @@ pub struct Compiled {
     /// The choices that resharding keeps.
     pub lasting_choices: Settings,
     pub store: Option<(String, Span)>,
-    /// The layout in order, without tied names.
+    /// The layout in order, without tied names. Under a narrower focus, only for an optimizer's sake.
     pub parameters: Vec<Parameter>,
     /// Under a rank's focus, or that of its needs.
     pub layout_digest: u64,

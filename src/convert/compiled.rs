@@ -19,8 +19,8 @@ use crate::plan::Circuit;
 use crate::plan::file::{self, PlanFile};
 use crate::store::Checkpoint;
 
-/// Compiling builds this many uses of rules, which is all of a usual model's, and of the rest one of each kind.
-const SURVEYED: usize = 4096;
+/// Compiling builds this many uses of rules, which is all of a dense model's, and of the rest one of each kind.
+const SURVEYED: usize = 1024;
 
 /// A map bound to one model's config and to degrees. It knows no files, so it can be stored, embedded and inverted.
 #[derive(Debug, Clone)]

@@ -1,5 +1,7 @@
 //! Configs and indexes, in JSON or YAML, as people save them.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
 
 use crate::error::Result;
@@ -101,7 +103,10 @@ fn depth(text: &str) -> usize {
 }
 
 /// Python writes `NaN` and `Infinity`, which JSON lacks.
-pub fn without_non_finite(text: &str) -> String {
+pub fn without_non_finite(text: &str) -> Cow<'_, str> {
+    if !NON_FINITE.iter().any(|word| text.contains(word)) {
+        return text.into();
+    }
     let (mut result, mut rest, mut quoted) = (String::with_capacity(text.len()), text, false);
     while let Some(c) = rest.chars().next() {
         let mut length = c.len_utf8();
@@ -117,7 +122,7 @@ pub fn without_non_finite(text: &str) -> String {
         result += &rest[..length];
         rest = &rest[length..];
     }
-    result
+    result.into()
 }
 
 pub fn to_bytes(value: &Value) -> Vec<u8> {

@@ -1,6 +1,6 @@
 //! safetensors: a length, a JSON header, and the tensors' bytes end to end.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use ::safetensors::tensor::Metadata;
@@ -64,6 +64,8 @@ pub fn read(blob: &Arc<dyn Blob>) -> Result<Contents> {
     }
     let mut infos: Vec<_> = names.into_iter().filter_map(|name| Some((header.info(&name)?, name))).collect();
     infos.sort_by_key(|(info, _)| info.data_offsets);
+    // Tensors share the description of their source, of which a large model would otherwise have a hundred thousand.
+    let mut sources = HashMap::<(DType, u64), Stored>::new();
     let tensors = infos.into_iter().map(|(info, name)| {
         let dtype = DType::from_safetensors(&info.dtype.to_string());
         let dtype = dtype
@@ -77,7 +79,9 @@ pub fn read(blob: &Arc<dyn Blob>) -> Result<Contents> {
         if elements * dtype.size() != (info.data_offsets.1 - info.data_offsets.0) as u64 {
             return Err(damaged(format!("the rows of {name} are not whole bytes")));
         }
-        Ok((name, Tensor::dense(Source::Stored(blob.clone(), start + info.data_offsets.0 as u64), dtype, &shape)))
+        let (offset, size) = (start + info.data_offsets.0 as u64, dtype.size());
+        let whole_file = || Tensor::dense(Source::Stored(blob.clone(), offset % size), dtype, &[]);
+        Ok((name, sources.entry((dtype, offset % size)).or_insert_with(whole_file).dense_at(offset / size, &shape)))
     });
     let metadata =
         header.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.as_str().into())).collect();

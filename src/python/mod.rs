@@ -232,8 +232,8 @@ impl Plan {
         Ok(json!(self.0.rank(&parse(coordinates)?)?).to_string())
     }
 
-    fn tensors(&self, rank: &str) -> PyResult<String> {
-        Ok(json!(self.0.tensors_or_fault(parse(rank)?)?).to_string())
+    fn tensors(&self, py: Python, rank: &str) -> PyResult<String> {
+        interruptibly(py, &Progress::default(), || Ok(json!(self.0.tensors_or_fault(parse(rank)?)?).to_string()))
     }
 
     /// Returns what was found, and apart from that the state's entries.

@@ -78,6 +78,14 @@ impl Tensors {
     /// Adds files that together hold one rank's tensors.
     pub fn add_files(&mut self, rank: Rank, files: Vec<FileEntries>) -> Result<()> {
         let (names, contents): (Vec<_>, Vec<_>) = files.into_iter().unzip();
+        if !contents.iter().flatten().any(|(_, entry)| matches!(entry, Entry::Shard(_))) {
+            self.tensors.reserve(contents.iter().map(Vec::len).sum());
+            for (file, entries) in names.iter().zip(contents) {
+                entries.into_iter().try_for_each(|(name, entry)| self.add(Slot::new(name, rank), entry, file))?;
+            }
+            return Ok(());
+        }
+        // A name's boxes have to be together before it can be added.
         let mut by_name = IndexMap::<String, Vec<(&str, Entry)>>::new();
         for (file, entries) in names.iter().zip(contents) {
             entries.into_iter().for_each(|(name, entry)| by_name.entry(name).or_default().push((file, entry)));

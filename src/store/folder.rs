@@ -49,7 +49,7 @@ pub struct Index {
 impl Index {
     pub fn read(folder: &Location, name: &str, inputs: &Inputs) -> Result<Self> {
         let location = folder.join(name);
-        let index = config::read(&location, inputs)?;
+        let mut index = config::read(&location, inputs)?;
         let map = index["weight_map"].as_object().filter(|map| !map.is_empty() && map.values().all(Value::is_string));
         let map = map.ok_or_else(|| {
             err!(Checkpoint, "{location} has no weight_map from names to files").help("copy or download it again")
@@ -70,7 +70,9 @@ impl Index {
                 err!(Checkpoint, "{location} lists {}, which the folder lacks", text::list(missing, 6)).help(help)
             );
         }
-        Ok(Self { files, metadata: index["metadata"].clone(), keys: map.keys().cloned().collect(), location })
+        let keys =
+            index["weight_map"].as_object_mut().map(std::mem::take).into_iter().flatten().map(|(key, _)| key).collect();
+        Ok(Self { files, metadata: index["metadata"].take(), keys, location })
     }
 }
 

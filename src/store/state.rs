@@ -118,7 +118,8 @@ impl StateFile {
             }
             let paths: Vec<&[String]> = contents.tensors.iter().map(|(name, _)| std::slice::from_ref(name)).collect();
             let selected = select(&paths, request.select, |_| true)?.weights.into_iter();
-            state.weights = selected.map(|(at, name)| (name, Entry::Whole(contents.tensors[at].1.clone()))).collect();
+            let mut tensors: Vec<_> = contents.tensors.into_iter().map(|(_, tensor)| Some(tensor)).collect();
+            state.weights = selected.filter_map(|(at, name)| Some((name, Entry::Whole(tensors[at].take()?)))).collect();
             let notes = contents.metadata.keys().filter(|key| *key != "format");
             state.unused = notes.map(|key| format!("__metadata__.{key}")).collect();
             return Ok(state);

@@ -47,7 +47,7 @@ impl<'b, 'a> Binder<'b, 'a> {
         compiled: &mut Compiled,
     ) {
         let flat = self.flat;
-        let used: foldhash::HashSet<usize> = claims.uses.keys().map(|(rule, _)| *rule).collect();
+        let used = &claims.used;
         let idle = flat
             .rules
             .iter()
@@ -74,11 +74,9 @@ impl<'b, 'a> Binder<'b, 'a> {
         self.report_missing(&mut spare);
 
         // What a faulty rule would have claimed is not a fault of its own.
-        let failed = claims.uses.iter().filter(|((rule, _), items)| {
-            flat.rules[*rule].purpose == Purpose::Broken || self.unbuilt.contains(items[0].name)
-        });
-        let mut faulty: Vec<&Rule> =
-            failed.map(|((rule, _), _)| *rule).collect::<HashSet<_>>().iter().map(|rule| &flat.rules[*rule]).collect();
+        let failed =
+            used.iter().filter(|rule| flat.rules[**rule].purpose == Purpose::Broken || self.unbuilt.contains(rule));
+        let mut faulty: Vec<&Rule> = failed.map(|rule| &flat.rules[*rule]).collect();
         if self.layout.is_some() && !flat.lost_rules {
             faulty.extend(self.report_unwritten(&claims.unclaimed, &idle));
             spare.retain(|name| {

@@ -8,7 +8,7 @@ use globset::GlobSet;
 
 use super::arrangement::{Arrangement, Processes};
 use super::captures::Captures;
-use super::claims::{Claims, Item, Known, claim};
+use super::claims::{Claims, Item, Known, Use, claim};
 use super::faults::Faults;
 use super::flatten::Flat;
 use super::gates::Builder;
@@ -47,9 +47,10 @@ pub struct Binder<'b, 'a> {
     observed: Option<&'b Listing>,
     circuit: Circuit,
     faults: Faults,
-    /// Known tensors that have any fault, and those whose operations could not even be built.
+    /// Known tensors that have any fault.
     faulty: HashSet<String>,
-    unbuilt: HashSet<String>,
+    /// The rules whose operations could not even be built.
+    unbuilt: HashSet<usize>,
     /// The layout's tensors that have further names.
     tie_owners: BTreeSet<&'b str>,
     lists: Lists<'b>,
@@ -175,7 +176,9 @@ impl<'b, 'a> Binder<'b, 'a> {
             }
             Focus::All | Focus::Survey { .. } => {}
         }
-        let owners = self.layout.into_iter().flatten().filter(|(_, declared)| declared.tied_to.is_none());
+        let is_listed = matches!(self.focus, Focus::All) || flat.scope.facts.optimizer.is_some();
+        let owners =
+            self.layout.filter(|_| is_listed).into_iter().flatten().filter(|(_, declared)| declared.tied_to.is_none());
         compiled.parameters =
             owners.map(|(name, declared)| Parameter { name: name.clone(), rotary: declared.rotary }).collect();
         (compiled.faults, compiled.misfits) = self.faults.finish();
@@ -203,7 +206,8 @@ impl<'b, 'a> Binder<'b, 'a> {
         }
         flat.scope.spend(0)?;
         let has_stopped = |binder: &Self| hasty && !(binder.faults.is_empty() && binder.missing.is_empty());
-        for (number, ((index, captures), items)) in claims.uses.iter().enumerate() {
+        for (number, one) in claims.uses().enumerate() {
+            let Use { rule: index, captures, items } = &one;
             if has_stopped(self) {
                 break;
             }
@@ -219,7 +223,7 @@ impl<'b, 'a> Binder<'b, 'a> {
                 Err(error) if error.code() == Code::TooLarge => return Err(error),
                 Err(error) => {
                     self.faulty.extend(items.iter().map(|item| item.name.to_owned()));
-                    self.unbuilt.insert(items[0].name.into());
+                    self.unbuilt.insert(*index);
                     self.faults.add(rule.span, "operation", items[0].name, || rule.trace(error));
                 }
             }

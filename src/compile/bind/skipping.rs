@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use super::Binder;
 use crate::compile::Focus;
 use crate::compile::captures::Captures;
-use crate::compile::claims::{self, Item, Known};
+use crate::compile::claims::{self, Item, Known, Use};
 use crate::compile::rule::Purpose;
 use crate::compile::template::{Spread, Template};
 use crate::error::{Error, Result};
@@ -70,8 +70,8 @@ impl Binder<'_, '_> {
         let (layout, observed) = (self.layout?, self.observed?);
         let step = (layout.len() / SAMPLE).max(1);
         let claims = claims::claim(self.flat, self.hand, Known::Sample(layout, step), None);
-        for ((index, captures), items) in &claims.uses {
-            let rule = &self.flat.rules[*index];
+        for Use { rule, captures, items } in claims.uses() {
+            let (rule, captures) = (&self.flat.rules[rule], &captures);
             let may_be_absent = |item: &Item| self.is_tied(item) || self.fill.is_match(item.name);
             if rule.purpose != Purpose::Move || items.iter().any(may_be_absent) {
                 continue;

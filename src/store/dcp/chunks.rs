@@ -11,7 +11,6 @@ use crate::io::{Blob, Inputs, Slice, check_range};
 use crate::runtime::{self, Source};
 use crate::tensor::Tensor;
 use crate::threads;
-use crate::view::{View, dense_strides};
 
 /// A chunk's archive has about 1.5 KB besides its values. One with much more is not fetched whole.
 const MOST_FRAMING: u64 = 16 << 10;
@@ -97,10 +96,8 @@ pub fn shard(metadata: &Metadata, key: &str, files: Arc<[Arc<dyn Blob>]>, inputs
     }
     let blob = Arc::new(Chunks { key: key.into(), dtype: *dtype, chunks, files, inputs: inputs.registry() });
     inputs.open_on_demand(Arc::downgrade(&blob) as _);
-    let term = Tensor::dense(Source::Stored(blob, 0), *dtype, &[1]).view.pieces.remove(0).source;
-    let boxes = boxes.into_iter().map(|(start, size, offset)| {
-        (start, Tensor { dtype: *dtype, view: View::strided(term.clone(), offset, &size, &dense_strides(&size)) })
-    });
+    let all = Tensor::dense(Source::Stored(blob, 0), *dtype, &[]);
+    let boxes = boxes.into_iter().map(|(start, size, offset)| (start, all.dense_at(offset, &size)));
     Shard { dtype: *dtype, shape: shape.clone(), boxes: boxes.collect(), position: None }
 }
 

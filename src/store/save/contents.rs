@@ -86,7 +86,7 @@ impl Save {
             let held = tensors
                 .get(&saved.key)
                 .ok_or_else(|| err!(Checkpoint, "{} lacks {}, which its receipt lists", blob.name(), saved.key))?;
-            let start = held.view.pieces.first().map_or(0, |piece| piece.source.data.identity().1);
+            let start = held.main_span().map_or(0, |(_, bytes)| bytes.start);
             let bytes = Slice::new(format!("{} ({})", blob.name(), saved.key), blob.clone(), start, held.bytes())?;
             let held = Tensor::dense(
                 Source::Stored(request.inputs.checked(Arc::new(bytes), saved.crc32), 0),
