@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::error::Result;
 use crate::format::{self, Part, Stored};
 use crate::io::objects::Upload;
-use crate::runtime::{self, Resources, Target, Task};
+use crate::runtime::{self, Progress, Resources, Target, Task};
 use crate::threads::{self, lock};
 
 /// S3's own limit.
@@ -98,7 +98,7 @@ pub fn send(
         runtime::run(&tasks.into_iter().flatten().collect::<Vec<_>>(), &each)?;
         threads::call_each(members.into_iter().zip(drafts), true, |(index, draft)| {
             let file = &files[index];
-            file.upload.put_part(*part as usize, draft.finish(&failed)?)?;
+            file.upload.put_part(*part as usize, draft.finish(&failed, &resources.progress)?)?;
             if file.sent.fetch_add(1, Ordering::AcqRel) + 1 == count(file) { finished(index) } else { Ok(()) }
         })
     };
@@ -140,13 +140,15 @@ impl<'a> Draft<'a> {
         Self { file, bytes: Mutex::new(vec![0; (range.end - range.start) as usize]), range }
     }
 
-    /// Takes those of the file's bytes at `offset` that are in its range.
-    fn put(&self, bytes: &[u8], offset: u64) {
+    /// Takes those of the file's bytes at `offset` that are in its range, and returns them with their offset.
+    fn put<'b>(&self, bytes: &'b [u8], offset: u64) -> (&'b [u8], u64) {
         let (start, end) = (offset.max(self.range.start), self.range.end.min(offset + bytes.len() as u64));
-        if start < end {
-            lock(&self.bytes)[(start - self.range.start) as usize..(end - self.range.start) as usize]
-                .copy_from_slice(&bytes[(start - offset) as usize..(end - offset) as usize]);
+        if start >= end {
+            return (&[], start);
         }
+        let own = &bytes[(start - offset) as usize..(end - offset) as usize];
+        lock(&self.bytes)[(start - self.range.start) as usize..][..own.len()].copy_from_slice(own);
+        (own, start)
     }
 
     fn tasks(&self) -> Result<Vec<Task<'_>>> {
@@ -157,8 +159,9 @@ impl<'a> Draft<'a> {
             let first = self.range.start.saturating_sub(start) / size / GRAIN * GRAIN;
             let last = (self.range.end - start).div_ceil(size).next_multiple_of(GRAIN).min(tensor.view.elements());
             let sink = move |bytes: &[u8], offset: u64| {
-                checksum.iter().for_each(|checksum| _ = checksum.record(bytes, first * size + offset, usize::MAX));
-                self.put(bytes, start + first * size + offset);
+                // The neighbouring parts compute some of the same bytes, and each must count only its own.
+                let (own, at) = self.put(bytes, start + first * size + offset);
+                checksum.iter().for_each(|checksum| _ = checksum.record(own, at - start, usize::MAX));
                 Ok(())
             };
             let run = tensor.with_view(tensor.view.run(first..last)?);
@@ -168,13 +171,14 @@ impl<'a> Draft<'a> {
     }
 
     /// Adds all that lies between the tensors.
-    fn finish(self, failed: &AtomicBool) -> Result<Vec<u8>> {
+    fn finish(self, failed: &AtomicBool, progress: &Progress) -> Result<Vec<u8>> {
         for (start, part) in self.file.within(&self.range) {
             // Earlier parts were begun before this one, so whoever has the rest of a tensor is at work on it.
             while part.framing().is_err() && !failed.load(Ordering::Relaxed) {
+                progress.check()?;
                 std::thread::sleep(Duration::from_millis(2));
             }
-            part.framing()?.inspect(|bytes| self.put(bytes, start));
+            part.framing()?.inspect(|bytes| _ = self.put(bytes, start));
         }
         Ok(std::mem::take(&mut lock(&self.bytes)))
     }

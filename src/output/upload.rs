@@ -99,8 +99,16 @@ impl<'a> Uploads<'a> {
     }
 
     fn complete(&mut self, count: usize) -> Result<()> {
-        let (uploads, completed) = (self.open.drain(..count), Mutex::new(&mut self.completed));
-        threads::call_each(uploads, true, |(index, upload)| upload.complete().map(|()| lock(&completed).push(index)))
+        let (uploads, completed): (Vec<_>, _) = (self.open.drain(..count).collect(), Mutex::new(Vec::new()));
+        let outcome = threads::call_each(uploads, true, |(file, upload)| {
+            // Azure would take a later run's question for the start of a new upload, and say that it is open.
+            if lock(&self.finished).contains(&file) {
+                self.receipts().join(&self.receipt_name(file)).remove()?;
+            }
+            upload.complete().map(|()| lock(&completed).push(file))
+        });
+        self.completed.append(&mut lock(&completed));
+        outcome
     }
 }
 

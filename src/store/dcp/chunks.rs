@@ -82,6 +82,7 @@ pub fn shard(metadata: &Metadata, key: &str, files: Arc<[Arc<dyn Blob>]>, inputs
         stored.extend(described.range_at(start).filter(|_| !size.contains(&0)).map(|range| (at, size, range)));
     }
     stored.sort_by_key(|(start, ..)| (start.get(1..), start.first()));
+    stored.dedup_by_key(|(start, size, _)| (*start, *size));
 
     // Chunks that continue each other down the first axis, as FSDP's thousand do, are one box.
     let mut boxes: Vec<(Vec<u64>, Vec<u64>, u64)> = Vec::new();
