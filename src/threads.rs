@@ -142,7 +142,7 @@ impl Watch {
 pub fn map<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> Result<U> + Sync) -> Result<Vec<U>> {
     let results: Vec<Mutex<Option<U>>> = items.iter().map(|_| Mutex::new(None)).collect();
     let each = |_: &mut (), index: usize| work(&items[index]).map(|result| *lock(&results[index]) = Some(result));
-    for_each(items.len(), Crew { first: (2 * cores()).clamp(8, 16), most: MOST_WAITING }, || Ok(()), each)?;
+    for_each(items.len(), Crew { first: (2 * cores()).min(16), most: MOST_WAITING }, || Ok(()), each)?;
     Ok(results.iter().filter_map(|result| lock(result).take()).collect())
 }
 

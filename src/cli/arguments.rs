@@ -308,7 +308,7 @@ pub struct Limits {
     /// The most memory for buffers
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = size)]
     memory: u64,
-    /// By default one for each core, up to 16
+    /// By default one for each core, up to 16, and more where storage keeps them waiting
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// cpu, cuda or cuda:N

@@ -69,8 +69,6 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             terminal.diagnostics(&inputs.warnings());
             output::spare(&Location::of_output(&output)?, &[map.files(), inputs.locations()].concat())?;
             let plan = Plan::compile_on(&map, &config, options.mesh, &options.axes, &options.set)?;
-            // A stored plan is used many times, so every rank's circuit is proven once.
-            plan.whole()?;
             terminal.diagnostics(plan.warnings());
             if reverse { plan.inverse() } else { plan }.write(&output)?;
             terminal.result(&Written { output });

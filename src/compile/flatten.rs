@@ -151,7 +151,8 @@ impl<'a> Flat<'a> {
     }
 
     fn choose(&mut self, name: &Name, variants: &'a [Variant], picks: &[usize]) -> Result<&'a Variant> {
-        let set = self.scope.facts.settings.get(&name.text).map(value::show);
+        let Facts { settings, choices, .. } = self.scope.facts;
+        let set = settings.get(&name.text).or(choices.get(&name.text)).map(value::show);
         let mut open = Vec::new();
         for variant in variants.iter().filter(|variant| set.as_ref().is_none_or(|set| *set == variant.name.text)) {
             let condition = variant.preferred_if.as_ref().filter(|_| !self.scope.facts.linting);

@@ -33,7 +33,10 @@ pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
         errors.extend(records::unsolvable_links(&flat));
         errors.extend(names::circular(&flat.scope));
         check_rules(&flat, &mut faults);
-        [Hand::Left, Hand::Right].into_iter().try_for_each(|hand| check_overlaps(&flat, hand, &mut faults))?;
+        let mut clashing = HashSet::new();
+        for hand in [Hand::Left, Hand::Right] {
+            check_overlaps(&flat, hand, &mut clashing, &mut faults)?;
+        }
         errors.extend(Arrangement::whole(&flat).and_then(|whole| in_lines(whole.full, &flat)).err());
         if program.layout_name().is_some() && program.map().is_some() && !flat.lost_rules {
             warnings.extend(check_layout(program, &flat, &layout::expand(program, &flat.scope)?, &mut faults)?);
@@ -83,7 +86,8 @@ fn check_rules(flat: &Flat, faults: &mut Faults) {
     }
 }
 
-fn check_overlaps(flat: &Flat, hand: Hand, faults: &mut Faults) -> Result<()> {
+/// `clashing` has the pairs of rules that have been reported.
+fn check_overlaps(flat: &Flat, hand: Hand, clashing: &mut HashSet<[usize; 2]>, faults: &mut Faults) -> Result<()> {
     let (mut owners, mut templates) = (Vec::new(), Vec::new());
     for (position, rule) in flat.rules.iter().enumerate().filter(|(_, rule)| !rule.conditional) {
         owners.extend(rule.side(hand).iter().map(|_| position));
@@ -97,7 +101,8 @@ fn check_overlaps(flat: &Flat, hand: Hand, faults: &mut Faults) -> Result<()> {
         flat.scope.spend(16 + candidates.len() / 4)?;
         for candidate in candidates.into_iter().take(2000).filter(|candidate| owners[*candidate] != owner) {
             let (other, rival) = (templates[candidate], owners[candidate]);
-            let [first, second] = [owner.min(rival), owner.max(rival)].map(|position| &flat.rules[position]);
+            let pair = [owner.min(rival), owner.max(rival)];
+            let [first, second] = pair.map(|position| &flat.rules[position]);
             let are_on_other_stages =
                 !first.pinned.is_empty() && !second.pinned.is_empty() && first.stages != second.stages;
             // Offsets and ranges are not evaluated here, so numbered names cannot be told apart.
@@ -108,6 +113,7 @@ fn check_overlaps(flat: &Flat, hand: Hand, faults: &mut Faults) -> Result<()> {
                 && is_plain(other)
                 && template.precedence() == other.precedence()
                 && other.matches(&name).is_some()
+                && clashing.insert(pair)
             {
                 faults.overlap(first, second, &template.to_string());
                 break;

@@ -80,6 +80,8 @@ pub struct Facts<'a> {
     /// They are from the file of a library around the framework. Only a `record` reads those, and none writes them on.
     pub args_are_borrowed: bool,
     pub settings: &'a Settings,
+    /// The variants to take where `settings` name none. Unlike those, they do not count as given.
+    pub choices: &'a Settings,
     pub degrees: Grid,
     pub reading: bool,
     pub store: Option<&'a str>,
@@ -108,6 +110,7 @@ impl Default for Facts<'_> {
             args,
             args_are_borrowed: false,
             settings,
+            choices: settings,
             degrees,
             reading: false,
             store: None,

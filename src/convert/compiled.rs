@@ -147,8 +147,9 @@ impl Plan {
     }
 
     /// The names and shapes of the tensors that the framework has on `rank`, in all its virtual stages.
+    ///
+    /// There are none if the map has a fault that only this rank's share shows, which `load` and `save` then report.
     pub fn tensors(&self, rank: Rank) -> Vec<(Slot, Vec<u64>)> {
-        // Whatever keeps a share from being built is reported when the rank loads or saves.
         self.tensors_or_fault(rank).unwrap_or_default()
     }
 
@@ -204,8 +205,9 @@ impl Plan {
         Self::from_bytes(&location.read(limits::PLAN_BYTES)?).map_err(|error| error.context(location))
     }
 
-    /// Writes a `.plan` file, all or nothing.
+    /// Writes a `.plan` file, all or nothing, once every rank's part of it has been checked.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.prove()?;
         Location::of_output(path.as_ref())?.write(self.to_bytes()?, true)
     }
 

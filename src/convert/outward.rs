@@ -52,6 +52,14 @@ impl Plan {
         Ok(outward.whole.get())
     }
 
+    /// Compiling builds only one of each kind of tensor. This finds any fault among the others, and keeps nothing.
+    pub(super) fn prove(&self) -> Result<()> {
+        match &self.outward {
+            Some(outward) if outward.whole.get().is_none() => self.whole_under(&self.config, &self.choices).map(drop),
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) fn whole_under(&self, config: &Value, choices: &Settings) -> Result<Arc<Circuit>> {
         Ok(Arc::new(self.build(config, choices, Focus::All)?.circuit))
     }
@@ -72,8 +80,7 @@ impl Plan {
     }
 
     fn build(&self, config: &Value, choices: &Settings, focus: Focus) -> Result<Compiled> {
-        let settings = &choices.clone().into_iter().chain(self.settings.clone()).collect();
-        let facts = Facts { config, settings, degrees: self.mesh, focus, ..Facts::default() };
+        let facts = Facts { config, settings: &self.settings, choices, degrees: self.mesh, focus, ..Facts::default() };
         let (compiled, _) = writing::write(&self.map.program()?, facts)?;
         compiled.circuit.validate()?;
         Ok(compiled)

@@ -4,10 +4,12 @@
 
 use std::collections::BTreeMap;
 
-use mapc::ndarray::ArrayD;
-use mapc::{Live, Map, Mesh, Options, Plan, Rank, Slot};
+use ndarray::ArrayD;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+
+use crate::plan::{Circuit, Object};
+use crate::{Live, Map, Mesh, Options, Plan, Rank, Slot, stored};
 
 const MESHES: [[u32; 4]; 6] = [[1, 1, 1, 1], [2, 1, 1, 1], [4, 2, 1, 1], [2, 2, 2, 1], [1, 3, 3, 1], [2, 2, 1, 3]];
 
@@ -56,7 +58,7 @@ fn zeros(shape: &[u64]) -> ArrayD<f32> {
 }
 
 /// The framework's tensors for a model whose elements all differ, and its entries that are no tensors.
-fn describe(name: &str, config: &Value, mesh: Mesh, settings: &Value) -> mapc::Result<String> {
+fn describe(name: &str, config: &Value, mesh: Mesh, settings: &Value) -> crate::Result<String> {
     let plan = Plan::compile(&Map::open(name)?, config, mesh, settings.as_object().unwrap())?;
     let layout = Map::open(format!("hf.{}", name.split_once('.').unwrap().1))?;
     let whole = Plan::compile(&layout, config, Mesh::WHOLE, &Default::default())?.tensors(Rank::default());
@@ -77,12 +79,37 @@ fn describe(name: &str, config: &Value, mesh: Mesh, settings: &Value) -> mapc::R
         let values = Sha256::digest(bytemuck::cast_slice::<f32, u8>(array.as_slice().unwrap()));
         text += &format!("{slot:?} {:?} {:?}\n", array.shape(), values.as_slice());
     }
-    let stored: Value =
-        serde_json::from_str(str::from_utf8(plan.to_bytes()?).unwrap().lines().nth(1).unwrap()).unwrap();
+    check_shares(&plan)?;
+    let kind = |object| if object == Object::None { "none" } else { "empty_layer" };
+    let objects = plan.whole()?.unwrap().outputs.objects.iter();
     let mut objects: Vec<_> =
-        stored["circuit"]["outputs"]["objects"].as_array().unwrap().iter().map(Value::to_string).collect();
+        objects.map(|(slot, object)| json!([stored::Slot::from(slot), kind(*object)]).to_string()).collect();
     objects.sort();
     Ok(text + &objects.concat())
+}
+
+/// What each output of `rank` is made of, and its other entries.
+fn part_of(circuit: &Circuit, rank: Rank) -> impl PartialEq + use<> {
+    let is_own = |slot: &Slot| Rank { vp: 0, ..slot.rank } == rank;
+    let mut tensors = circuit.fingerprints().unwrap();
+    tensors.retain(|slot, _| is_own(slot));
+    (tensors, circuit.outputs.objects.iter().filter(|(slot, _)| is_own(slot)).cloned().collect::<Vec<_>>())
+}
+
+/// A rank that builds only its share gets what it would of the whole.
+fn check_shares(plan: &Plan) -> crate::Result<()> {
+    let ranks = plan.ranks();
+    let shares =
+        [ranks[ranks.len() / 3], ranks[ranks.len() - 1]].map(|rank| (rank, plan.share(rank).unwrap().unwrap()));
+    for (rank, share) in shares {
+        assert_eq!(share.needs.is_some(), plan.mesh() != Mesh::WHOLE);
+        assert!(
+            part_of(&share.circuit, rank) == part_of(plan.whole()?.unwrap(), rank),
+            "{rank:?} of {}",
+            plan.map.name
+        );
+    }
+    Ok(())
 }
 
 #[test]
@@ -109,5 +136,5 @@ fn the_built_in_maps_do_what_they_did() {
             lines += &format!("{name} {number}: {}\n", digests.join(" "));
         }
     }
-    expect_test::expect_file!["fingerprints.txt"].assert_eq(&lines);
+    expect_test::expect_file!["../../tests/fingerprints.txt"].assert_eq(&lines);
 }

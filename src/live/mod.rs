@@ -2,6 +2,8 @@
 
 mod buckets;
 mod claim;
+#[cfg(test)]
+mod fingerprints;
 mod finish;
 mod form;
 mod history;
