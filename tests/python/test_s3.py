@@ -62,6 +62,7 @@ class Proxy(BaseHTTPRequestHandler):
         upstream.request(self.command, self.path + "&max-keys=2" * ("list-type" in self.path), body, dict(self.headers))
         response = upstream.getresponse()
         data = response.read()
+        self.server.answered.append(len(data))
         self.send_response_only(response.status)
         for key, value in response.getheaders():
             self.send_header(key, value)
@@ -87,7 +88,7 @@ class Bucket:
         self.client.create_bucket(Bucket=self.name)
         self.proxy = ThreadingHTTPServer(("127.0.0.1", 0), Proxy)
         self.proxy.upstream, self.proxy.requests, self.proxy.trouble = port, [], lambda method, path: None
-        self.proxy.region, self.proxy.signers = None, set()
+        self.proxy.region, self.proxy.signers, self.proxy.answered = None, set(), []
         self.endpoint = f"http://127.0.0.1:{self.proxy.server_port}"
         threading.Thread(target=self.proxy.serve_forever, args=[0.005], daemon=True).start()
 
