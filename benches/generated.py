@@ -108,6 +108,12 @@ def wide_llama(folder: Path) -> None:
     write_model(folder, tensors, llama_config(3, 4096, 14336, 8192, "float16"), files=3)
 
 
+def wide_attention(folder: Path) -> None:
+    """One layer's attention of that model, and next to nothing else."""
+    tensors = {name: ("F16", shape) for name, shape in llama_shapes(1, 4096, 8, 1024, 1024).items()}
+    write_model(folder, tensors, llama_config(1, 4096, 8, 1024, "float16"), files=1)
+
+
 def deep_llama(folder: Path) -> None:
     """291 tensors, as Llama 3 8B has, in 1.0 GB."""
     tensors = {name: ("F16", shape) for name, shape in llama_shapes(32, 1024, 3584, 1024, 8192).items()}

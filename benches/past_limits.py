@@ -100,8 +100,14 @@ with_map(
     ),
 )
 with_config("a config's size", "limit", "config.json", llama, (64 << 20) + 1)
-with_config("nesting in JSON", "recursion limit", "config.json", lambda: "[" * 1_000_000)
-with_config("nesting in YAML", "too deeply", "config.yaml", lambda: "a: " + "[" * 1_000_000)
+with_config("values in a config", "1000000 values", "config.json", lambda: '{"a": [' + "0," * 1_000_000 + "0]}")
+with_map(
+    "steps in fitting a map",
+    "150000000 steps",
+    lambda: "layout b:\n  " + "x" * 4000 + ".{i in 0..400000}: [1]\na -> b: rename\n",
+)
+with_config("nesting in JSON", "recursion limit", "config.json", lambda: "[" * 900_000)
+with_config("nesting in YAML", "too deeply", "config.yaml", lambda: "a: " + "[" * 900_000)
 with_config(
     "aliases in YAML",
     "limit",
@@ -132,11 +138,11 @@ CASES["tensors in a plan"] = (
 )
 CASES["ranks"] = "65536", lambda folder: compile_llama(folder, "--tp", 65_537)
 CASES["a header's size"] = (
-    "header",
+    "limit of 100.00 MB",
     lambda folder: convert(written(folder / "a.safetensors", (100_000_001).to_bytes(8, "little") + b"{", 200_000_000)),
 )
-with_header("tensors in a header", "too many", lambda: {f"t{n}": [0] for n in range(500_010)})
-with_header("a name's length", "too long", lambda: {"x" * 4097: [0]})
+with_header("tensors in a header", "500000 tensors", lambda: {f"t{n}": [0] for n in range(500_010)})
+with_header("a name's length", "4096 bytes", lambda: {"x" * 4097: [0]})
 with_header("axes", "limit is 16", lambda: {"x": [0] * 17})
 with_header("elements", "2^48", lambda: {"x": [0, 1 << 30, 1 << 30]})
 with_gguf("a GGUF header's size", "for a header", 1, struct.pack("<Q1sIQ", 1, b"k", 8, 100_000_000))

@@ -49,16 +49,21 @@ def split(bench: "Bench", server: Server) -> None:
 
 
 def load(bench: "Bench", server: Server) -> None:
-    source = generated(bench, "wide_llama")
-    command = script("with_numpy.py", "load_llama", uploaded(server, source), source)
-    result = figures(observed(server.delayed.client(command))[1])
-    counts = server.counts()
-    row(
-        f"A rank's `load` from S3 at tp 8, {result['share_bytes'] / 1e6:.0f} MB",
-        f"fetched {counts['bytes_down'] / result['share_bytes']:.2f} times "
-        f"({counts['requests']:,} requests, {result['seconds']:.1f} s in one run)",
-        "1.25 times",
-    )
+    """One layer's attention has few enough rows to be fetched one by one, and whole layers have not."""
+    for kind, title in [
+        ("wide_llama", "A rank's `load` from S3 at tp 8, with columns of 24,576 rows"),
+        ("wide_attention", "... with columns of 4,096 rows"),
+    ]:
+        source = generated(bench, kind)
+        command = script("with_numpy.py", "load_llama", uploaded(server, source), source)
+        result = figures(observed(server.delayed.client(command))[1])
+        counts = server.counts()
+        row(
+            f"{title}, {result['share_bytes'] / 1e6:.0f} MB",
+            f"fetched {counts['bytes_down'] / result['share_bytes']:.2f} times "
+            f"({counts['requests']:,} requests, {result['seconds']:.1f} s in one run)",
+            "1.25 times",
+        )
 
 
 def opening(bench: "Bench", server: Server) -> None:
