@@ -37,7 +37,7 @@ pub fn working_degrees(program: &Program, facts: Facts) -> Option<String> {
             && flat.scope.agrees_with(reads)
         {
             let binder = Binder::from_layout(&flat, program.anchor, layout, mesh, None);
-            return Ok(binder.is_sound(claims));
+            return Ok(binder.binds_without_fault(claims));
         }
         let layout = layout::expand(program, &flat.scope)?;
         Ok(Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&leftovers, true).faults.is_empty())

@@ -187,7 +187,7 @@ impl<'b, 'a> Binder<'b, 'a> {
     }
 
     /// Whether it has no faults, given the `claims` of rules like its own.
-    pub fn is_sound<'c: 'b>(mut self, claims: &Claims<'c>) -> bool {
+    pub fn binds_without_fault<'c: 'b>(mut self, claims: &Claims<'c>) -> bool {
         self.bind(claims, &Leftovers::default(), true, &mut Compiled::default()).is_ok() && self.faults.is_empty()
     }
 

@@ -21,12 +21,14 @@ use super::{Blob, File, Listed, changed};
 use crate::error::{Diagnostic, Error, Result};
 use crate::threads::lock;
 
+type Listings = Mutex<HashMap<String, Vec<Listed>>>;
+
 #[derive(Clone)]
 pub struct Key {
     bucket: Arc<Bucket>,
     path: String,
     /// The folders that have been listed, if it [remembers](Self::remembering) them.
-    listings: Option<Arc<Mutex<HashMap<String, Vec<Listed>>>>>,
+    listings: Option<Arc<Listings>>,
 }
 
 /// The error with only the code and the message of the server's XML, whose other fields repeat the request's token.
@@ -166,7 +168,7 @@ impl Key {
                 outcome => outcome,
             };
             let all = futures_util::stream::iter(inside.iter().chain([path]).map(Ok));
-            all.try_for_each_concurrent(32, |path| delete(path)).await
+            all.try_for_each_concurrent(32, &delete).await
         })
     }
 }
