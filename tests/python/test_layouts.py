@@ -54,9 +54,9 @@ def layout_of(fields, folder):
     """Its shapes in order, and its float32 tensors."""
     (folder / "config.json").write_text(json.dumps(fields))
     cli("compile", f"hf.{fields['model_type']}", "--config", folder / "config.json", "-o", folder / "model.plan")
-    circuit = json.loads((folder / "model.plan").read_text().splitlines()[1])["circuit"]
-    shapes = {slot["name"]: circuit["shapes"][wire] for slot, wire in circuit["inputs"]["tensors"]}
-    return shapes, set(circuit.get("own_dtypes", ()))
+    layout = cli_json("explain", folder / "model.plan")["layout"]
+    shapes = {tensor["name"]: tensor["shape"] for tensor in layout}
+    return shapes, {tensor["name"] for tensor in layout if tensor["own_dtype"]}
 
 
 @each_family

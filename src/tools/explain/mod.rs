@@ -30,8 +30,18 @@ pub struct Explanation {
     /// The dtype that sizes are counted in.
     dtype: DType,
     rules: Vec<Section>,
+    /// Of a plan: its layout's tensors, in the model's order.
+    layout: Vec<LayoutTensor>,
     #[serde(skip)]
     circuit: Circuit,
+}
+
+#[derive(Serialize)]
+struct LayoutTensor {
+    name: String,
+    shape: Vec<u64>,
+    /// The dtype that it has under this name whatever the rest of the model has.
+    own_dtype: Option<DType>,
 }
 
 /// One rule, shown on the first tensor that it is used for.
@@ -86,7 +96,18 @@ pub fn explain(subject: &Subject, checkpoint: Option<&Path>, options: &Options) 
     };
     let dtype = options.dtype.or(dtype).unwrap_or(DType::F32);
     let title = format!("{}, from {} to {}", map.name, circuit.inputs.mesh, circuit.outputs.mesh);
-    Ok(Explanation { title, dtype, rules: sections(&circuit, dtype), circuit })
+    let layout = if let Subject::Plan(plan) = subject { layout_of(plan)? } else { vec![] };
+    Ok(Explanation { title, dtype, rules: sections(&circuit, dtype), layout, circuit })
+}
+
+fn layout_of(plan: &Plan) -> Result<Vec<LayoutTensor>> {
+    let Some(whole) = plan.whole()? else { return Ok(vec![]) };
+    let describe = |(slot, wire): &(crate::Slot, Wire)| LayoutTensor {
+        name: slot.name.clone(),
+        shape: whole.shapes[*wire].clone(),
+        own_dtype: whole.own_dtypes.get(&slot.name).copied(),
+    };
+    Ok(whole.inputs.tensors.iter().map(describe).collect())
 }
 
 fn of_plan(plan: &Plan, options: &Options) -> Result<(Circuit, Option<DType>)> {
