@@ -1,7 +1,7 @@
 //! The way from a layout to a framework's tensors, and the store for them.
 
 use super::namesake::{divergence, namesake};
-use crate::compile::{self, Compiled, Facts, Program};
+use crate::compile::{self, Compiled, Facts, Focus, Program};
 use crate::error::Result;
 use crate::store::{self, Store};
 
@@ -12,8 +12,12 @@ pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, &'static dyn 
         Facts { format: format.and_then(store::named).and_then(|store| store.traits().extends).or(format), ..facts };
     let choose = |usual: Option<&str>| store::choose(usual, format, facts.degrees);
     let is_whole = |usual: Option<&str>| choose(usual).is_ok_and(|store| store.traits().joins_ranks);
+    // A rank's share comes from a plan that has been compared already.
+    let built_in = namesake(program)?.filter(|_| !matches!(facts.focus, Focus::Rank(_)));
+    // Any one tensor may differ from the built-in map's, so a survey would not do.
+    let facts = if built_in.is_some() { Facts { focus: Focus::All, ..facts } } else { facts };
     let mut compiled = compile::write(program, facts, &is_whole)?;
-    if let Some(built_in) = namesake(program)?
+    if let Some(built_in) = built_in
         && let Ok(theirs) = compile::write(&built_in, facts, &is_whole).and_then(Compiled::checked)
     {
         let inverse = |compiled: &Compiled| Compiled {

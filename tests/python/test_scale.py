@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from support import MAPC, answer, assert_same, cli, copy, edit_config, refused, source, weights
+from support import MAPC, ROOT, answer, assert_same, cli, copy, edit_config, refused, source, weights
 from test_workers import workers
 
 CASE = "megatron-mixtral-ep2"
@@ -67,6 +67,15 @@ def test_a_plan_is_proven_whole_before_it_is_stored(tmp_path):
     with pytest.raises(mapc.MapcError, match="two rules claim x.1500"):
         mapc.compile(text).write(tmp_path / "a.plan")
     assert not (tmp_path / "a.plan").exists()
+
+
+def test_the_last_of_many_tensors_is_compared_with_the_built_in_map():
+    config = dict(model_type="llama", hidden_size=8, num_attention_heads=2, intermediate_size=8, vocab_size=8)
+    right = (ROOT / "mappings/llama/collie.map").read_text().replace("../common/", "common/")
+    ordinary = "$layer.mlp.down_proj.weight -> model.layers.{i}.mlp.down_proj.weight: concat(dim=1) over tp"
+    last = ordinary.replace("$layer", "model.layers.199").replace("{i}", "199") + ", transpose"
+    with pytest.warns(mapc.MapcWarning, match="other bytes .* for model.layers.199.mlp.down_proj.weight"):
+        mapc.compile(f"{right}  {last}\n", config | dict(num_hidden_layers=200))
 
 
 def test_a_plans_default_choices_do_not_count_as_given():
