@@ -31,6 +31,11 @@ struct Chunks {
     inputs: crate::io::Registry,
 }
 
+/// Workers that each read a part of a chunk find each other's checksums under this name.
+fn archive_name(file: &dyn Blob, key: &str, range: Range) -> String {
+    format!("{} at {} ({key})", file.name(), range.offset)
+}
+
 /// The archive in `range`. With `in_memory`, it is fetched in one read.
 pub fn open_range<'i>(
     file: &Arc<dyn Blob>,
@@ -39,7 +44,7 @@ pub fn open_range<'i>(
     in_memory: bool,
     inputs: &'i Inputs,
 ) -> Result<TorchFile<'i>> {
-    let name = format!("{} at {} ({key})", file.name(), range.offset);
+    let name = archive_name(&**file, key, range);
     let archive = if in_memory {
         let mut bytes = vec![0; range.length as usize];
         file.read_at(&mut bytes, range.offset)?;
@@ -194,7 +199,7 @@ impl Blob for Chunks {
 impl crate::io::Unopened for Chunks {
     fn open_those(&self, is_wanted: &dyn Fn(&str) -> bool) -> Result<()> {
         for (index, Chunk { range, .. }) in self.chunks.iter().enumerate() {
-            if is_wanted(&format!("{} at {} ({})", self.files[range.file as usize].name(), range.offset, self.key)) {
+            if is_wanted(&archive_name(&*self.files[range.file as usize], &self.key, *range)) {
                 self.opened(index)?;
             }
         }
