@@ -359,15 +359,3 @@ pub fn require(scope: &Scope, condition: &Expr, message: &Expr, locals: &super::
         .at(&condition.span, "required here");
     Err(scope.config_behind([condition]).into_iter().fold(error, Error::note))
 }
-
-/// The picks that come after `picks`, given how many variants each choice had.
-pub fn next_picks(picks: &[usize], branching: &[usize]) -> Option<Vec<usize>> {
-    let mut next: Vec<usize> = (0..branching.len()).map(|choice| picks.get(choice).copied().unwrap_or(0)).collect();
-    while let Some(last) = next.pop() {
-        if last + 1 < branching[next.len()] {
-            next.push(last + 1);
-            return Some(next);
-        }
-    }
-    None
-}

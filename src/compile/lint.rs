@@ -7,28 +7,25 @@ use super::captures::{Captured, Captures};
 use super::claims::one_sided;
 use super::faults::Faults;
 use super::finder::Finder;
-use super::flatten::{Flat, flatten, next_picks};
+use super::flatten::Flat;
 use super::layout::{self, Layout};
 use super::misspellings::misspellings;
 use super::program::{Hand, Program};
 use super::rule::{Purpose, Rule};
 use super::scope::{Namespace, Scope};
 use super::template::Template;
+use super::variants::Combinations;
 use super::{Facts, names, operation, records};
 use crate::error::{Diagnostic, Error, Result, Span};
 use crate::syntax::ast::{Kind, Op};
-use crate::{limits, text};
+use crate::text;
 
 /// Returns warnings, or fails with every fault found under any combination of choices.
 pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
     let facts = Facts { linting: true, ..Facts::default() };
     let (mut faults, mut errors, mut warnings) = (Faults::default(), Vec::<Error>::new(), Vec::new());
-    let (mut next, mut spent) = (Some(vec![]), 0);
-    for _ in 0..limits::VARIANTS {
-        let Some(picks) = next else { break };
-        let mut flat = flatten(program, facts, &picks)?;
-        next = next_picks(&picks, &flat.branching);
-        flat.scope.spend(spent)?;
+    let mut combinations = Combinations::new(program, facts);
+    while let Some(mut flat) = combinations.take_next()? {
         errors.append(&mut flat.faults);
         errors.extend(records::unsolvable_links(&flat));
         errors.extend(names::circular(&flat.scope));
@@ -41,7 +38,6 @@ pub fn lint(program: &Program) -> Result<Vec<Diagnostic>> {
         if program.layout_name().is_some() && program.map().is_some() && !flat.lost_rules {
             warnings.extend(check_layout(program, &flat, &layout::expand(program, &flat.scope)?, &mut faults)?);
         }
-        spent = flat.scope.spent.get();
     }
     errors.extend(names::undefined(program));
     errors.extend(faults.finish().0);

@@ -58,9 +58,9 @@ use crate::plan::Circuit;
 use crate::syntax::ast::Kind;
 use arrangement::Arrangement;
 use bind::Binder;
-use flatten::{Flat, flatten, next_picks};
+use flatten::{Flat, flatten};
 use misspellings::misspellings;
-use variants::best_fit;
+use variants::{Combinations, best_fit};
 
 /// The built-in map that keeps every tensor as it is.
 pub const IDENTITY: &str = "hf";
@@ -228,12 +228,9 @@ pub fn write(program: &Program, facts: Facts, is_whole: IsWhole) -> Result<Compi
 
 /// The first that `take` accepts of the circuits to the framework's whole tensors, under each combination of choices.
 pub fn find_form<T>(program: &Program, facts: Facts, take: impl Fn(&Circuit) -> Option<T>) -> Result<Option<T>> {
-    let (mut next, mut faults) = (Some(vec![]), Vec::new());
+    let (mut combinations, mut faults) = (Combinations::new(program, facts), Vec::new());
     let mut has_circuit = false;
-    for _ in 0..limits::VARIANTS {
-        let Some(picks) = next else { break };
-        let flat = flatten(program, facts, &picks)?;
-        next = next_picks(&picks, &flat.branching);
+    while let Some(flat) = combinations.take_next()? {
         match write_flat(program, flat, &|_| true).and_then(Compiled::checked) {
             Ok(compiled) => {
                 has_circuit = true;

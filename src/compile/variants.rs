@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use super::flatten::{Flat, flatten, next_picks};
+use super::flatten::{Flat, flatten};
 use super::reads::Reads;
 use super::rule::Rule;
 use super::{Compiled, Facts, Hand, Program, value};
@@ -81,21 +81,56 @@ pub fn best_fit<'a>(
     Ok(nearest.unwrap_or_default())
 }
 
-/// All combinations together count against the limit on steps.
+/// The map under each combination of its choices, up to the limit on their number. All of them together count against
+/// the limit on steps.
+pub struct Combinations<'a> {
+    program: &'a Program<'a>,
+    facts: Facts<'a>,
+    picks: Option<Vec<usize>>,
+    count: usize,
+    /// The steps of the latest one, which include those of all before it.
+    spent: Rc<Cell<usize>>,
+}
+
+impl<'a> Combinations<'a> {
+    pub fn new(program: &'a Program, facts: Facts<'a>) -> Self {
+        Self { program, facts, picks: Some(vec![]), count: 0, spent: Rc::default() }
+    }
+
+    pub fn take_next(&mut self) -> Result<Option<Flat<'a>>> {
+        let Some(picks) = self.picks.as_ref().filter(|_| self.count < limits::VARIANTS) else { return Ok(None) };
+        let flat = flatten(self.program, self.facts, picks)?;
+        self.picks = next_picks(picks, &flat.branching);
+        self.count += 1;
+        let earlier = std::mem::replace(&mut self.spent, flat.scope.spent.clone());
+        flat.scope.spend(earlier.get())?;
+        Ok(Some(flat))
+    }
+}
+
+/// The picks that come after `picks`, given how many variants each choice had.
+fn next_picks(picks: &[usize], branching: &[usize]) -> Option<Vec<usize>> {
+    let mut next: Vec<usize> = (0..branching.len()).map(|choice| picks.get(choice).copied().unwrap_or(0)).collect();
+    while let Some(last) = next.pop() {
+        if last + 1 < branching[next.len()] {
+            next.push(last + 1);
+            return Some(next);
+        }
+    }
+    None
+}
+
+/// Refuses a map with more combinations than are tried.
 fn each_combination<'a>(
     program: &'a Program,
     facts: Facts<'a>,
     mut visit: impl FnMut(Flat<'a>) -> Result<()>,
 ) -> Result<()> {
-    let (mut next, mut spent) = (Some(vec![]), None::<Rc<Cell<usize>>>);
-    for _ in 0..limits::VARIANTS {
-        let Some(picks) = next else { break };
-        let flat = flatten(program, facts, &picks)?;
-        next = next_picks(&picks, &flat.branching);
-        flat.scope.spend(spent.replace(flat.scope.spent.clone()).map_or(0, |earlier| earlier.get()))?;
+    let mut combinations = Combinations::new(program, facts);
+    while let Some(flat) = combinations.take_next()? {
         visit(flat)?;
     }
-    if next.is_some() {
+    if combinations.picks.is_some() {
         bail!(Map, "the map's choices have more than {} combinations", limits::VARIANTS);
     }
     Ok(())
