@@ -126,7 +126,7 @@ pub type Partitions = HashMap<ListKey, Partition>;
 /// The indices of `template` that restart on each of several holders.
 fn restarting(template: &Template, mesh: Grid) -> impl Iterator<Item = (&Index, Spread)> {
     let local = template.indices().filter(|index| index.local);
-    local.filter_map(move |index| Some((index, index.spread.filter(|spread| spread.holders(mesh) > 1)?)))
+    local.filter_map(move |index| Some((index, index.spread_over(mesh)?)))
 }
 
 /// Counts what each holder in `listing` has of the lists whose numbers restart, on the `hand` side of the rules.

@@ -41,9 +41,9 @@ pub struct Index {
 const ANY: Range<u64> = 0..u64::MAX;
 
 impl Index {
-    /// Whether several ranks of `mesh` share its values.
-    pub fn is_spread(&self, mesh: Grid) -> bool {
-        self.spread.is_some_and(|spread| spread.holders(mesh) > 1)
+    /// How its values are spread, if several ranks of `mesh` share them.
+    pub fn spread_over(&self, mesh: Grid) -> Option<Spread> {
+        self.spread.filter(|spread| spread.holders(mesh) > 1)
     }
 
     fn placed(self, placement: Option<&Placement>, scope: &Scope) -> Result<Self> {

@@ -171,7 +171,7 @@ impl Binder<'_, '_> {
             if (value as i64).saturating_add(index.offset) < 0 {
                 bail!(Map, "`{}` is {value}, which makes a negative number in {template}", index.name);
             }
-            let Some(spread) = index.spread.filter(|spread| spread.holders(mesh) > 1) else { continue };
+            let Some(spread) = index.spread_over(mesh) else { continue };
             if spread == Spread::Stages && !index.local && self.observed.is_some() {
                 continue;
             }

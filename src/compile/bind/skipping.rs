@@ -42,7 +42,7 @@ impl Binder<'_, '_> {
         for template in templates {
             let mut is_excluded = false;
             for index in template.indices() {
-                let spread = index.spread.filter(|spread| spread.holders(self.mesh) > 1);
+                let spread = index.spread_over(self.mesh);
                 let (Some(spread), Some(value)) = (spread, captures.index(&index.name)) else { continue };
                 let holder = self.partition(rule, index, spread, captures)?.holder(value);
                 let Focus::Rank(rank) = self.focus else { continue };
@@ -78,7 +78,7 @@ impl Binder<'_, '_> {
             }
             for template in rule.side(self.hand.other()) {
                 let is_known = template.captures().all(|capture| captures.contains(capture))
-                    && !template.indices().any(|index| index.local && index.is_spread(self.mesh));
+                    && !template.indices().any(|index| index.local && index.spread_over(self.mesh).is_some());
                 let name = template.render(captures);
                 if is_known && !observed.tensors.contains_key(&name) {
                     return Some(err!(Map: MissingTensor, "{name} is missing from the checkpoint").at(rule.span, ""));
