@@ -14,6 +14,9 @@ const MOST_NAMED: usize = 16;
 
 /// If one of the degrees in `facts` is at fault, the values that it could have.
 pub fn working_degrees(program: &Program, facts: Facts) -> Option<String> {
+    if facts.degrees == Grid::WHOLE {
+        return None;
+    }
     // Hundreds of degrees are tried, and few change the layout or which rule has which tensor.
     let asked = flatten(program, facts, &[]).ok();
     let asked_layout = asked.as_ref().and_then(|flat| {

@@ -157,7 +157,10 @@ fn starts(messages: &[Message], buffer: &Live) -> Result<Vec<u64>> {
 
 /// The circuit whose outputs are the tensors that a live model has.
 pub(super) fn to_held<'p>(plan: &'p Plan, form: Option<&'p Form>) -> Result<Option<&'p Circuit>> {
-    Ok(form.map(|form| &form.held).or(plan.whole()?).map(|circuit| &**circuit))
+    match form {
+        Some(form) => Ok(Some(&form.held)),
+        None => Ok(plan.whole()?.map(|circuit| &**circuit)),
+    }
 }
 
 fn outputs(

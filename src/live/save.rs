@@ -175,11 +175,11 @@ impl Plan {
             return Ok(snapshot);
         }
         let form = if adapter.is_none() { self.form_of(&descriptions, rank, options)? } else { None };
-        let share = self.share(rank)?;
+        // PEFT's names are in no layout. What they come to is held against it when the save is finished.
+        let share = if adapter.is_none() && form.is_none() { self.share(rank)? } else { None };
         let (saved_with, held) = match &form {
             Some(form) => (&form.plan, Some(&*form.held)),
-            // PEFT's names are in no layout. What they come to is held against it when the save is finished.
-            None => (self, share.as_ref().map(|share| &*share.circuit).filter(|_| adapter.is_none())),
+            None => (self, share.as_ref().map(|share| &*share.circuit)),
         };
         let mut pairs = matching::pair(held, rank, &descriptions, options)?;
         pairs.retain(|(_, slot)| options.lora != Some(Lora::Adapter) || lora::may_be_exported(&slot.name));
