@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use ::safetensors::tensor::Metadata;
-use serde::Deserialize;
+use serde::Deserializer;
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde_json::{Map, Value, json};
 
@@ -43,13 +43,14 @@ pub fn read(blob: &Arc<dyn Blob>) -> Result<Contents> {
         ));
     }
     let text = blob.read_range(8, length)?;
-    let Names(names) = serde_json::from_slice(&text).map_err(|error| match error.to_string() {
-        cause if cause.starts_with(TOO_MANY) => limits::exceeded(
-            blob.name(),
-            format!("{} tensors in a file, with names of {} bytes", limits::TENSORS, limits::NAME_BYTES),
-        ),
-        cause => damaged(cause),
-    })?;
+    let mut listed = Names::default();
+    let outcome = serde_json::Deserializer::from_slice(&text).deserialize_map(&mut listed);
+    if listed.is_past_limit {
+        let limit = format!("{} tensors in a file, with names of {} bytes", limits::TENSORS, limits::NAME_BYTES);
+        return Err(limits::exceeded(blob.name(), limit));
+    }
+    outcome.map_err(|error| damaged(error.to_string()))?;
+    let names = listed.names;
     let header: Metadata = serde_json::from_slice(&text).map_err(|error| damaged(error.to_string()))?;
     let (start, needed) = (8 + length, (8 + length).saturating_add(header.data_len() as u64));
     if needed != blob.size() {
@@ -88,36 +89,33 @@ pub fn read(blob: &Arc<dyn Blob>) -> Result<Contents> {
     Ok(Contents { tensors: tensors.collect::<Result<_>>()?, metadata })
 }
 
-const TOO_MANY: &str = "past a limit";
-
 /// The header's keys. The crate lets a repeated one hide the first, so they are checked here.
-struct Names(Vec<String>);
-
-impl<'de> Deserialize<'de> for Names {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(vec![]))
-    }
+#[derive(Default)]
+struct Names {
+    names: Vec<String>,
+    is_past_limit: bool,
 }
 
-impl<'de> Visitor<'de> for Names {
-    type Value = Self;
+impl<'de> Visitor<'de> for &mut Names {
+    type Value = ();
 
     fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.write_str("a table of tensors")
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         let mut seen = HashSet::new();
         while let Some((name, IgnoredAny)) = map.next_entry::<String, _>()? {
-            if name.len() > limits::NAME_BYTES || self.0.len() > limits::TENSORS {
-                return Err(serde::de::Error::custom(TOO_MANY));
+            if name.len() > limits::NAME_BYTES || self.names.len() > limits::TENSORS {
+                self.is_past_limit = true;
+                return Ok(());
             }
             if !seen.insert(name.clone()) {
                 return Err(serde::de::Error::custom(format!("it lists {name} twice")));
             }
-            self.0.push(name);
+            self.names.push(name);
         }
-        Ok(self)
+        Ok(())
     }
 }
 
