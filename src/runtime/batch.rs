@@ -161,6 +161,18 @@ impl Runs {
         Self { first, length, loops: SmallVec::new() }
     }
 
+    /// Repeats them `extent` times, `stride` bytes apart, and says whether that only made the one run longer, as it does
+    /// if the gaps are at most `gap`. The narrowest strides come first.
+    pub fn repeat(&mut self, extent: usize, stride: usize, gap: usize) -> bool {
+        let reads_through = self.loops.is_empty() && stride <= self.length + gap;
+        if reads_through {
+            self.length += (extent - 1) * stride;
+        } else {
+            self.loops.insert(0, (extent, stride as u64));
+        }
+        reads_through
+    }
+
     pub fn count(&self) -> usize {
         self.loops.iter().map(|(extent, _)| extent).product()
     }

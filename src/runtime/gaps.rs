@@ -1,5 +1,6 @@
 //! Decides which gaps between wanted bytes are read through, and which are skipped at the cost of another call.
 
+use super::batch::Runs;
 use super::task::{Source, Task};
 use crate::view::Loop;
 
@@ -28,17 +29,13 @@ fn requests(tasks: &[&Task], gap: usize) -> u64 {
         let size = piece.source.dtype.size();
         let mut loops = piece.loops.clone();
         loops.sort_unstable_by_key(|one| one.stride);
-        let (mut length, mut count) = (size, 1u64);
+        let mut runs = Runs::one(0, size as usize);
         for Loop { extent, stride, .. } in loops {
-            if count == 1 && stride * size <= length + gap as u64 {
-                length += (extent - 1) * stride * size;
-            } else {
-                count = count.saturating_mul(extent);
-            }
+            runs.repeat(extent as usize, (stride * size) as usize, gap);
         }
         // What a computed tensor reads is not known here, so it never has narrow gaps to itself.
         let is_computed = matches!(piece.source.data, Source::Computed(..));
-        total = total.saturating_add(if is_computed && gap < REMOTE { u64::MAX } else { count });
+        total = total.saturating_add(if is_computed && gap < REMOTE { u64::MAX } else { runs.count() as u64 });
     }
     total
 }

@@ -126,11 +126,9 @@ fn runs_of(movement: &Move, gap: usize) -> (Runs, SmallVec<[Axis; 4]>) {
     let (mut runs, mut packed) = (Runs::one(offset(movement) as u64, movement.sizes().0), movement.axes.clone());
     for axis in order {
         let Axis { extent, from, .. } = movement.axes[axis];
-        if runs.loops.is_empty() && from <= runs.length + gap {
-            runs.length += (extent - 1) * from;
-        } else {
-            packed[axis].from = runs.length * runs.count();
-            runs.loops.insert(0, (extent, from as u64));
+        let bytes = runs.length * runs.count();
+        if !runs.repeat(extent, from, gap) {
+            packed[axis].from = bytes;
         }
     }
     (runs, packed)
