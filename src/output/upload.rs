@@ -3,7 +3,7 @@
 //! A file whose parts are all there gets a receipt, by which the next run of the same job completes that upload.
 
 use std::sync::Mutex;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
 
@@ -31,7 +31,7 @@ struct Kept {
 }
 
 fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 pub struct Uploads<'a> {
