@@ -22,6 +22,16 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// glibc keeps what a thread has freed for that thread's own use, so headers that were parsed on other threads would
+/// count against the process for good.
+pub fn release_freed_memory() {
+    // SAFETY: it touches only memory that has been freed.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// How many threads to run. More than the `first` are started only when the work turns out to be mostly waiting,
 /// as it is on a network file system.
 #[derive(Clone, Copy)]

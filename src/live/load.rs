@@ -20,7 +20,7 @@ use crate::store::receipt::Kind;
 use crate::store::training_state::Run;
 use crate::store::{Checkpoint, MOMENTS, Optimizer};
 use crate::tensor::Tensor;
-use crate::text;
+use crate::{text, threads};
 
 /// The way from a checkpoint to the tensors of a plan's ranks.
 struct Inward<'a> {
@@ -68,6 +68,7 @@ impl Plan {
         let (optimizer, with_state) = (wanted.optimizer.is_some(), wanted.state.is_some());
         let options = &Options { optimizer, with_state, ..options.clone() };
         let mut input = Input::open(path.as_ref(), options, Inputs::partial())?;
+        threads::release_freed_memory();
         if input.checkpoint.config.is_null() {
             input.checkpoint.config = self.config.clone();
         }
