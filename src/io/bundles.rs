@@ -11,7 +11,7 @@ use crate::threads::lock;
 
 const LARGEST: u64 = 2 << 20;
 /// For all files together. The oldest bundle goes first, and what was left in it is then fetched on its own.
-const MOST_HELD: u64 = 48 << 20;
+const MOST_HELD: u64 = 96 << 20;
 
 /// A bundle that is being fetched, or has been.
 struct Fetched {
