@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from measure import Command, observed, once, prepare, remove
+from measure import Command, in_turn, observed, once, prepare, remove
 from targets import HERE, best, figures, generated, row, size_of
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ def measure_headline(bench: "Bench") -> None:
         prepare(bench.out, [source])
         mapc_runs.append(once(bench.convert(source, "--to", "megatron", "--dequantize", "--format", "dcp")))
     once(with_bridge("identical", bench.out, answer))
+    dd = ["dd", "if=/dev/zero", f"of={answer}", "bs=1M", f"count={size_of(bench.out) >> 20}", "conv=fsync"]
+    [dd_runs] = in_turn([dd], answer, [], bench.runs)
 
     bridge, mapc = best(bridge_runs), best(mapc_runs)
     sizes = f"{size_of(source) / 1e9:.1f} GB to {size_of(bench.out) / 1e9:.1f} GB"
@@ -37,5 +39,6 @@ def measure_headline(bench: "Bench") -> None:
     row("Megatron-Bridge, timed after its imports", f"{bridge.seconds:.2f} s, {bridge.rss_mib:,.0f} MiB")
     row("mapc's speed", f"{bridge.seconds / mapc.seconds:.1f} times", "10 times")
     row("mapc's memory", f"1/{bridge.rss_mib / mapc.rss_mib:.0f}", "1/50")
+    row("`dd` of as many zeros, flushed", f"{best(dd_runs).seconds:.2f} s")
     remove(answer)
     remove(bench.out)
