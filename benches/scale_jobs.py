@@ -30,7 +30,8 @@ def rank(bench: "Bench") -> None:
         "1 s, 128 MiB",
     )
     seconds, peak, share = best_load(bench, generated(bench, "kimi"))
-    row("... at Kimi K2's widths, from sparse files", f"{seconds:.2f} s, {peak - share:.0f} MiB beside its {share:.0f}")
+    cost = f"{seconds:.2f} s, {peak - share:.0f} MiB beside {share:,.0f} MiB of tensors"
+    row("... at Kimi K2's widths, from sparse files", cost)
 
 
 def plan(bench: "Bench") -> None:
@@ -56,7 +57,8 @@ def planning(bench: "Bench") -> None:
     row("Planning that whole conversion at tp 8, ep 16", cost, "3 s, 512 MiB")
     row(
         "Refusing `--ep 7`, with the degrees that divide",
-        f"{refused.seconds / planned.seconds:.2f} times the dry run ({refused.seconds:.2f} s)",
+        f"{refused.seconds / planned.seconds:.2f} times the dry run "
+        f"({refused.seconds:.2f} s and {planned.seconds:.2f} s)",
         "2 times",
     )
 
@@ -117,7 +119,7 @@ def transpose(bench: "Bench") -> None:
     bench.expect(bench.derived("transposed"))
     row(
         "Every matrix transposed, 2.2 GB",
-        f"{result.seconds / copy.seconds:.2f} times `cp` ({result.seconds:.2f} s), "
+        f"{result.seconds / copy.seconds:.2f} times `cp` (mapc {result.seconds:.2f} s), "
         f"read {result.read_gb * 1e9 / size_of(source):.2f} times",
         "1.0 times `cp`, read once",
     )

@@ -59,7 +59,7 @@ def load(bench: "Bench", server: Server) -> None:
         result = figures(observed(server.delayed.client(command))[1])
         counts = server.counts()
         row(
-            f"{title}, {result['share_bytes'] / 1e6:.0f} MB",
+            f"{title}, for a share of {result['share_bytes'] / 1e6:.0f} MB",
             f"fetched {counts['bytes_down'] / result['share_bytes']:.2f} times "
             f"({counts['requests']:,} requests, {result['seconds']:.1f} s in one run)",
             "1.25 times",
@@ -91,7 +91,7 @@ def against_rclone(bench: "Bench", server: Server, job: str, source: Path, optio
         f"{result.seconds / copy.seconds:.2f} times `rclone copy` ({result.seconds:.2f} s and {copy.seconds:.2f} s)",
         "1.25 times",
     )
-    ratio = f"{result.seconds / unchecked.seconds:.2f} times ({unchecked.seconds:.2f} s)"
+    ratio = f"{result.seconds / unchecked.seconds:.2f} times (rclone {unchecked.seconds:.2f} s)"
     row("... against `rclone copy --ignore-checksum`", ratio)
 
 
