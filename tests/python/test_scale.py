@@ -72,10 +72,9 @@ def test_a_plan_is_proven_whole_before_it_is_stored(tmp_path):
 def test_the_last_of_many_tensors_is_compared_with_the_built_in_map():
     config = dict(model_type="llama", hidden_size=8, num_attention_heads=2, intermediate_size=8, vocab_size=8)
     right = (ROOT / "mappings/llama/collie.map").read_text().replace("../common/", "common/")
-    ordinary = "$layer.mlp.down_proj.weight -> model.layers.{i}.mlp.down_proj.weight: concat(dim=1) over tp"
-    last = ordinary.replace("$layer", "model.layers.199").replace("{i}", "199") + ", transpose"
-    with pytest.warns(mapc.MapcWarning, match="other bytes .* for model.layers.199.mlp.down_proj.weight"):
-        mapc.compile(f"{right}  {last}\n", config | dict(num_hidden_layers=200))
+    wrong = re.sub(r"mlp.down_proj.weight:.*", r"\g<0>, scale(2) if i == 199", right)
+    with pytest.warns(mapc.MapcWarning, match="other bytes .* for .*layers.199.mlp.down_proj.weight"):
+        mapc.compile(wrong, config | dict(num_hidden_layers=200))
 
 
 def test_a_plans_default_choices_do_not_count_as_given():
