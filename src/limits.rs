@@ -5,6 +5,8 @@ use std::fmt::Display;
 use crate::error::{Error, Result};
 
 pub const MAP_BYTES: u64 = 4 << 20;
+/// On the search path.
+pub const MAP_FILES: usize = 1024;
 pub const CONFIG_BYTES: u64 = 64 << 20;
 /// Each takes far more memory than its text.
 pub const CONFIG_VALUES: usize = 1_000_000;

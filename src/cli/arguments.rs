@@ -25,6 +25,9 @@ Exit status: 0 done; 1 differences or faults were found; 2 refused or failed.";
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// A folder of your own maps, which count as built-in ones do; those in MAPC_PATH come after it
+    #[arg(long, global = true, value_name = "FOLDER", help_heading = "Your maps")]
+    pub maps: Vec<PathBuf>,
     /// Print the result as JSON
     #[arg(long, global = true, help_heading = "Printing")]
     pub json: bool,
@@ -35,14 +38,14 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Convert a checkpoint to another framework or other degrees, by the built-in maps
+    /// Convert a checkpoint to another framework or other degrees, by the maps that fit it
     #[command(
         after_help = "Examples:\n  mapc convert zero3-run/ --to hf --dtype bf16\n  mapc convert collie-run/ --from collie --to megatron --tp 8 -o out/\n  mapc convert hf://Qwen/Qwen3-8B --to gguf --quantize q8_0 -o qwen3.gguf"
     )]
     Convert {
         /// A run's folder, a step's folder or one file, local or at hf://, s3:// or az://
         checkpoint: PathBuf,
-        /// The output's framework: hf, megatron, gguf, vllm, torchtitan, litgpt, torchtune, olmo, meta, collie or colossalai
+        /// The output's framework: hf, megatron, gguf, vllm, torchtitan, litgpt, torchtune, olmo, meta, collie, colossalai or one in --maps
         #[arg(long, value_name = "FRAMEWORK")]
         to: String,
         #[command(flatten)]
@@ -55,7 +58,7 @@ pub enum Command {
         after_help = "Examples:\n  mapc apply collie.llama ckpt/\n  mapc apply my.map model/ --reverse --tp 4 --pp 2 -o shards/"
     )]
     Apply {
-        /// A .map file, a compiled .plan, or a built-in name
+        /// A .map file, a compiled .plan, or a name from `mapc list`
         map: PathBuf,
         /// A run's folder, a step's folder or one file, local or at hf://, s3:// or az://
         checkpoint: PathBuf,
@@ -85,7 +88,7 @@ pub enum Command {
     /// Compile a map for one model and mesh, to apply later or embed in a trainer
     #[command(after_help = "Example:\n  mapc compile collie.llama --config config.json --tp 4 --pp 2 -o llama.plan")]
     Compile {
-        /// A .map file or a built-in name
+        /// A .map file or a name from `mapc list`
         map: PathBuf,
         /// The model's config, in JSON or YAML
         #[arg(long, value_name = "FILE")]
@@ -112,7 +115,7 @@ pub enum Command {
     /// Read all of a checkpoint and report every fault, or lint maps
     #[command(after_help = "Examples:\n  mapc check ckpt/ --from collie\n  mapc check mappings/*/*.map")]
     Check {
-        /// Checkpoints, .map files or built-in names
+        /// Checkpoints, .map files or names from `mapc list`
         #[arg(required = true)]
         paths: Vec<PathBuf>,
         /// Read the optimizer's moments too
@@ -179,7 +182,7 @@ pub enum Command {
         after_help = "Examples:\n  mapc explain megatron.llama --config config.json --tp 2 --html plan.html\n  mapc explain my.map ckpt/ --element 'lm_head.weight[3,5]'"
     )]
     Explain {
-        /// A .map file, a compiled .plan, or a built-in name
+        /// A .map file, a compiled .plan, or a name from `mapc list`
         map: PathBuf,
         /// A checkpoint to bind it to
         checkpoint: Option<PathBuf>,
@@ -206,7 +209,7 @@ pub enum Command {
         #[arg(long)]
         check: bool,
     },
-    /// List the built-in layouts and maps
+    /// List the layouts and maps, built-in and your own
     List,
     /// Print completions for a shell
     Completions {

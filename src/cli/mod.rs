@@ -27,7 +27,7 @@ pub fn run_command(arguments: impl IntoIterator<Item = impl Into<OsString> + Clo
         }
     };
     let terminal = Terminal { json: cli.json, quiet: cli.quiet, failure: &OnceLock::new() };
-    match run(cli.command, terminal).and_then(|is_clean| terminal.check().map(|()| is_clean)) {
+    match run(cli.command, cli.maps, terminal).and_then(|is_clean| terminal.check().map(|()| is_clean)) {
         Ok(is_clean) => u8::from(!is_clean),
         Err(error) => {
             terminal.error(&error);
@@ -37,8 +37,8 @@ pub fn run_command(arguments: impl IntoIterator<Item = impl Into<OsString> + Clo
 }
 
 /// Whether nothing was found to differ or to be faulty.
-fn run(command: Command, terminal: Terminal) -> Result<bool> {
-    let mut options = Options::default();
+fn run(command: Command, maps: Vec<PathBuf>, terminal: Terminal) -> Result<bool> {
+    let mut options = Options { maps, ..Options::default() };
     let progress = &options.resources.progress.clone();
     match command {
         Command::Convert { checkpoint, to, from, job } => {
@@ -49,10 +49,7 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
         Command::Apply { map, checkpoint, reverse, job } => {
             job.fill(&mut options)?;
             options.reverse = reverse;
-            let apply = || match subject(&map)? {
-                Subject::Map(map) => map.apply(&checkpoint, &options),
-                Subject::Plan(plan) => plan.apply(&checkpoint, &options),
-            };
+            let apply = || Subject::open(&map, &options.maps)?.apply(&checkpoint, &options);
             summarise(&terminal.watch(progress, apply)?, &options, terminal);
         }
         Command::Average { checkpoints, weights, to, from, job } => {
@@ -64,7 +61,7 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
         Command::Compile { map, config, output, reverse, force, shape } => {
             shape.fill(&mut options)?;
             refuse_to_replace(&output, force || Plan::is_at(&output))?;
-            let (inputs, map) = (Inputs::default(), Map::open(map)?);
+            let (inputs, map) = (Inputs::default(), Map::open_among(map, &options.maps)?);
             let config = config.map(|path| read_config_with(&path, &inputs)).transpose()?.unwrap_or_default();
             terminal.diagnostics(&inputs.warnings());
             output::spare(&Location::of_output(&output)?, &[map.files(), inputs.locations()].concat())?;
@@ -89,7 +86,8 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             input.fill(&mut options)?;
             limits.fill(&mut options);
             (options.from, options.reverse, options.first_replica) = (from.from, reverse, replicas == Replicas::First);
-            let (map, tolerance) = (map.map(Map::open).transpose()?, Tolerance { absolute: atol, relative: rtol });
+            let map = map.map(|map| Map::open_among(map, &options.maps)).transpose()?;
+            let tolerance = Tolerance { absolute: atol, relative: rtol };
             let diff = terminal.watch(progress, || tools::diff([&a, &b], map.as_ref(), tolerance, &options))?;
             terminal.diagnostics(&diff.warnings);
             terminal.result(&diff);
@@ -120,7 +118,7 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             input.fill(&mut options)?;
             shape.fill(&mut options)?;
             options.reverse = reverse;
-            let explanation = tools::explain(&subject(&map)?, checkpoint.as_deref(), &options)?;
+            let explanation = tools::explain(&Subject::open(&map, &options.maps)?, checkpoint.as_deref(), &options)?;
             if let Some(output) = &html {
                 refuse_to_replace(
                     output,
@@ -138,7 +136,11 @@ fn run(command: Command, terminal: Terminal) -> Result<bool> {
             }
         }
         Command::Fmt { paths, check } => return format(&paths, check, terminal),
-        Command::List => terminal.result(&tools::list()?),
+        Command::List => {
+            let catalogue = tools::list(&options.maps)?;
+            terminal.diagnostics(&catalogue.warnings);
+            terminal.result(&catalogue);
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "mapc", &mut script);
@@ -166,14 +168,6 @@ impl std::fmt::Display for Written {
     }
 }
 
-fn subject(path: &Path) -> Result<Subject> {
-    if Plan::is_at(path) {
-        Plan::read(path).map(Box::new).map(Subject::Plan)
-    } else {
-        Map::open(path).map(Subject::Map)
-    }
-}
-
 fn refuse_to_replace(path: &Path, is_allowed: bool) -> Result<()> {
     if path.exists() && !is_allowed {
         return Err(err!(Usage, "{} exists", path.display())
@@ -194,13 +188,7 @@ fn summarise(report: &Report, options: &Options, terminal: Terminal) {
 }
 
 fn check(path: &Path, options: &Options, terminal: Terminal) -> Result<bool> {
-    let is_map =
-        path.extension().is_some_and(|extension| extension == "map") || !path.exists() && Map::open(path).is_ok();
-    let findings = if is_map {
-        tools::lint(path)?
-    } else {
-        terminal.watch(&options.resources.progress, || tools::check(path, options))?
-    };
+    let findings = terminal.watch(&options.resources.progress, || tools::check(path, options))?;
     terminal.diagnostics(&findings.faults);
     terminal.diagnostics(&findings.warnings);
     terminal.result(&findings);

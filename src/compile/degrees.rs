@@ -1,4 +1,6 @@
-//! Finds the degrees at which a map can be written, for the advice in a refusal.
+//! Finds the degrees at which a map can be written, for `inspect` and for the advice in a refusal.
+
+use indexmap::IndexMap;
 
 use super::arrangement::Arrangement;
 use super::bind::Binder;
@@ -10,13 +12,51 @@ use crate::mesh::Grid;
 use crate::text;
 
 const HIGHEST: u32 = 128;
+/// No model divides by this prime, so a map that takes it only copies the tensors along that axis.
+const ODD_DEGREE: u32 = 251;
 const MOST_NAMED: usize = 16;
+
+type Field = fn(&mut Grid) -> &mut u32;
+const AXES: [(&str, Field); 4] = [
+    ("tp", |mesh| &mut mesh.tp),
+    ("pp", |mesh| &mut mesh.pp),
+    ("ep", |mesh| &mut mesh.ep),
+    ("vp", |mesh| &mut mesh.vp),
+];
 
 /// If one of the degrees in `facts` is at fault, the values that it could have.
 pub fn working_degrees(program: &Program, facts: Facts) -> Option<String> {
     if facts.degrees == Grid::WHOLE {
         return None;
     }
+    with_trial(program, facts, |can_write| advice(facts.degrees, can_write))
+}
+
+/// For each axis that can split the model, the degrees that it can have while the others are 1.
+pub fn possible_degrees(program: &Program, facts: Facts) -> IndexMap<&'static str, Vec<u32>> {
+    with_trial(program, Facts { degrees: Grid::WHOLE, ..facts }, |can_write| {
+        let mut possible = IndexMap::new();
+        // Virtual stages need several real ones.
+        for (name, field) in AXES.into_iter().filter(|(name, _)| *name != "vp") {
+            let works = |degree: u32| {
+                let mut degrees = Grid::WHOLE;
+                *field(&mut degrees) = degree;
+                can_write(degrees)
+            };
+            if works(ODD_DEGREE) {
+                continue;
+            }
+            let degrees: Vec<u32> = (1..=HIGHEST).filter(|degree| works(*degree)).collect();
+            if degrees.len() > 1 {
+                possible.insert(name, degrees);
+            }
+        }
+        possible
+    })
+}
+
+/// Gives `ask` a test of whether the map can be written at some degrees.
+fn with_trial<T>(program: &Program, facts: Facts, ask: impl FnOnce(&dyn Fn(Grid) -> bool) -> T) -> T {
     // Hundreds of degrees are tried, and few change the layout or which rule has which tensor.
     let asked = flatten(program, facts, &[]).ok();
     let asked_layout = asked.as_ref().and_then(|flat| {
@@ -45,19 +85,12 @@ pub fn working_degrees(program: &Program, facts: Facts) -> Option<String> {
         let layout = layout::expand(program, &flat.scope)?;
         Ok(Binder::from_layout(&flat, program.anchor, &layout, mesh, None).run(&leftovers, true).faults.is_empty())
     };
-    advice(facts.degrees, |degrees| can_write(degrees).unwrap_or(false))
+    ask(&|degrees| can_write(degrees).unwrap_or(false))
 }
 
 fn advice(asked: Grid, can_write: impl Fn(Grid) -> bool) -> Option<String> {
-    type Field = fn(&mut Grid) -> &mut u32;
-    let axes: [(&str, Field); 4] = [
-        ("tp", |mesh| &mut mesh.tp),
-        ("pp", |mesh| &mut mesh.pp),
-        ("ep", |mesh| &mut mesh.ep),
-        ("vp", |mesh| &mut mesh.vp),
-    ];
     let mut advice = Vec::new();
-    for (name, field) in axes {
+    for (name, field) in AXES {
         let degree = *field(&mut { asked });
         if degree == 1 {
             continue;

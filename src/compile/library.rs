@@ -86,9 +86,17 @@ impl Library {
         Ok(Self { modules })
     }
 
-    pub fn with_built_in(mut self) -> Result<Self> {
-        self.modules.extend(Self::built_in()?.modules.iter().cloned());
-        Ok(self)
+    pub fn with_built_in(self) -> Result<Self> {
+        Ok(self.followed_by(Self::built_in()?))
+    }
+
+    pub fn followed_by(mut self, later: &Self) -> Self {
+        self.modules.extend(later.modules.iter().cloned());
+        self
+    }
+
+    pub fn users_files(&self) -> impl Iterator<Item = &str> {
+        self.modules.iter().map(|module| module.source.name.as_str()).filter(|name| !is_built_in(name))
     }
 
     /// Without the built-in families that came after the first release, apart from the files that it imports.

@@ -43,9 +43,9 @@ use std::collections::HashSet;
 use globset::GlobSet;
 use serde_json::Value;
 
-pub use degrees::working_degrees;
+pub use degrees::{possible_degrees, working_degrees};
 pub use focus::{Focus, Needs};
-pub use library::{Library, beside, is_built_in};
+pub use library::{Item, Library, Module, beside, is_built_in};
 pub use lint::lint;
 pub use program::{Hand, Program};
 pub use records::{check_agreement, correct_config, derive_config};

@@ -91,6 +91,11 @@ impl<'a> Program<'a> {
         self.resolved.files.iter().map(|file| &file.module).collect()
     }
 
+    /// The names of those files.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.resolved.files.iter().map(|file| file.module.source.name.as_str())
+    }
+
     /// The bodies of its layouts and then its maps, each with its level.
     pub(super) fn bodies(&self) -> impl Iterator<Item = (Level, &[Statement])> {
         let bodies = self.resolved.layouts.iter().chain(&self.resolved.maps);

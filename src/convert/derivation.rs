@@ -28,6 +28,8 @@ pub struct Derivation {
     pub dropped: Vec<String>,
     /// The reading by which it has been brought to its layout already.
     pub read_as: Option<String>,
+    /// The files that those maps are written in.
+    pub map_files: Vec<String>,
     /// It has Hugging Face's names, whichever it had before.
     pub is_restarted: bool,
     /// All that its values depend on besides the files, so that a run resumes only its own work.

@@ -110,7 +110,7 @@ fn decode_to_move(input: &mut Input, way: Way, options: &Options) -> Result<()> 
     let (may_stay, should_stay) = match way {
         Way::To(to) => {
             // Only the dense weights show whether the names and the order of rows may be another framework's.
-            let is_anothers = decoded.is_ok() && identify::may_be_another_frameworks(&input.checkpoint, options)?;
+            let is_anothers = decoded.is_ok() && identify::may_be_another_frameworks(input, options)?;
             let is_plain = stored.store.traits().is_plain && stored.mesh == Grid::WHOLE && stored.args.is_null();
             (to == IDENTITY && !is_anothers, is_plain)
         }

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::known::{self, Known};
+use super::known::Known;
 use super::namesake::{divergence, namesake};
 use super::reading::{Reading, facts, framework};
-use super::{Options, Plan};
+use super::{Input, Options, Plan};
 use crate::compile::{self, Facts, Program};
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::Listing;
@@ -85,14 +85,15 @@ pub fn candidates<'a>(
     Ok(found)
 }
 
-/// Whether `--from` or the files point to a built-in map other than a layout's own.
-pub fn may_be_another_frameworks(checkpoint: &Checkpoint, options: &Options) -> Result<bool> {
+/// Whether `--from` or the files point to a map other than a layout's own.
+pub fn may_be_another_frameworks(input: &Input, options: &Options) -> Result<bool> {
+    let checkpoint = &input.checkpoint;
     if let Some(from) = &options.from {
         return Ok(framework(from) != compile::IDENTITY);
     }
     let listing = checkpoint.listing();
     let facts = facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
-    let all = candidates(&known::all(compile::Library::built_in()?)?, checkpoint, &listing, options, None)?;
+    let all = candidates(&input.search.known(None)?, checkpoint, &listing, options, None)?;
     Ok(all.iter().any(|program| !program.is_a_layouts_own() && program.has_evidence(facts, true).unwrap_or(false)))
 }
 
@@ -162,7 +163,11 @@ fn choose<'a>(
 
 fn ambiguous(fits: &[Reading], options: &Options) -> Error {
     let names: Vec<&str> = fits.iter().map(|reading| reading.program.name()).collect();
-    let flags: Vec<String> = names.iter().map(|name| format!("--from {}", framework(name))).collect();
+    let mut flags = Vec::new();
+    for name in &names {
+        let is_alone = names.iter().filter(|other| framework(other) == framework(name)).count() == 1;
+        flags.push(format!("--from {}", if is_alone { framework(name) } else { name }));
+    }
     let error = err!(Usage: Ambiguous, "the checkpoint fits {}, which give different weights", names.join(" and "))
         .note("nothing in the files tells whose model class they come from")
         .help(format!("say which: {}", flags.join(" or ")));
@@ -219,7 +224,7 @@ pub fn no_map(framework: &str, config: &Value, for_model: &[Program]) -> Error {
     let error = err!(Usage: NoMap, "there is no built-in map between {framework} and {model}")
         .fact("framework", framework)
         .fact("model", &config["model_type"])
-        .help("`mapc list` shows the maps; write your own and run it with `mapc apply`");
+        .help("`mapc list` shows the maps; write your own, and name its folder with --maps");
     let others = (!for_model.is_empty())
         .then(|| format!("for this model there are {}", text::list(for_model.iter().map(Program::name), 8)));
     others.into_iter().fold(error, Error::note)

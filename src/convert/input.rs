@@ -7,7 +7,8 @@ use indexmap::IndexMap;
 
 use super::casting::Wanted;
 use super::derivation::Derivation;
-use super::{Options, Plan, base, encoded, encoding, lora, quantised};
+use super::known::Known;
+use super::{Options, Plan, SearchPath, base, encoded, encoding, lora, quantised};
 use crate::error::{Error, Result};
 use crate::format::Stored;
 use crate::io::{Inputs, Location};
@@ -22,6 +23,8 @@ pub struct Input {
     pub protected: Vec<Location>,
     /// The plan that a trainer saved it with.
     pub saved_with: Option<Plan>,
+    /// The user's maps that it may be read or written by.
+    pub search: SearchPath,
     pub derivation: Derivation,
     pub opened: Instant,
 }
@@ -31,6 +34,7 @@ impl Input {
     pub fn open_as_it_is(path: &Path, options: &Options, files: Inputs) -> Result<Self> {
         let (opened, location) = (Instant::now(), Location::of_input(path)?);
         options.check()?;
+        let search = SearchPath::open(&options.maps)?;
         let stated = options.config_path.as_deref().map(|path| super::read_config_with(path, &files)).transpose()?;
         let config = options.config.clone().or(stated);
         let is_stated = config.is_some();
@@ -53,7 +57,9 @@ impl Input {
             checkpoint.base = Some(base.into());
         }
         checkpoint.warnings.extend(files.warnings());
-        Ok(Self { location, files, opened, ..Self::of(checkpoint) })
+        checkpoint.warnings.extend(search.warnings.clone());
+        let protected = search.files().map(|name| Location::Local(name.into())).collect();
+        Ok(Self { location, files, opened, search, protected, ..Self::of(checkpoint) })
     }
 
     /// Tensors that are in no file.
@@ -64,6 +70,7 @@ impl Input {
             checkpoint,
             protected: vec![],
             saved_with: None,
+            search: SearchPath::default(),
             derivation: Derivation::default(),
             opened: Instant::now(),
         }
@@ -127,6 +134,11 @@ impl Input {
             self.checkpoint.config = plan.config.clone();
         }
         Ok(())
+    }
+
+    /// Every map that it may be read or written by.
+    pub fn known(&self) -> Result<Vec<Known<'_>>> {
+        self.search.known(self.saved_with.as_ref().map(|plan| &*plan.map.library))
     }
 
     /// Removes a wrapper's prefix that the base shows. A user's map may expect it, so this is for the built-in ones.

@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use crate::compile::{self, Library, Program};
+use crate::compile::{self, Library, Module, Program};
 use crate::error::Result;
 
 /// A map that has a layout. A built-in one is resolved only when it is needed, so that a job does not pay for them all.
@@ -34,35 +34,43 @@ impl<'a> Known<'a> {
     }
 }
 
-/// Every layout's own map, and then every other map that has a layout.
+/// Every layout's own map, and then every other map that has a layout. Of two with one name, the earlier library's counts.
 ///
 /// A stored plan's library has its release's copies of some built-in files, which today's other files need not suit.
-/// So only the user's own layouts and maps are resolved in `library`, and all else among today's built-in maps.
-pub fn all(library: &Library) -> Result<Vec<Known<'_>>> {
+/// So only the user's own layouts and maps are resolved in `libraries`, and all else among today's built-in maps.
+pub fn all<'a>(libraries: &[&'a Library]) -> Result<Vec<Known<'a>>> {
     let built_in = Library::built_in()?;
-    let (mut native, mut others) = (IndexMap::new(), Vec::new());
-    for layout in library.layouts().filter(|layout| !compile::is_built_in(&layout.module.source.name)) {
-        native.insert(layout.ast.name.text.as_str(), Known::of(Program::native(library, &layout.ast.name.text)?));
-    }
-    for map in library.maps().filter(|map| !compile::is_built_in(&map.module.source.name)) {
-        let [left, right] = [&map.ast.left.text, &map.ast.right.text];
-        if left == right {
-            native.insert(left, Known::of(Program::native(library, left)?));
-        } else {
-            others.extend(Known::of(Program::new(library, map)?));
+    let (mut native, mut others) = (IndexMap::new(), IndexMap::new());
+    let mut owners = IndexMap::new();
+    for &library in libraries {
+        let is_users = |module: &Module| !compile::is_built_in(&module.source.name);
+        for layout in library.layouts().filter(|layout| is_users(layout.module)) {
+            owners.entry(layout.ast.name.text.as_str()).or_insert(library);
         }
+        for map in library.maps().filter(|map| is_users(map.module)) {
+            if map.ast.left.text == map.ast.right.text {
+                owners.entry(map.ast.left.text.as_str()).or_insert(library);
+            } else if let Some(known) = Known::of(Program::new(library, map)?) {
+                others.entry((known.name, known.layout)).or_insert(known);
+            }
+        }
+    }
+    for (&name, library) in &owners {
+        native.insert(name, Known::of(Program::native(library, name)?));
     }
     for map in built_in.maps().filter(|map| map.ast.left.text != map.ast.right.text) {
         let (name, layout) = (map.ast.left.text.as_str(), map.ast.right.text.as_str());
-        if native.contains_key(layout) {
+        let known = match owners.get(layout) {
             // The user has replaced its layout, with one that it may not suit.
-            others.extend(Program::new(library, map).ok().and_then(Known::of));
-        } else {
-            others.push(Known { name, layout, resolved: None });
+            Some(library) => Program::new(library, map).ok().and_then(Known::of),
+            None => Some(Known { name, layout, resolved: None }),
+        };
+        if let Some(known) = known {
+            others.entry((name, layout)).or_insert(known);
         }
     }
     for name in built_in.layouts().map(|layout| layout.ast.name.text.as_str()) {
         native.entry(name).or_insert(Some(Known { name, layout: name, resolved: None }));
     }
-    Ok(native.into_values().flatten().chain(others).collect())
+    Ok(native.into_values().flatten().chain(others.into_values()).collect())
 }

@@ -1,12 +1,15 @@
 //! A map that a user names: a built-in one, a file, or text.
 
 use std::cell::RefCell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::compile::{self, Library, Program};
+use super::SearchPath;
+use super::known::Known;
+use crate::compile::{self, Hand, Item, Library, Program};
 use crate::error::{Diagnostic, Error, Result, SourceFile};
 use crate::io::Location;
+use crate::syntax::ast;
 use crate::{limits, text};
 
 /// A parsed map, with all that it imports and extends.
@@ -24,49 +27,91 @@ pub struct Map {
 }
 
 impl Map {
-    /// A built-in name such as `collie.llama`, a file's path, or `path#name` for one of a file's several maps.
+    /// A name such as `collie.llama`, a file's path, or `path#name` for one of a file's several maps.
+    ///
+    /// A name is that of a built-in map, or of one in the folders of `MAPC_PATH`.
     pub fn open(name: impl AsRef<Path>) -> Result<Self> {
-        let name = name.as_ref();
-        let text = name.to_str().ok_or_else(|| {
-            err!(Usage, "{} is not valid UTF-8", name.display()).help("rename the map's file or folder")
-        })?;
+        Self::open_among(name, &[])
+    }
+
+    /// The same, with further folders of maps, as `--maps` gives them.
+    pub fn open_among(name: impl AsRef<Path>, folders: &[PathBuf]) -> Result<Self> {
+        let (name, search) = (name.as_ref(), SearchPath::open(folders)?);
+        let text = Self::name_of(name)?;
         let (path, chosen) = text
             .rsplit_once('#')
             .filter(|_| !name.exists())
             .map_or((text, None), |(path, chosen)| (path, Some(chosen)));
         if Path::new(path).exists() && !Path::new(path).is_dir() {
-            let (library, warnings) = Self::library_around(path)?;
+            let (library, warnings) = Self::library_around(path, &search)?;
             return Ok(Self { warnings, ..Self::in_file(library, path, chosen)? });
         }
-        let library = Library::built_in()?;
-        let names = || {
-            library
-                .maps()
-                .map(|map| map.ast.left.text.as_str())
-                .chain(library.layouts().map(|layout| layout.ast.name.text.as_str()))
-        };
-        if !names().any(|name| name == text) {
-            let near = text::nearest(text, names())
-                .map_or("`mapc list` shows the built-in maps".into(), |near| format!("did you mean `{near}`?"));
-            return Err(err!(Usage, "`{text}` is neither a map's file nor a built-in map").help(near));
+        Self::named(text, &search)
+    }
+
+    pub(crate) fn name_of(path: &Path) -> Result<&str> {
+        path.to_str()
+            .ok_or_else(|| err!(Usage, "{} is not valid UTF-8", path.display()).help("rename the map's file or folder"))
+    }
+
+    fn named(name: &str, search: &SearchPath) -> Result<Self> {
+        let known = search.known(None)?;
+        let found = known.iter().find(|one| one.name == name);
+        // A built-in map keeps its own parents, whatever names the user has taken.
+        let library = if found.is_some_and(Known::is_built_in) { Library::built_in()? } else { search.library()? };
+        let warnings = search.warnings.clone();
+        // A user's map may have its layout on the left, and is then known by its right side.
+        if let Some(program) = found.map(Known::program).transpose()?
+            && let Some(map) = program.maps.last().filter(|_| program.anchor == Hand::Left)
+        {
+            let opened = Self::in_file(library.clone(), &map.module.source.name, Some(&map.ast.left.text))?;
+            if opened.program()?.name() != name {
+                return Err(err!(Usage, "{name} shares its file with another map from {}", map.ast.left.text)
+                    .help("give each a file of its own"));
+            }
+            return Ok(Self { warnings, ..opened });
         }
-        Ok(Self { library: Arc::new(library.clone()), file: None, name: text.into(), warnings: vec![], earlier: None })
+        let names = || {
+            let layouts = library.layouts().map(|layout| layout.ast.name.text.as_str());
+            library.maps().map(|map| map.ast.left.text.as_str()).chain(layouts)
+        };
+        if !names().any(|other| other == name) {
+            let near = text::nearest(name, names())
+                .map_or("`mapc list` shows the maps that have a name".into(), |near| format!("did you mean `{near}`?"));
+            return Err(err!(Usage, "`{name}` is neither a map's file nor a built-in map").help(near));
+        }
+        Ok(Self { library: Arc::new(library.clone()), file: None, name: name.into(), warnings, earlier: None })
     }
 
     /// The one map in `text`, which can import and extend the built-in ones.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::from_sources(&[SourceFile::new("<text>", text::decode(text.as_bytes()).0)], Some("<text>"), None)
+        Self::parse_among(text, &SearchPath::default())
     }
 
-    /// A file, the layout in the `hf.map` beside it, and the built-in files.
-    pub(crate) fn library_around(path: &str) -> Result<(Library, Vec<Diagnostic>)> {
+    pub(crate) fn parse_among(text: &str, search: &SearchPath) -> Result<Self> {
+        const NAME: &str = "<text>";
+        let read = |name: &str| Ok((name == NAME).then(|| text::decode(text.as_bytes()).0));
+        let library = Library::load(&[NAME.into()], &read)?.followed_by(search.library()?);
+        Ok(Self { warnings: search.warnings.clone(), ..Self::in_file(library, NAME, None)? })
+    }
+
+    /// A file, the layout in the `hf.map` beside it, the search path, and the built-in files.
+    pub(crate) fn library_around(path: &str, search: &SearchPath) -> Result<(Library, Vec<Diagnostic>)> {
+        let beside = Some(compile::beside(path, "hf.map")).filter(|name| Path::new(name).is_file());
+        let (library, mut warnings) = Self::load_files(&[path.into()].into_iter().chain(beside).collect::<Vec<_>>())?;
+        warnings.extend(search.warnings.clone());
+        Ok((library.followed_by(search.library()?), warnings))
+    }
+
+    /// Parses the user's files, which must exist, and what they import.
+    pub(crate) fn load_files(paths: &[String]) -> Result<(Library, Vec<Diagnostic>)> {
         let warnings = RefCell::new(Vec::new());
         let read = |name: &str| {
             let bytes = match Path::new(name) {
                 _ if compile::is_built_in(name) => return Ok(None),
                 file if file.is_file() => Location::Local(file.into()).read(limits::MAP_BYTES)?,
                 // A pipe, as from a shell's process substitution.
-                file if name == path => read_stream(file)?,
+                file if paths.iter().any(|path| path == name) => read_stream(file)?,
                 _ => return Ok(None),
             };
             let (text, is_faulty) = text::decode(&bytes);
@@ -75,15 +120,14 @@ impl Map {
             }
             Ok(Some(text))
         };
-        let library = Library::load(&[path.into(), compile::beside(path, "hf.map")], &read);
+        let library = Library::load(paths, &read);
         let warnings = warnings.into_inner();
-        Ok((library.map_err(|error| error.with(warnings.clone()))?.with_built_in()?, warnings))
+        Ok((library.map_err(|error| error.with(warnings.clone()))?, warnings))
     }
 
     /// The user's files that it was read from.
     pub(crate) fn files(&self) -> Vec<Location> {
-        let names = self.library.modules().iter().map(|module| &module.source.name);
-        names.filter(|name| !compile::is_built_in(name)).map(|name| Location::Local(name.into())).collect()
+        self.library.users_files().map(|name| Location::Local(name.into())).collect()
     }
 
     pub(crate) fn from_sources(sources: &[SourceFile], file: Option<&str>, name: Option<&str>) -> Result<Self> {
@@ -174,8 +218,12 @@ impl Map {
     }
 
     pub(crate) fn program(&self) -> Result<Program<'_>> {
-        let in_file = |name: &String| self.file.as_ref().is_none_or(|file| file == name);
-        match self.library.maps().find(|map| map.ast.left.text == self.name && in_file(&map.module.source.name)) {
+        let is_a_layout = self.library.layouts().any(|layout| layout.ast.name.text == self.name);
+        let is_meant = |map: &Item<ast::Map>| match &self.file {
+            Some(file) => *file == map.module.source.name,
+            None => !is_a_layout || map.ast.right.text == self.name,
+        };
+        match self.library.maps().find(|map| map.ast.left.text == self.name && is_meant(map)) {
             Some(map) => Program::new(&self.library, map),
             None => Program::native(&self.library, &self.name),
         }

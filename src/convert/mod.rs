@@ -29,6 +29,7 @@ pub mod reading;
 mod report;
 mod route;
 pub mod row_order;
+mod search_path;
 mod settings;
 mod unplaced;
 mod vocabulary;
@@ -47,11 +48,12 @@ pub use options::Options;
 pub(crate) use pipeline::Way;
 pub use report::{LargestError, Report};
 pub use route::Route;
+pub(crate) use search_path::SearchPath;
 
 use crate::error::Result;
 use crate::io::{Inputs, Location};
 
-/// Converts a checkpoint to the framework `to`, by the built-in maps.
+/// Converts a checkpoint to the framework `to`, by the built-in maps and those on the search path.
 pub fn convert(input: impl AsRef<Path>, to: &str, options: &Options) -> Result<Report> {
     pipeline::run(input.as_ref(), Way::To(to), options)
 }

@@ -27,6 +27,8 @@ pub struct Options {
     pub reverse: bool,
     /// The framework whose model class the input's tensors belong to.
     pub from: Option<String>,
+    /// Folders of further maps, which count as built-in ones do. Those in `MAPC_PATH` come after them.
+    pub maps: Vec<PathBuf>,
     /// The output's degrees.
     pub mesh: Mesh,
     /// The degrees of further axes that the output's map declares, such as `etp`.
@@ -109,6 +111,7 @@ impl Default for Options {
             output: None,
             reverse: false,
             from: None,
+            maps: vec![],
             mesh: Mesh::WHOLE,
             axes: BTreeMap::new(),
             from_axes: BTreeMap::new(),
@@ -196,6 +199,11 @@ impl Options {
     /// Those that still hold for an input that has been read, and has Hugging Face's names.
     pub(crate) fn after_reading(&self) -> Self {
         Self { from: Some(IDENTITY.into()), from_set: Settings::new(), drop: vec![], fill: vec![], ..self.clone() }
+    }
+
+    /// For a second checkpoint, to which the input's options do not apply.
+    pub(crate) fn for_another(&self) -> Self {
+        Self { resources: self.resources.clone(), maps: self.maps.clone(), ..Self::default() }
     }
 
     /// The output's, before a map has arranged them.

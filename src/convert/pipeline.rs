@@ -16,7 +16,7 @@ use crate::store::Companions;
 /// What a user converts by.
 #[derive(Clone, Copy)]
 pub enum Way<'a> {
-    /// The built-in maps, to this framework.
+    /// The built-in maps and those on the search path, to this framework.
     To(&'a str),
     Map(&'a Map),
     Plan(&'a Plan),
@@ -50,7 +50,7 @@ pub fn bring_to_layout(input: &mut Input, options: &Options) -> Result<Option<Va
     let facts = Facts { config: &route.config, ..Facts::default() };
     let values = route.layout.as_ref().map(|layout| layout.layout_values(facts)).transpose()?;
     let dropped: Vec<String> = route.circuit.dropped().map(|slot| slot.name.clone()).chain(route.left_out).collect();
-    let Route { source, mut config, mut warnings, .. } = route;
+    let Route { source, mut config, mut warnings, map_files, .. } = route;
     encoding::state(&mut config, lowered.quantization_config.as_ref());
     warnings.extend(lowered.warnings);
 
@@ -59,6 +59,7 @@ pub fn bring_to_layout(input: &mut Input, options: &Options) -> Result<Option<Va
     let derivation = &mut input.derivation;
     derivation.note((&source, &options.from_set, &options.fill));
     derivation.dropped.extend(dropped);
+    derivation.map_files.extend(map_files);
     (derivation.equalities, derivation.encoded, derivation.read_as) =
         (lowered.equalities, lowered.encoded, Some(source));
     Ok(values)
@@ -81,7 +82,7 @@ pub fn prepare(input: &mut Input, way: Way, options: &Options) -> Result<Options
             Ok(options.clone())
         }
         Way::Map(map) => {
-            input.protected = map.files();
+            input.protected.extend(map.files());
             // A map without a record can know a trainer's own `config.json` only as the config.
             let checkpoint = &mut input.checkpoint;
             let has_trainers_config = checkpoint.store.traits().args_file == Some("config.json");
@@ -102,7 +103,7 @@ pub fn prepare(input: &mut Input, way: Way, options: &Options) -> Result<Options
 /// Identifies the input, and joins its reading to the output's writing. No tensor's bytes are needed.
 pub fn route<'a>(input: &'a Input, way: Way<'a>, options: &Options) -> Result<Route<'a>> {
     match way {
-        Way::To(framework) => Route::convert(&input.checkpoint, input.saved_with.as_ref(), framework, options),
+        Way::To(framework) => Route::convert(input, input.saved_with.as_ref(), framework, options),
         Way::Map(map) => Route::apply(&input.checkpoint, map, options),
         Way::Plan(plan) => Route::apply(&input.checkpoint, &plan.map, options),
     }

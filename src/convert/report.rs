@@ -33,6 +33,8 @@ pub struct Report {
     pub mesh: Mesh,
     /// Those of its further axes.
     pub axes: BTreeMap<String, u32>,
+    /// The files on the search path that the maps are written in.
+    pub map_files: Vec<String>,
     /// The output's store.
     pub format: String,
     /// Where it is.
@@ -120,6 +122,7 @@ impl Report {
             axes: options.axes.clone(),
             choices: route.choices.clone(),
             to: route.target.clone(),
+            map_files: input.search.among(route.map_files.iter().chain(&derivation.map_files).map(String::as_str)),
             mesh: options.mesh,
             format: route.store.traits().description.into(),
             output: output.to_string(),
@@ -187,6 +190,9 @@ impl fmt::Display for Report {
         }
         if let Some(LargestError { tensor, relative }) = &self.largest_error {
             lines.push(format!("error    the largest relative error is {:.2}%, in {tensor}", 100.0 * relative));
+        }
+        if !self.map_files.is_empty() {
+            lines.push(format!("maps     {} (on the search path)", text::list(&self.map_files, 8)));
         }
         let lists = [
             ("dropped ", &self.dropped, "", 4),

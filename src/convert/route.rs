@@ -1,15 +1,16 @@
 //! The whole way from one checkpoint's tensors to another's, as one circuit: a reading, and then a writing.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use serde_json::Value;
 
 use super::identify::{self, identify, read_with};
-use super::known::{self, Known};
+use super::known::Known;
 use super::options::{Options, idle_globs};
 use super::reading::{self, Reading, framework};
 use super::settings::{apply_settings, check_settings};
-use super::{Map, Plan, as_is, base, encoded, moments, unplaced, vocabulary, writing};
+use super::{Input, Map, Plan, as_is, base, encoded, moments, unplaced, vocabulary, writing};
 use crate::compile::{self, Compiled, Facts, Hand, Library, Parameter, Program, Settings};
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::{Grid, Slot};
@@ -25,6 +26,8 @@ pub struct Route<'a> {
     /// The names of the map's sides, such as `collie.llama` and `hf.llama`.
     pub source: String,
     pub target: String,
+    /// The files that its maps are written in.
+    pub map_files: Vec<String>,
     /// The output's store, config and `args`.
     pub store: &'static dyn Store,
     pub config: Value,
@@ -51,13 +54,9 @@ pub struct Route<'a> {
 }
 
 impl<'a> Route<'a> {
-    /// By the built-in maps, to the framework `to`.
-    pub fn convert(
-        checkpoint: &'a Checkpoint,
-        saved_with: Option<&'a Plan>,
-        to: &str,
-        options: &Options,
-    ) -> Result<Self> {
+    /// By the maps that fit, built-in ones or those on the search path, to the framework `to`.
+    pub fn convert(input: &'a Input, saved_with: Option<&'a Plan>, to: &str, options: &Options) -> Result<Self> {
+        let checkpoint = &input.checkpoint;
         if let Some(format) = &options.format
             && let Some(owner) = store::named(format).and_then(|store| store.traits().framework)
             && owner != framework(to)
@@ -66,20 +65,20 @@ impl<'a> Route<'a> {
                 .help(format!("use --to {owner}")));
         }
         let adapter = encoded::check_lora(checkpoint, options)?;
-        let route = Self::by_built_in_maps(checkpoint, saved_with, to, options);
-        let mut route = route.map_err(|error| encoded::explain(error, checkpoint))?;
+        let route = Self::by_known_maps(input, saved_with, to, options);
+        let mut route =
+            route.map_err(|error| encoded::explain(error, checkpoint).with(input.search.warnings.clone()))?;
         route.warnings.extend(adapter);
         Ok(route)
     }
 
-    fn by_built_in_maps(
-        checkpoint: &'a Checkpoint,
-        saved_with: Option<&'a Plan>,
-        to: &str,
-        options: &Options,
-    ) -> Result<Self> {
-        let library = saved_with.map_or(Library::built_in(), |plan| Ok(&*plan.map.library))?;
-        let known = known::all(library)?;
+    fn by_known_maps(input: &'a Input, saved_with: Option<&'a Plan>, to: &str, options: &Options) -> Result<Self> {
+        let (checkpoint, library) = (&input.checkpoint, saved_with.map(|plan| &*plan.map.library));
+        let mut known = input.search.known(library)?;
+        // A user's layout and a built-in one may both be for the model, and only one of them lead to `to`.
+        let is_target = |name: &str| framework(name) == to || name == to;
+        let leading: HashSet<&str> = known.iter().filter(|one| is_target(one.name)).map(|one| one.layout).collect();
+        known.sort_by_key(|one| to != compile::IDENTITY && !leading.contains(one.layout));
         let frameworks: indexmap::IndexSet<&str> = known.iter().map(|one| framework(one.name)).collect();
         if !frameworks.contains(framework(to)) {
             return Err(err!(Usage, "there is no framework `{to}`").help(text::suggest(to, frameworks)));
@@ -100,16 +99,16 @@ impl<'a> Route<'a> {
             refuse_degrees(compile::IDENTITY, options.degrees()?)?;
             return Self::without_layout(
                 as_is::prepare(checkpoint, options)?,
-                &Program::native(library, compile::IDENTITY)?,
+                &Program::native(library.map_or(Library::built_in(), Ok)?, compile::IDENTITY)?,
                 Hand::Left,
                 options,
             );
         };
         let for_model = known.iter().filter(|one| Some(one.layout) == reading.program.layout_name());
         let for_model: Vec<Program> = for_model.map(Known::program).collect::<Result<_>>()?;
-        let is_target = |program: &&Program| framework(program.name()) == to || program.name() == to;
         // A layout is the way to Hugging Face, whatever its own name is.
-        let writer = for_model.iter().find(is_target).or(for_model.first().filter(|_| to == compile::IDENTITY));
+        let writer = for_model.iter().find(|program| is_target(program.name()));
+        let writer = writer.or(for_model.first().filter(|_| to == compile::IDENTITY));
         let writer = writer.ok_or_else(|| identify::no_map(to, &reading.config, &for_model))?;
         Self::join(reading, writer, options)
     }
@@ -119,7 +118,9 @@ impl<'a> Route<'a> {
         let route = map.or_without_layout(|map| Self::by_map(checkpoint, map, options));
         let (mut route, misfit) =
             route.map_err(|error| encoded::explain(error, checkpoint).with(map.warnings.clone()))?;
-        route.warnings.extend(map.warnings.iter().cloned().chain(misfit));
+        let new =
+            map.warnings.iter().filter(|warning| !checkpoint.warnings.iter().any(|own| own.message == warning.message));
+        route.warnings.extend(new.cloned().chain(misfit));
         Ok(route)
     }
 
@@ -180,6 +181,7 @@ impl<'a> Route<'a> {
             moments_circuit,
             omitted,
             expects_codes: writer.looks_at_codes(),
+            map_files: program.files().chain(writer.files()).map(String::from).collect(),
             layout: Some(program),
             ..route
         }
@@ -193,6 +195,7 @@ impl<'a> Route<'a> {
             circuit: compiled.circuit,
             moments_circuit: None,
             layout: None,
+            map_files: vec![],
             source,
             target,
             store,
@@ -240,6 +243,7 @@ impl<'a> Route<'a> {
         sides.rotate_left(usize::from(from == Hand::Right));
         let mut route = Self::new(checkpoint, sides, store, compiled);
         route.vocabulary = vocabulary::size(&config);
+        route.map_files = program.files().map(String::from).collect();
         // The base's names are those of a map's right side.
         let is_comparable = from == Hand::Left && options.degrees()? == Grid::WHOLE;
         if is_comparable && let Some(base) = base::as_layout(&route.checkpoint).and(route.checkpoint.base.clone()) {
@@ -317,12 +321,12 @@ impl<'a> Route<'a> {
         self.circuit.validate()?;
 
         if !self.checkpoint.weights.faults.is_empty() {
-            let dropped: std::collections::HashSet<&Slot> = self.circuit.dropped().collect();
+            let dropped: HashSet<&Slot> = self.circuit.dropped().collect();
             let used = self.circuit.inputs.tensors.iter().filter(|(slot, wire)| {
                 let is_kept_empty = self.circuit.shapes[*wire] == [0] && leftovers.keep.is_match(&slot.name);
                 !dropped.contains(slot) && !is_kept_empty
             });
-            let used: std::collections::HashSet<&str> = used.map(|(slot, _)| slot.name.as_str()).collect();
+            let used: HashSet<&str> = used.map(|(slot, _)| slot.name.as_str()).collect();
             Error::all(self.checkpoint.faults(|name| used.contains(name)))?;
         }
         // An input that was brought to its layout first has the warnings of that route.

@@ -54,6 +54,8 @@ pub enum Code {
     UnwrittenTensors,
     /// Two rules claim one tensor. Fact: `tensor`.
     Overlap,
+    /// Two maps or layouts that a job can see have one name. Fact: `name`.
+    NameClash,
     /// A plan would pass a limit on its size.
     TooLarge,
     /// No map is for this framework and model. Facts: `framework`, `model`.

@@ -9,7 +9,7 @@ use super::{Live, Process, matching};
 use crate::compile::{Facts, Hand, Parameter, check_agreement};
 use crate::convert::identify::identify;
 use crate::convert::optimizer::Ways;
-use crate::convert::{Form, Input, Lowered, Options, Plan, Route, encoded, known, moments};
+use crate::convert::{Form, Input, Lowered, Options, Plan, Route, encoded, moments};
 use crate::error::{Diagnostic, Result};
 use crate::format::Stored;
 use crate::io::Inputs;
@@ -122,7 +122,7 @@ impl Plan {
             let warnings = if options.optimizer { checkpoint.warnings.clone() } else { vec![] };
             return Ok(Inward { checkpoint, weights: circuit, moments: None, parameters, left_out, warnings });
         };
-        let (known, saved_with) = (known::all(&self.map.library)?, input.saved_with.as_ref());
+        let (known, saved_with) = (input.search.known(Some(&self.map.library))?, input.saved_with.as_ref());
         let options = &Options { needs: share.needs.clone(), ..options.clone() };
         let reading = identify(&known, &input.checkpoint, saved_with, Some(layout), options)
             .map_err(|error| encoded::explain(error, &input.checkpoint))?;

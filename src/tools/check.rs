@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use crate::compile::{IDENTITY, Library};
+use super::maps::lint;
+use crate::compile::IDENTITY;
 use crate::convert::identify::identify;
-use crate::convert::known;
-use crate::convert::{Equality, Input, Options, Way, pipeline, row_order};
+use crate::convert::{Equality, Input, Map, Options, SearchPath, Way, pipeline, row_order};
 use crate::convert::{encoded, encoding};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, ErrorKind, Result};
@@ -22,6 +22,8 @@ use crate::text;
 pub struct Findings {
     /// What was checked.
     pub subject: String,
+    /// The files on the search path that it was read by.
+    pub map_files: Vec<String>,
     pub faults: Vec<Diagnostic>,
     pub warnings: Vec<Diagnostic>,
 }
@@ -70,11 +72,23 @@ impl fmt::Display for Findings {
         } else {
             format!(", {}", text::count(self.warnings.len(), "warning"))
         };
-        write!(f, "{}: {faults}{warnings}", crate::error::printable(&self.subject))
+        write!(f, "{}: {faults}{warnings}", crate::error::printable(&self.subject))?;
+        super::write_map_files(f, &self.map_files)
     }
 }
 
+/// Checks a checkpoint, a `.map` file, or the map of that name.
 pub fn check(path: &Path, options: &Options) -> Result<Findings> {
+    let is_map_file = path.extension().is_some_and(|extension| extension == "map");
+    if is_map_file || !path.exists() && Map::open_among(path, &options.maps).is_ok() {
+        return lint(path, &options.maps);
+    }
+    check_checkpoint(path, options)
+}
+
+fn check_checkpoint(path: &Path, options: &Options) -> Result<Findings> {
+    // A faulty map is no fault of the checkpoint.
+    SearchPath::open(&options.maps)?;
     let mut findings = Findings { subject: path.display().to_string(), ..Findings::default() };
     let Some(mut input) = findings.absorb(Input::open_as_it_is(path, options, Inputs::default()))? else {
         return Ok(findings);
@@ -96,7 +110,7 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
     let mut equalities: Vec<Equality> = Equality::of_replicas(&checkpoint.weights, |_| true).collect();
     equalities.extend(input.derivation.equalities.iter().cloned());
     let chosen = if checkpoint.weights.faults.is_empty() {
-        identify(&known::all(Library::built_in()?)?, checkpoint, input.saved_with.as_ref(), None, options)
+        identify(&input.search.known(None)?, checkpoint, input.saved_with.as_ref(), None, options)
     } else {
         Ok(None)
     };
@@ -113,6 +127,7 @@ pub fn check(path: &Path, options: &Options) -> Result<Findings> {
         outcome => {
             if let Some(reading) = findings.absorb(outcome)?.flatten() {
                 findings.subject += &format!(" as {}", reading.program.name());
+                findings.map_files = input.search.among(reading.program.files());
                 findings.warnings.extend(row_order::warning(&reading, &options.resources).ok().flatten());
                 findings.absorb_route(&input, options, &mut equalities)?;
             }

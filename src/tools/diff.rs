@@ -65,6 +65,8 @@ pub struct Diff {
     related: bool,
     tensors_equal: usize,
     differences: Vec<Difference>,
+    /// The files on the search path that A was converted by.
+    map_files: Vec<String>,
     pub warnings: Vec<Diagnostic>,
 }
 
@@ -73,11 +75,7 @@ type Tensors = IndexMap<Slot, Stored>;
 /// With `map`, or with `options.from`, A is first converted.
 pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options: &Options) -> Result<Diff> {
     let mut a = Input::open(paths[0], options, Inputs::default())?;
-    let mut b = Input::open(
-        paths[1],
-        &Options { resources: options.resources.clone(), ..Options::default() },
-        Inputs::default(),
-    )?;
+    let mut b = Input::open(paths[1], &options.for_another(), Inputs::default())?;
     // A user's map may be for the codes and scales themselves.
     if !map.is_some_and(encoding::has_rules_for_codes) {
         see_through_quantisation([&mut a, &mut b]);
@@ -109,11 +107,14 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
         runtime::run(&lowered.checks(options.first_replica), &options.resources)?;
         comparer.diff.warnings =
             route.warnings.iter().chain(&lowered.warnings).cloned().chain(lowered.drift()).collect();
+        comparer.diff.map_files = a.search.among(route.map_files.iter().map(String::as_str));
         ours = lowered.outputs.into_iter().collect();
     } else {
         comparer.diff.warnings.extend(compare_copies(&a, options)?);
     }
-    comparer.diff.warnings.extend(compare_copies(&b, options)?);
+    // A has warned of the search path already.
+    let theirs = compare_copies(&b, options)?.into_iter().filter(|warning| !b.search.warnings.contains(warning));
+    comparer.diff.warnings.extend(theirs);
     options.resources.progress.expect(ours.values().fold(0, |sum, tensor| tensor.bytes().saturating_add(sum)));
     comparer.compare(&ours, &b.checkpoint.weights.tensors)?;
     [&a, &b]
@@ -162,7 +163,7 @@ fn see_through_gguf(inputs: [&mut Input; 2], options: &Options) -> Result<()> {
         pipeline::bring_to_layout(a, options)?;
     }
     if are_gguf[1] {
-        pipeline::bring_to_layout(b, &Options::default())?;
+        pipeline::bring_to_layout(b, &options.for_another())?;
     }
     let (gguf, other) = match are_gguf {
         [true, false] => (a, b),
@@ -392,6 +393,7 @@ impl fmt::Display for Diff {
                 "no match: no matrix of A resembles one of B, in any arrangement that mapc knows ({equal} equal)"
             ),
             _ => write!(f, "{}; {equal} equal", text::count(self.differences.len(), "difference")),
-        }
+        }?;
+        super::write_map_files(f, &self.map_files)
     }
 }

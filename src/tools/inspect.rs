@@ -1,6 +1,6 @@
 //! What a checkpoint is, from its headers alone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::path::Path;
 
@@ -8,13 +8,16 @@ use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use super::table;
+use crate::compile::{self, Facts, Program};
+use crate::convert::known::Known;
 use crate::convert::reading::{self, Reading};
 use crate::convert::{Input, Options, identify};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Error, Result};
 use crate::io::Inputs;
 use crate::mesh::{Axes, Grid, Mesh};
-use crate::text;
+use crate::store::Checkpoint;
+use crate::{text, threads};
 
 #[derive(Serialize)]
 pub struct Inspection {
@@ -30,10 +33,16 @@ pub struct Inspection {
     /// Bytes of each.
     dtypes: IndexMap<String, u64>,
     tensors: Vec<Kind>,
-    /// The built-in maps that fit.
+    /// The maps that fit.
     maps: Vec<String>,
+    /// The files on the search path that those are written in.
+    map_files: Vec<String>,
+    /// For each map that can split the model, the degrees that each axis can have while the others are 1.
+    splits: Splits,
     pub warnings: Vec<Diagnostic>,
 }
+
+type Splits = IndexMap<String, IndexMap<&'static str, Vec<u32>>>;
 
 /// Tensors that differ only in the numbers in their names, or in their rank.
 #[derive(Serialize)]
@@ -70,8 +79,8 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
         names: names.len(),
         copies,
     });
-    let built_in = crate::convert::known::all(crate::compile::Library::built_in()?)?;
-    let programs = identify::candidates(&built_in, checkpoint, &listing, options, None)?;
+    let known = input.known()?;
+    let programs = identify::candidates(&known, checkpoint, &listing, options, None)?;
     let facts = reading::facts(checkpoint, &listing, &checkpoint.config, &options.from_set);
     let likely = programs.iter().filter(|program| program.has_evidence(facts, true).unwrap_or(false));
     let fits: Vec<Reading> = likely
@@ -98,8 +107,39 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
             || fits.iter().map(|reading| reading.program.name().into()).collect(),
             |plan| vec![plan.map.name.clone()],
         ),
+        map_files: input.search.among(fits.iter().flat_map(|reading| reading.program.files())),
+        splits: splits(&programs, &known, &fits, checkpoint)?,
         warnings: checkpoint.warnings.iter().cloned().chain(faults).collect(),
     })
+}
+
+/// Of every map to a layout that is for the model. Its tensors need not fit, since they may be quantised.
+fn splits(candidates: &[Program], known: &[Known], fits: &[Reading], checkpoint: &Checkpoint) -> Result<Splits> {
+    let config = fits.first().map_or(&checkpoint.config, |reading| &reading.config);
+    let layouts: HashSet<&str> = if fits.is_empty() {
+        candidates.iter().filter_map(Program::layout_name).collect()
+    } else {
+        fits.iter().filter_map(|reading| reading.program.layout_name()).collect()
+    };
+    let writers: Vec<&Known> =
+        known.iter().filter(|one| one.name != one.layout && layouts.contains(one.layout)).collect();
+    let found = threads::map(&writers, |one| {
+        let possible = compile::possible_degrees(&one.program()?, Facts { config, ..Facts::default() });
+        Ok((one.name.to_owned(), possible))
+    })?;
+    Ok(found.into_iter().filter(|(_, possible)| !possible.is_empty()).collect())
+}
+
+/// "1, 2, 4", with a long run as "1 to 61".
+fn list_degrees(degrees: &[u32]) -> String {
+    let mut items = Vec::new();
+    for run in degrees.chunk_by(|a, b| a + 1 == *b) {
+        match run {
+            [first, _, _, _, .., last] => items.push(format!("{first} to {last}")),
+            _ => items.extend(run.iter().map(u32::to_string)),
+        }
+    }
+    items.join(", ")
 }
 
 impl fmt::Display for Inspection {
@@ -113,9 +153,20 @@ impl fmt::Display for Inspection {
             ("model", Some(self.model_type.clone().unwrap_or("unknown".into()))),
             ("size", Some(format!("{}, {} elements", text::size(self.bytes), indicatif::HumanCount(self.elements)))),
             ("dtypes", Some(dtypes)),
-            ("maps", Some(if self.maps.is_empty() { "no built-in map fits".into() } else { self.maps.join(", ") })),
+            ("maps", Some(if self.maps.is_empty() { "no map fits".into() } else { self.maps.join(", ") })),
+            (
+                "",
+                (!self.map_files.is_empty())
+                    .then(|| format!("in {} (on the search path)", text::list(&self.map_files, 8))),
+            ),
         ];
-        let facts: Vec<_> = facts.into_iter().filter_map(|(key, value)| Some(vec![key.into(), value?])).collect();
+        let mut facts: Vec<_> = facts.into_iter().filter_map(|(key, value)| Some(vec![key.into(), value?])).collect();
+        for (position, (map, possible)) in self.splits.iter().enumerate() {
+            let axes: Vec<String> =
+                possible.iter().map(|(axis, degrees)| format!("{axis} {}", list_degrees(degrees))).collect();
+            let key = if position == 0 { "splits" } else { "" };
+            facts.push(vec![key.into(), format!("{map}: {}", axes.join("; "))]);
+        }
         let row = |kind: &Kind| {
             let names = (kind.names > 1).then(|| format!("x {}", kind.names));
             let ranks = (kind.copies > kind.names).then(|| format!("on {} ranks", kind.copies.div_ceil(kind.names)));

@@ -1,15 +1,15 @@
 //! The tools that need only maps: listing, linting and formatting.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::{Findings, table};
-use crate::compile::{self, Library, Program};
-use crate::convert::{Map, known, reading};
+use crate::compile::{self, Program};
+use crate::convert::{Map, SearchPath, reading};
 use crate::error::{Diagnostic, Result, SourceFile};
 use crate::io::Location;
 use crate::mesh::Grid;
@@ -19,6 +19,8 @@ use crate::{limits, syntax};
 #[derive(Serialize)]
 pub struct Catalogue {
     maps: Vec<Listed>,
+    #[serde(skip)]
+    pub warnings: Vec<Diagnostic>,
 }
 
 #[derive(Serialize)]
@@ -28,42 +30,55 @@ struct Listed {
     layout: String,
     /// What `--set` takes besides the config's fields.
     options: IndexSet<String>,
+    /// Nothing, if it is built in.
+    file: Option<String>,
 }
 
-pub fn list() -> Result<Catalogue> {
-    let listed = |program: Program| {
-        let (name, layout) = (program.name(), program.layout_name().unwrap_or_default());
-        let options = program.options().into_iter().map(String::from).collect();
-        Listed { name: name.into(), framework: reading::framework(name).into(), layout: layout.into(), options }
-    };
-    let mut maps = Vec::new();
-    for one in known::all(Library::built_in()?)? {
-        maps.push(listed(one.program()?));
+pub fn list(folders: &[PathBuf]) -> Result<Catalogue> {
+    let (search, mut maps) = (SearchPath::open(folders)?, Vec::new());
+    for one in search.known(None)? {
+        let program = one.program()?;
+        let own = if program.is_a_layouts_own() {
+            program.layouts.last().map(|layout| layout.module)
+        } else {
+            program.maps.last().map(|map| map.module)
+        };
+        maps.push(Listed {
+            name: one.name.into(),
+            framework: reading::framework(one.name).into(),
+            layout: one.layout.into(),
+            options: program.options().into_iter().map(String::from).collect(),
+            file: own.map(|module| module.source.name.clone()).filter(|name| !compile::is_built_in(name)),
+        });
     }
     maps.sort_by(|a, b| a.layout.cmp(&b.layout));
-    Ok(Catalogue { maps })
+    Ok(Catalogue { maps, warnings: search.warnings.clone() })
+}
+
+impl Listed {
+    fn title(&self) -> String {
+        self.file.as_ref().map_or(self.name.clone(), |file| format!("{} ({file})", self.name))
+    }
 }
 
 impl fmt::Display for Catalogue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rows = self.maps.chunk_by(|a, b| a.layout == b.layout).map(|family| {
-            vec![
-                family[0].layout.clone(),
-                family[1..].iter().map(|map| map.name.as_str()).collect::<Vec<_>>().join(", "),
-            ]
+            vec![family[0].title(), family[1..].iter().map(Listed::title).collect::<Vec<_>>().join(", ")]
         });
         f.write_str(&table(&[vec!["LAYOUT".into(), "MAPS".into()]].into_iter().chain(rows).collect::<Vec<_>>()))
     }
 }
 
-/// Checks every map and layout in a file, or one built-in map.
-pub fn lint(path: &Path) -> Result<Findings> {
+/// Checks every map and layout in a file, or one map by its name.
+pub fn lint(path: &Path, folders: &[PathBuf]) -> Result<Findings> {
     let name = path.display().to_string();
     let mut findings = Findings { subject: name.clone(), ..Findings::default() };
     let opened = if path.is_file() {
-        Map::library_around(&name).map(|(library, warnings)| (Arc::new(library), warnings))
+        let around = SearchPath::open(folders).and_then(|search| Map::library_around(&name, &search));
+        around.map(|(library, warnings)| (Arc::new(library), warnings))
     } else {
-        Map::open(path).map(|map| (map.library, map.warnings))
+        Map::open_among(path, folders).map(|map| (map.library, map.warnings))
     };
     let Some((library, warnings)) = findings.absorb(opened)? else { return Ok(findings) };
     findings.warnings = warnings;

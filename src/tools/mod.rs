@@ -15,9 +15,17 @@ pub use diff::diff;
 pub use explain::{Subject, explain};
 pub use infer::infer;
 pub use inspect::inspect;
-pub use maps::{format_file, lint, list};
+pub use maps::{format_file, list};
 
 use crate::error::printable;
+
+/// A line that says which of the user's maps were used, if any were.
+fn write_map_files(f: &mut std::fmt::Formatter<'_>, files: &[String]) -> std::fmt::Result {
+    if files.is_empty() {
+        return Ok(());
+    }
+    write!(f, "\nread by {} (on the search path)", printable(&crate::text::list(files, 8)))
+}
 
 /// Rows with their columns aligned.
 fn table(rows: &[Vec<String>]) -> String {

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use super::adapter::Adapter;
 use super::ends::is_head;
 use super::merge::{Model, stacks_of, weight_of};
-use crate::compile::{self, Facts, Library};
+use crate::compile::{self, Facts};
 use crate::convert::derivation::Derivation;
 use crate::convert::identify::identify;
-use crate::convert::{Lowered, Options, known};
+use crate::convert::{Lowered, Options, SearchPath};
 use crate::error::Result;
 use crate::format::Stored;
 use crate::mesh::Slot;
@@ -33,13 +33,18 @@ pub fn unplaced<'a>(adapter: &'a Adapter, model: &Model) -> Vec<&'a str> {
 }
 
 /// The base's tensors, in the form that has all that `adapter` changes. That may be renamed to suit them.
-pub fn fitted(base: &Checkpoint, adapter: &mut Adapter, derivation: &mut Derivation) -> Result<Model> {
+pub fn fitted(
+    base: &Checkpoint,
+    adapter: &mut Adapter,
+    search: &SearchPath,
+    derivation: &mut Derivation,
+) -> Result<Model> {
     let stored = model_of(&base.weights.tensors);
     let missing = text::list_folded(unplaced(adapter, &stored), 4);
     if missing.is_empty() {
         return Ok(stored);
     }
-    if let Some(model) = in_another_form(base, adapter, derivation)? {
+    if let Some(model) = in_another_form(base, adapter, search, derivation)? {
         return Ok(model);
     }
     let by_path = by_path(&stored);
@@ -83,9 +88,14 @@ fn by_path(model: &Model) -> HashMap<Vec<&str>, Option<&str>> {
 }
 
 /// A layout's own map has the forms in which its library holds a model, such as with its experts fused.
-fn in_another_form(base: &Checkpoint, adapter: &Adapter, derivation: &mut Derivation) -> Result<Option<Model>> {
+fn in_another_form(
+    base: &Checkpoint,
+    adapter: &Adapter,
+    search: &SearchPath,
+    derivation: &mut Derivation,
+) -> Result<Option<Model>> {
     let options = Options { from: Some(compile::IDENTITY.into()), ..Options::default() };
-    let Some(reading) = identify(&known::all(Library::built_in()?)?, base, None, None, &options)? else {
+    let Some(reading) = identify(&search.known(None)?, base, None, None, &options)? else {
         return Ok(None);
     };
     let lowered = Lowered::weights(&reading.compiled.circuit, &reading.checkpoint, &options)?;

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use super::adapter::{Adapter, Update, unexplained_error};
 use super::settings::{self, Settings};
-use crate::compile::{self, Facts, Library};
+use crate::compile::{self, Facts};
 use crate::convert::identify::{candidates, no_map};
 use crate::convert::patches::{Line, Patch, node_of, patches, piece_of};
 use crate::convert::reading::framework;
-use crate::convert::{Options, known};
+use crate::convert::{Options, SearchPath};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::format::{Stored, config};
@@ -111,7 +111,8 @@ fn check_experts<'a>(mut names: impl Iterator<Item = &'a String>, checkpoint: &C
 /// The way to the layout from the form of Megatron's model that has all of `weights`.
 fn inward_circuit(checkpoint: &Checkpoint, weights: &IndexSet<&str>, options: &Options) -> Result<Circuit> {
     let model = Checkpoint { config: checkpoint.config.clone(), ..Checkpoint::default() };
-    let programs = candidates(&known::all(Library::built_in()?)?, &model, &Listing::default(), options, None)?;
+    let search = SearchPath::open(&options.maps)?;
+    let programs = candidates(&search.known(None)?, &model, &Listing::default(), options, None)?;
     let program = programs.iter().find(|program| framework(program.name()) == FRAMEWORK);
     let program = program.ok_or_else(|| no_map(FRAMEWORK, &model.config, &programs))?;
     let format = Some(checkpoint.store.traits().name);

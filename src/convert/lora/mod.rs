@@ -234,7 +234,7 @@ fn merged(input: &mut Input, mut adapter: Adapter, settings: &Settings, options:
         // Where that worked, it was done when the base was opened.
         quantised::decode(&mut base.clone(), &wanted)?;
         derivation.equalities.extend(Equality::of_replicas(&base.weights, |_| true));
-        base::fitted(base, &mut adapter, derivation)?
+        base::fitted(base, &mut adapter, &input.search, derivation)?
     };
     model.retain(|name, _| !quantised::is_activation_scale(name));
     quantised::remove_from(&mut config);

@@ -4,13 +4,13 @@ mod html;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::table;
-use crate::convert::{Input, Map, Options, Plan, Way, pipeline};
+use crate::convert::{Input, Map, Options, Plan, Report, Way, pipeline};
 use crate::dtype::DType;
 use crate::error::{Result, printable};
 use crate::io::Inputs;
@@ -60,6 +60,22 @@ struct Section {
 struct Line {
     operation: String,
     shapes: Vec<Vec<u64>>,
+}
+
+impl Subject {
+    pub fn open(path: &Path, folders: &[PathBuf]) -> Result<Self> {
+        if Plan::is_at(path) {
+            return Ok(Self::Plan(Box::new(Plan::read(path)?)));
+        }
+        Map::open_among(path, folders).map(Self::Map)
+    }
+
+    pub fn apply(&self, checkpoint: &Path, options: &Options) -> Result<Report> {
+        match self {
+            Self::Map(map) => map.apply(checkpoint, options),
+            Self::Plan(plan) => plan.apply(checkpoint, options),
+        }
+    }
 }
 
 /// With a checkpoint, of the plan as it is bound to that one.
