@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import _native
@@ -18,6 +18,53 @@ def options(**given: Any) -> str:
         given[key] = [given[key]] if isinstance(given.get(key), str) else list(given.get(key, ()))
     given["dtype"] = given.get("dtype") and str(given["dtype"])
     return json.dumps({key: value for key, value in given.items() if value is not None}, default=os.fspath)
+
+
+def job_options(
+    *,
+    config: Any = None,
+    adapter_config: Any = None,
+    maps: Path | Sequence[Path] = (),
+    from_set: Mapping[str, Any] | None = None,
+    from_etp: int | None = None,
+    from_axes: Mapping[str, int] | None = None,
+    set: Mapping[str, Any] | None = None,
+    tp: int = 1,
+    pp: int = 1,
+    ep: int = 1,
+    vp: int = 1,
+    etp: int | None = None,
+    axes: Mapping[str, int] | None = None,
+    replicas: str = "equal",
+    device: object = None,
+    **plain: Any,
+) -> str:
+    """The options of a command that works on files."""
+    is_path = isinstance(config, str | os.PathLike)
+    return options(
+        config=None if is_path else json.loads(config_text(config)),
+        config_path=config if is_path else None,
+        adapter_config=adapter_settings(adapter_config),
+        maps=folders(maps),
+        from_set=from_set and dict(from_set),
+        from_axes=further_axes(from_etp, from_axes),
+        set=set and dict(set),
+        mesh={"tp": tp, "pp": pp, "ep": ep, "vp": vp},
+        axes=further_axes(etp, axes),
+        first_replica=takes_first(replicas),
+        device=None if device is None else str(device),
+        **plain,
+    )
+
+
+def folders(maps: Path | Sequence[Path]) -> list[Path]:
+    return [maps] if isinstance(maps, str | os.PathLike) else list(maps)
+
+
+def takes_first(replicas: str) -> bool:
+    if replicas not in ("equal", "first"):
+        raise UsageError(f"`replicas` is 'equal' or 'first', and not {replicas!r}")
+    return replicas == "first"
 
 
 def config_text(config: Any) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ._spelling import in_python
+
 
 @dataclass(frozen=True)
 class Diagnostic:
@@ -18,6 +20,11 @@ class Diagnostic:
     code: str = "notice"
     facts: Mapping[str, Any] = field(default_factory=dict, hash=False)
     spans: Sequence[Mapping[str, Any]] = ()
+
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> "Diagnostic":
+        """From one of a report's `warnings`, or from what the command prints with `--json`."""
+        return Diagnostic(**respelled(fields))
 
     def __str__(self) -> str:
         return "\n".join([self.message, *self.notes, *([f"help: {self.help}"] if self.help else [])])
@@ -69,15 +76,23 @@ _KINDS: dict[str, type[MapcError]] = {
 }
 
 
+def respelled(diagnostic: Mapping[str, Any]) -> dict[str, Any]:
+    """With options named as Python's arguments."""
+    message, notes, advice = diagnostic["message"], diagnostic["notes"], diagnostic["help"]
+    texts = {"message": in_python(message), "notes": list(map(in_python, notes)), "help": advice and in_python(advice)}
+    return {**diagnostic, **texts}
+
+
 def from_native(details: str) -> MapcError:
     fields = json.loads(details)
-    diagnostics = [Diagnostic(**diagnostic) for diagnostic in fields["diagnostics"]]
-    return _KINDS.get(fields["kind"], MapcError)(fields["text"].strip().removeprefix("error: "), diagnostics)
+    diagnostics = [Diagnostic.from_json(diagnostic) for diagnostic in fields["diagnostics"]]
+    text = in_python(fields["text"].strip().removeprefix("error: "))
+    return _KINDS.get(fields["kind"], MapcError)(text, diagnostics)
 
 
 def warn(diagnostics: Iterable[dict[str, Any]]) -> None:
     for diagnostic in diagnostics:
-        warnings.warn(str(Diagnostic(**diagnostic)), MapcWarning, stacklevel=3)
+        warnings.warn(str(Diagnostic.from_json(diagnostic)), MapcWarning, stacklevel=3)
 
 
 def warn_of_training(message: str) -> None:

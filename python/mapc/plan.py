@@ -12,7 +12,7 @@ from ._adam import LiveAdam
 from ._files import average as average
 from ._files import convert as convert
 from ._holding import AXES, Bound, Held, Holding, stream_of, warn_if_immutable
-from ._options import Path, Size, adapter_options, config_text, further_axes, options
+from ._options import Path, Size, adapter_options, config_text, folders, further_axes, options, takes_first
 from ._training import Training
 from .adapters import deepspeed, megatron, optimizers
 from .errors import UsageError, warn
@@ -35,16 +35,18 @@ def compile(
     etp: int | None = None,
     axes: Mapping[str, int] | None = None,
     set: Mapping[str, Any] | None = None,
+    maps: Path | Sequence[Path] = (),
 ) -> "Plan":
     """Compile a map for one model and the framework's degrees.
 
-    `map` is a built-in name, a file or a map's text. `config` is a dict, a path or a transformers config.
+    `map` is a name, a file or a map's text, and `maps` has folders of your own maps.
+    `config` is a dict, a path or a transformers config.
     `etp` is the experts' tensor-parallel degree, and `axes` has those of any axes that the map declares.
     `set` holds what the command's `--set` takes.
     """
     mesh = json.dumps({"tp": tp, "pp": pp, "ep": ep, "vp": vp})
     further = json.dumps(further_axes(etp, axes))
-    plan = Plan(_native.Plan(map, config_text(config), mesh, further, json.dumps(dict(set or {}))))
+    plan = Plan(_native.Plan(map, config_text(config), mesh, further, json.dumps(dict(set or {})), folders(maps)))
     warn(plan._facts["warnings"])
     return plan
 
@@ -149,6 +151,7 @@ class Plan:
         state: MutableMapping[str, Any] | None = None,
         rank: Rank | None = None,
         source: str | None = None,
+        maps: Path | Sequence[Path] = (),
         drop: Sequence[str] = (),
         dequantize: bool = False,
         memory: Size | None = None,
@@ -156,14 +159,21 @@ class Plan:
     ) -> None:
         """Fill the live tensors in place from any checkpoint that mapc reads. Only this rank's share is read.
 
-        `source` is the command's `--from`. `drop` names tensors, on either side, that the map has no rule for.
+        `source` is the command's `--from`, and `maps` has folders of your own maps that the checkpoint may need.
+        `drop` names tensors, on either side, that the map has no rule for.
         With `dequantize`, the checkpoint may be a quantised one. An `optimizer` gets its moments, master weights,
         step and settings. Each object in `state` gets what was saved under its name, and plain values are replaced.
         """
         holding = self._holding(model, rank, is_target=True)
         bound, training = Bound(holding.tensors), self._training(model, holding, optimizer, state)
         given = options(
-            source=source, drop=drop, dequantize=dequantize, memory=memory, threads=threads, stream=stream_of(bound)
+            source=source,
+            maps=folders(maps),
+            drop=drop,
+            dequantize=dequantize,
+            memory=memory,
+            threads=threads,
+            stream=stream_of(bound),
         )
         process = json.dumps(holding.process())
         try:
@@ -287,7 +297,7 @@ class Plan:
             timeout=timeout,
             dtype=dtype,
             keep_dtype=keep_dtype,
-            first_replica=_takes_first(replicas),
+            first_replica=takes_first(replicas),
             max_shard_size=max_shard_size,
             sync=sync,
             memory=memory,
@@ -338,7 +348,7 @@ class Plan:
             quantize=quantize,
             keep=keep,
             drop=drop,
-            first_replica=_takes_first(replicas),
+            first_replica=takes_first(replicas),
             threads=threads,
             stream=stream_of(inputs, *outputs),
         )
@@ -352,12 +362,6 @@ def _unpickle(contents: bytes) -> Plan:
 
 def _save_id(name: object) -> str:
     return json.dumps({"name": None if name is None else str(name), "run": _launch.run_id()})
-
-
-def _takes_first(replicas: str) -> bool:
-    if replicas not in ("equal", "first"):
-        raise UsageError(f"`replicas` is 'equal' or 'first', and not {replicas!r}")
-    return replicas == "first"
 
 
 def _on_ranks(state_dicts: StateDict | Sequence[StateDict], ranks: list[dict[str, int]]) -> list[Held]:

@@ -1,5 +1,7 @@
 //! `mapc._native`. Arguments other than tensors, and results, cross as JSON, and `python/mapc` gives them their types.
 
+mod commands;
+mod options;
 mod sync;
 mod tensors;
 
@@ -11,12 +13,11 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::compile::Settings;
-use crate::mesh::Axes;
 use crate::threads::lock;
-use crate::{Adam, Error, Live, Map, Mesh, Options, ParameterGroup, Progress, Result, Wanted};
+use crate::{Adam, Error, Live, Options, ParameterGroup, Progress, Result, Wanted};
+use options::options;
 use tensors::Tensors;
 
 impl From<Error> for PyErr {
@@ -55,88 +56,6 @@ fn interruptibly<T: Send>(py: Python, progress: &Progress, work: impl FnOnce() -
             }
         })
     })
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Given {
-    output: Option<PathBuf>,
-    source: Option<String>,
-    mesh: Mesh,
-    axes: Axes,
-    format: Option<String>,
-    config: Option<Value>,
-    config_path: Option<PathBuf>,
-    base: Option<PathBuf>,
-    fill: Vec<String>,
-    from_set: Settings,
-    select: Option<String>,
-    set: Settings,
-    keep: Vec<String>,
-    drop: Vec<String>,
-    first_replica: bool,
-    dtype: Option<String>,
-    keep_dtype: Vec<String>,
-    dequantize: bool,
-    quantize: Option<String>,
-    quantize_like: Option<PathBuf>,
-    lora: Option<String>,
-    adapter_config: Option<Value>,
-    adapter_name: Option<String>,
-    optimizer: bool,
-    max_shard_size: Option<Value>,
-    force: bool,
-    sync: Option<bool>,
-    timeout: Option<f64>,
-    memory: Option<Value>,
-    threads: Option<usize>,
-    stream: usize,
-}
-
-fn options(text: &str) -> Result<Options> {
-    let given: Given = parse(text)?;
-    let size = |given: Option<Value>, default: u64| {
-        given.map_or(Ok(default), |given| {
-            parse_size::parse_size(crate::compile::value::show(&given))
-                .map_err(|_| err!(Usage, "{given} is not a size such as 256MiB"))
-        })
-    };
-    let mut options = Options {
-        output: given.output,
-        from: given.source,
-        mesh: given.mesh,
-        axes: given.axes,
-        format: given.format,
-        config: given.config,
-        config_path: given.config_path,
-        base: given.base,
-        fill: given.fill,
-        from_set: given.from_set,
-        select: given.select,
-        set: given.set,
-        keep: given.keep,
-        drop: given.drop,
-        first_replica: given.first_replica,
-        dtype: given.dtype.map(|name| name.parse()).transpose()?,
-        keep_dtype: given.keep_dtype,
-        dequantize: given.dequantize,
-        quantize: given.quantize,
-        quantize_like: given.quantize_like,
-        lora: given.lora.map(|name| name.parse()).transpose()?,
-        adapter_config: given.adapter_config,
-        adapter_name: given.adapter_name,
-        optimizer: given.optimizer,
-        force: given.force,
-        ..Options::default()
-    };
-    options.max_shard_size = size(given.max_shard_size, options.max_shard_size)?;
-    options.sync = given.sync.unwrap_or(options.sync);
-    if let Some(seconds) = given.timeout {
-        options.timeout = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX);
-    }
-    options.resources.memory = size(given.memory, options.resources.memory)?;
-    (options.resources.threads, options.resources.stream) = (given.threads, given.stream);
-    Ok(options)
 }
 
 /// An optimizer's tensors and a trainer's further state, to save or to fill.
@@ -182,11 +101,18 @@ struct Plan(crate::Plan);
 #[pymethods]
 impl Plan {
     #[new]
-    fn new(py: Python, map: PathBuf, config: &str, mesh: &str, axes: &str, settings: &str) -> PyResult<Self> {
-        let text = map.to_str().filter(|text| text.contains("->") && text.contains(':') && !map.exists());
+    fn new(
+        py: Python,
+        map: PathBuf,
+        config: &str,
+        mesh: &str,
+        axes: &str,
+        settings: &str,
+        folders: Vec<PathBuf>,
+    ) -> PyResult<Self> {
         let compile = || {
             crate::Plan::compile_on(
-                &text.map_or_else(|| Map::open(&map), Map::parse)?,
+                &commands::open_map(&map, &folders)?,
                 &crate::format::config::from_json(config)?,
                 parse(mesh)?,
                 &parse(axes)?,
@@ -309,20 +235,6 @@ impl Snapshot {
 }
 
 #[pyfunction]
-fn convert(py: Python, path: PathBuf, to: &str, given: &str) -> PyResult<String> {
-    let options = &options(given)?;
-    interruptibly(py, &options.resources.progress, || crate::convert(path, to, options))
-        .map(|report| json!(report).to_string())
-}
-
-#[pyfunction]
-fn average(py: Python, paths: Vec<PathBuf>, weights: Vec<f64>, to: &str, given: &str) -> PyResult<String> {
-    let options = &options(given)?;
-    interruptibly(py, &options.resources.progress, || crate::average(&paths, &weights, to, options))
-        .map(|report| json!(report).to_string())
-}
-
-#[pyfunction]
 fn read_config(py: Python, path: PathBuf) -> PyResult<(String, String)> {
     let inputs = crate::io::Inputs::default();
     let config = py.detach(|| crate::convert::read_config_with(&path, &inputs))?;
@@ -355,11 +267,11 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use super::commands::{apply, average, check, convert, diff, inspect};
+    #[pymodule_export]
     use super::sync::{Buckets, Reshard};
     #[pymodule_export]
-    use super::{
-        Plan, Snapshot, Tensors, Training, average, convert, memory_in, read_config, release_gpu_buffers, run_command,
-    };
+    use super::{Plan, Snapshot, Tensors, Training, memory_in, read_config, release_gpu_buffers, run_command};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
