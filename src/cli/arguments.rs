@@ -211,6 +211,12 @@ pub enum Command {
     },
     /// List the layouts and maps, built-in and your own
     List,
+    /// Run the language server for .map files, on stdin and stdout; an editor starts it
+    Lsp {
+        /// Some editors add this, and it changes nothing
+        #[arg(long, hide = true)]
+        stdio: bool,
+    },
     /// Print completions for a shell
     Completions {
         /// Which shell

@@ -141,6 +141,7 @@ fn run(command: Command, maps: Vec<PathBuf>, terminal: Terminal) -> Result<bool>
             terminal.diagnostics(&catalogue.warnings);
             terminal.result(&catalogue);
         }
+        Command::Lsp { stdio: _ } => tools::serve(&options.maps)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "mapc", &mut script);

@@ -163,7 +163,7 @@ fn chain<'a, T>(last: Item<'a, T>, all: &[Item<'a, T>], names: NameAndParent<T>)
 type Parsed = (Arc<SourceFile>, ast::File);
 
 fn parse(name: &str, read: Reader) -> Result<Option<Parsed>> {
-    let built_in = || Some(text::decode(MAPPINGS.get_file(name.strip_prefix(BUILT_IN_ROOT)?)?.contents()).0);
+    let built_in = || Some(text::decode(MAPPINGS.get_file(built_in_path(name)?)?.contents()).0);
     let Some(text) = read(name)?.or_else(built_in) else { return Ok(None) };
     let source = Arc::new(SourceFile::new(name, text));
     syntax::parse(&source).map(|file| Some((source, file)))
@@ -218,6 +218,11 @@ pub fn beside(file: &str, relative: &str) -> String {
         }
     }
     parts.join("/")
+}
+
+/// A built-in file's path from `mappings`.
+pub fn built_in_path(file: &str) -> Option<&str> {
+    file.strip_prefix(BUILT_IN_ROOT)
 }
 
 pub fn is_built_in(file: &str) -> bool {

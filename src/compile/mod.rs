@@ -45,10 +45,14 @@ use serde_json::Value;
 
 pub use degrees::{possible_degrees, working_degrees};
 pub use focus::{Focus, Needs};
-pub use library::{Item, Library, Module, beside, is_built_in};
+pub use library::{Item, Library, Module, beside, built_in_path, is_built_in};
 pub use lint::lint;
+pub use operation::SIGNATURES;
 pub use program::{Hand, Program};
 pub use records::{check_agreement, correct_config, derive_config};
+#[cfg(test)]
+pub use scope::BUILT_IN_NAMES;
+pub use scope::Namespace;
 pub use variants::same_bytes;
 
 use crate::error::{Code, Diagnostic, Error, Result, Span};

@@ -16,7 +16,7 @@ use crate::tensor::Step;
 use crate::text;
 
 /// Each built-in operation with its parameters, in order.
-const SIGNATURES: [(&str, &[&str]); 18] = [
+pub const SIGNATURES: [(&str, &[&str]); 18] = [
     ("rename", &[]),
     ("concat", &["dim", "parts", "sizes", "groups", "distinct"]),
     ("split", &["dim", "parts", "sizes", "groups", "distinct"]),

@@ -207,6 +207,17 @@ impl<'a> Program<'a> {
         scope.is_defined(name).then(|| scope.variable(name, &[])).transpose()
     }
 
+    /// The values of expressions that need only its shared definitions.
+    pub fn evaluate(&self, expressions: &[Expr], facts: Facts) -> Result<Vec<Value>> {
+        let scope = self.scope(facts)?;
+        expressions.iter().map(|expression| scope.evaluate(expression, &[])).collect()
+    }
+
+    /// The lines of each of its layouts, with the parts written out.
+    pub fn layout_lines(&self) -> impl Iterator<Item = &[Statement]> {
+        self.resolved.layouts.iter().map(Vec::as_slice)
+    }
+
     /// The values of its layouts' own `let`s, which say what a config means whichever way it is spelled.
     pub fn layout_values(&self, facts: Facts) -> Result<Value> {
         let (scope, mut values) = (self.scope(facts)?, serde_json::Map::new());

@@ -1,6 +1,7 @@
 //! A map that a user names: a built-in one, a file, or text.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -97,18 +98,26 @@ impl Map {
 
     /// A file, the layout in the `hf.map` beside it, the search path, and the built-in files.
     pub(crate) fn library_around(path: &str, search: &SearchPath) -> Result<(Library, Vec<Diagnostic>)> {
-        let beside = Some(compile::beside(path, "hf.map")).filter(|name| Path::new(name).is_file());
-        let (library, mut warnings) = Self::load_files(&[path.into()].into_iter().chain(beside).collect::<Vec<_>>())?;
+        let paths: Vec<String> = [path.into()].into_iter().chain(Self::layout_beside(path)).collect();
+        let (library, mut warnings) = Self::load_files(&paths, &HashMap::new())?;
         warnings.extend(search.warnings.clone());
         Ok((library.followed_by(search.library()?), warnings))
     }
 
-    /// Parses the user's files, which must exist, and what they import.
-    pub(crate) fn load_files(paths: &[String]) -> Result<(Library, Vec<Diagnostic>)> {
+    pub(crate) fn layout_beside(path: &str) -> Option<String> {
+        Some(compile::beside(path, "hf.map")).filter(|name| Path::new(name).is_file())
+    }
+
+    /// Parses the user's files, which must exist, and what they import. `unsaved` has texts that count in their place.
+    pub(crate) fn load_files(
+        paths: &[String],
+        unsaved: &HashMap<String, String>,
+    ) -> Result<(Library, Vec<Diagnostic>)> {
         let warnings = RefCell::new(Vec::new());
         let read = |name: &str| {
             let bytes = match Path::new(name) {
                 _ if compile::is_built_in(name) => return Ok(None),
+                _ if unsaved.contains_key(name) => return Ok(unsaved.get(name).cloned()),
                 file if file.is_file() => Location::Local(file.into()).read(limits::MAP_BYTES)?,
                 // A pipe, as from a shell's process substitution.
                 file if paths.iter().any(|path| path == name) => read_stream(file)?,

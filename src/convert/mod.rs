@@ -30,7 +30,7 @@ mod report;
 mod route;
 pub mod row_order;
 mod search_path;
-mod settings;
+pub mod settings;
 mod unplaced;
 mod vocabulary;
 mod writing;

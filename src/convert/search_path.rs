@@ -1,6 +1,6 @@
 //! A user's folders of maps, which take part in every job as the built-in maps do.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -32,7 +32,8 @@ impl SearchPath {
             return Ok(Self { library: None, warnings });
         }
         let on_the_path = |error: crate::Error| error.note(format!("every map in --maps and {VARIABLE} is read"));
-        let (library, misread) = Map::load_files(&files.keys().cloned().collect::<Vec<_>>()).map_err(on_the_path)?;
+        let (library, misread) =
+            Map::load_files(&files.keys().cloned().collect::<Vec<_>>(), &HashMap::new()).map_err(on_the_path)?;
         let library = library.with_built_in()?;
         warnings.extend(misread);
         let programs = users_programs(&library).map_err(on_the_path)?;

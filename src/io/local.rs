@@ -250,11 +250,18 @@ pub fn sync_folder(path: &Path) -> Result<()> {
 }
 
 /// A path from a variable, where no shell has expanded its `~`.
-#[cfg(any(feature = "s3", feature = "hub"))]
 pub fn with_home(path: &str) -> PathBuf {
     match path.strip_prefix("~/").zip(std::env::home_dir()) {
         Some((rest, home)) => home.join(rest),
         None => path.into(),
+    }
+}
+
+/// Where programs keep what they can make again.
+pub fn cache_folder() -> PathBuf {
+    match std::env::var("XDG_CACHE_HOME") {
+        Ok(stated) if !stated.trim().is_empty() => with_home(stated.trim()),
+        _ => std::env::home_dir().unwrap_or_default().join(".cache"),
     }
 }
 

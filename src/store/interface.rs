@@ -164,6 +164,10 @@ fn written() -> impl Iterator<Item = &'static dyn Store> {
     ALL.into_iter().filter(|store| store.traits().is_written)
 }
 
+pub fn writable_names() -> impl Iterator<Item = &'static str> {
+    written().map(|store| store.traits().name)
+}
+
 /// The store that a conversion can write under this name.
 pub fn named(name: &str) -> Option<&'static dyn Store> {
     written().find(|store| store.traits().name == name)
@@ -184,7 +188,7 @@ pub fn choose(usual: Option<&str>, format: Option<&str>, mesh: Grid) -> Result<&
         "torch" if is_whole => Ok(&Folder(Container::Torch)),
         "torch" => Ok(&Ranks(Container::Torch)),
         name => named(name).ok_or_else(|| {
-            let names = ["safetensors", "torch"].into_iter().chain(written().map(|store| store.traits().name));
+            let names = ["safetensors", "torch"].into_iter().chain(writable_names());
             err!(Usage, "there is no format `{name}`").help(text::suggest(name, names))
         }),
     }

@@ -31,7 +31,7 @@ pub use assembly::Tensors;
 pub use companions::{Companions, Surroundings};
 pub use dcp::OLMO_WEIGHTS;
 pub use detect::{WEIGHTS_FIELD, weight_files};
-pub use interface::{ALL, Store, Traits, choose, is_stores_file, is_stores_folder, named};
+pub use interface::{ALL, Store, Traits, choose, is_stores_file, is_stores_folder, named, writable_names};
 pub use optimizer::{Group, MOMENTS, Optimizer};
 pub use write::{Content, OutputFile, files};
 

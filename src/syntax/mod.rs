@@ -15,6 +15,7 @@ use pest::error::{ErrorVariant, InputLocation};
 use pest::iterators::Pair;
 
 pub use format::format;
+pub use lines::code;
 pub use walk::descendants;
 
 use crate::error::{Error, Result, SourceFile, Span};

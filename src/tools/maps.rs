@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::{Findings, table};
-use crate::compile::{self, Program};
+use crate::compile::{self, Library, Program};
 use crate::convert::{Map, SearchPath, reading};
 use crate::error::{Diagnostic, Result, SourceFile};
 use crate::io::Location;
@@ -83,17 +83,23 @@ pub fn lint(path: &Path, folders: &[PathBuf]) -> Result<Findings> {
     let Some((library, warnings)) = findings.absorb(opened)? else { return Ok(findings) };
     findings.warnings = warnings;
     let is_meant = |file: &str, item: &str| if path.is_file() { file == name } else { item == name };
+    lint_library(&library, is_meant, &mut findings)?;
+    Ok(findings)
+}
+
+/// Checks the maps and layouts for whose file and name `is_meant` holds.
+pub fn lint_library(library: &Library, is_meant: impl Fn(&str, &str) -> bool, findings: &mut Findings) -> Result<()> {
     let maps = library
         .maps()
         .filter(|map| is_meant(&map.module.source.name, &map.ast.left.text))
-        .map(|map| Program::new(&library, map));
+        .map(|map| Program::new(library, map));
     let layouts = library.layouts().filter(|layout| is_meant(&layout.module.source.name, &layout.ast.name.text));
-    for program in maps.chain(layouts.map(|layout| Program::native(&library, &layout.ast.name.text))) {
+    for program in maps.chain(layouts.map(|layout| Program::native(library, &layout.ast.name.text))) {
         let warnings = findings.absorb(program.and_then(|program| lint_program(&program)))?.unwrap_or_default();
         let new: Vec<_> = warnings.into_iter().filter(|warning| !findings.warnings.contains(warning)).collect();
         findings.warnings.extend(new);
     }
-    Ok(findings)
+    Ok(())
 }
 
 fn lint_program(program: &Program) -> Result<Vec<Diagnostic>> {

@@ -7,6 +7,7 @@ mod diff;
 mod explain;
 mod infer;
 mod inspect;
+mod lsp;
 mod maps;
 
 pub use check::{Findings, check};
@@ -15,6 +16,7 @@ pub use diff::diff;
 pub use explain::{Subject, explain};
 pub use infer::infer;
 pub use inspect::inspect;
+pub use lsp::serve;
 pub use maps::{format_file, list};
 
 use crate::error::printable;

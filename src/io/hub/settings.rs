@@ -33,8 +33,7 @@ fn path_in(name: &str) -> Option<PathBuf> {
 
 impl Settings {
     pub fn read() -> Result<Self> {
-        let caches = path_in("XDG_CACHE_HOME").unwrap_or(std::env::home_dir().unwrap_or_default().join(".cache"));
-        let home = path_in("HF_HOME").unwrap_or(caches.join("huggingface"));
+        let home = path_in("HF_HOME").unwrap_or(local::cache_folder().join("huggingface"));
         let cache = path_in("HF_HUB_CACHE").or(path_in("HUGGINGFACE_HUB_CACHE")).unwrap_or(home.join("hub"));
 
         let endpoint = Url::parse(&variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()));

@@ -46,12 +46,12 @@ struct LayoutTensor {
 
 /// One rule, shown on the first tensor that it is used for.
 #[derive(Serialize)]
-struct Section {
+pub struct Section {
     rule: String,
-    location: String,
+    pub location: String,
     /// Why it cannot be undone exactly, if so.
     lossy: Option<&'static str>,
-    tensors: usize,
+    pub tensors: usize,
     bytes: u64,
     steps: Vec<Line>,
 }
@@ -153,7 +153,7 @@ fn describe(op: &Op) -> (String, Option<&'static str>) {
     }
 }
 
-fn sections(circuit: &Circuit, dtype: DType) -> Vec<Section> {
+pub fn sections(circuit: &Circuit, dtype: DType) -> Vec<Section> {
     let mut by_rule = IndexMap::<_, Vec<&Gate>>::new();
     let source = |gate: &Gate| (&circuit.rules[gate.rule].location, &circuit.rules[gate.rule].text);
     circuit.gates.iter().for_each(|gate| by_rule.entry(source(gate)).or_default().push(gate));
@@ -249,6 +249,10 @@ impl Line {
 }
 
 impl Section {
+    pub fn table_of_steps(&self) -> String {
+        table(&self.steps.iter().map(|line| vec![format!("    {}", line.operation), line.shown()]).collect::<Vec<_>>())
+    }
+
     fn verdict(&self) -> String {
         let exactness = self.lossy.map_or("exact".into(), |why| format!("lossy: {why}"));
         format!("{}, {} written; {exactness}", text::count(self.tensors, "tensor"), text::size(self.bytes))
@@ -333,14 +337,18 @@ impl fmt::Display for Explanation {
         let total = self.rules.iter().fold(0u64, |sum, section| sum.saturating_add(section.bytes));
         write!(f, "{}: {} as {}", printable(&self.title), text::size(total), self.dtype)?;
         for section in &self.rules {
-            let steps: Vec<_> =
-                section.steps.iter().map(|line| vec![format!("    {}", line.operation), line.shown()]).collect();
             let place = if section.location.is_empty() {
                 String::new()
             } else {
                 format!(" ({})", printable(&section.location))
             };
-            write!(f, "\n\n{}\n  {}{place}\n{}", printable(&section.rule), section.verdict(), table(&steps))?;
+            write!(
+                f,
+                "\n\n{}\n  {}{place}\n{}",
+                printable(&section.rule),
+                section.verdict(),
+                section.table_of_steps()
+            )?;
         }
         Ok(())
     }
