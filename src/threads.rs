@@ -15,7 +15,10 @@ const MOST_WAITING: usize = 64;
 static SPARE: AtomicUsize = AtomicUsize::new(MOST_WAITING);
 
 pub fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
+    // Asking reads several files of the control group, which would be most of a small read's time.
+    static CORES: std::sync::LazyLock<usize> =
+        std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -9,7 +9,7 @@ use crate::compile::{self, Facts, Hand, Leftovers};
 use crate::convert::Map;
 use crate::error::Result;
 use crate::format::Stored;
-use crate::mesh::{Grid, Listing, Slot};
+use crate::mesh::{Grid, Listing, Mesh, Slot};
 use crate::plan::{Casting, Role};
 use crate::runtime;
 use crate::runtime::sample::{RELATED, in_one_dtype, sampled_similarity, similarity};
@@ -60,9 +60,26 @@ pub type Namer<'a> = &'a dyn Fn(&str, u64) -> String;
 #[derive(Debug, Clone, PartialEq)]
 enum Change {
     Transpose(usize, usize),
-    Reshape { from: Vec<u64>, to: Vec<u64> },
-    Resize { dim: usize, from: u64, to: u64 },
-    Shuffle { dim: usize, axes: usize, shuffle: Shuffle },
+    Reshape {
+        from: Vec<u64>,
+        to: Vec<u64>,
+    },
+    Resize {
+        dim: usize,
+        from: u64,
+        to: u64,
+    },
+    /// Of padding up to a multiple of so many rows for each rank of `axis`.
+    TrimMultiple {
+        dim: usize,
+        rows: u64,
+        axis: &'static str,
+    },
+    Shuffle {
+        dim: usize,
+        axes: usize,
+        shuffle: Shuffle,
+    },
 }
 
 impl Change {
@@ -75,6 +92,7 @@ impl Change {
                 format!("trim(dim={dim}, to={}, from={from})", name("vocab", *to))
             }
             Self::Resize { dim, from, to } => format!("pad(dim={dim}, to={to}, from={})", name("vocab", *from)),
+            Self::TrimMultiple { dim, rows, axis } => format!("trim(dim={dim}, multiple={rows} * {axis})"),
             Self::Shuffle { dim, axes, shuffle: Shuffle::Swap([a, b, c, d]) } => {
                 let heads = if *a > 1 { format!("h={}, ", name("head", *a as u64)) } else { String::new() };
                 let h = if *a > 1 { "h " } else { "" };
@@ -118,12 +136,23 @@ impl Repair {
         self.0.iter().map(|change| change.spell(name)).collect()
     }
 
+    /// With padding as a rule that holds for other sizes, where a power of two for each of `ranks` explains it.
+    pub fn with_padding_for(&self, axis: &'static str, ranks: u64) -> Self {
+        let general = |change: &Change| {
+            let &Change::Resize { dim, from, to } = change else { return None };
+            let mut usual = (0..=7).rev().map(|power| 1 << power);
+            let rows = usual.find(|rows| from > to && to.next_multiple_of(rows * ranks) == from)?;
+            Some(Change::TrimMultiple { dim, rows, axis })
+        };
+        Self(self.0.iter().map(|change| general(change).unwrap_or(change.clone())).collect())
+    }
+
     /// Runs the very text that is printed. Nothing if it does not suit the tensor's shape.
     pub fn apply(&self, tensor: &Stored) -> Option<Stored> {
         if self.is_empty() {
             return Some(tensor.clone());
         }
-        run_rule(&format!("x: {self}"), Grid::WHOLE, &[("x".into(), tensor.clone())])?.pop().map(|(_, tensor)| tensor)
+        run_rule(&format!("x: {self}"), 1, &[("x".into(), tensor.clone())])?.outputs.pop().map(|(_, tensor)| tensor)
     }
 }
 
@@ -133,8 +162,15 @@ impl fmt::Display for Repair {
     }
 }
 
-/// The outputs of one rule, if it claims all of `inputs` and suits them.
-pub fn run_rule(rule: &str, mesh: Grid, inputs: &[(Slot, Stored)]) -> Option<Vec<(Slot, Stored)>> {
+/// What one rule gives, and the pairs of tensors that it takes for copies.
+pub struct Run {
+    pub outputs: Vec<(Slot, Stored)>,
+    pub copies: Vec<[Stored; 2]>,
+}
+
+/// Nothing, unless the rule claims all of `inputs` and suits them. Those are on `tp` ranks.
+pub fn run_rule(rule: &str, tp: u32, inputs: &[(Slot, Stored)]) -> Option<Run> {
+    let mesh = Grid::from(Mesh { tp, ..Mesh::WHOLE });
     let map = Map::parse(&format!("source -> target:\n  {rule}\n")).ok()?;
     let listing = Listing::new(mesh, inputs.iter().map(|(slot, tensor)| (slot, tensor.shape())));
     let facts = Facts { degrees: mesh, reading: true, ..Facts::default() };
@@ -153,18 +189,11 @@ pub fn run_rule(rule: &str, mesh: Grid, inputs: &[(Slot, Stored)]) -> Option<Vec
             &Casting::default(),
         )
         .ok()?;
-    let copies_agree = lowering
-        .comparisons
-        .iter()
-        .take(8)
-        .all(|pair| sampled_similarity(&pair.tensors[0], &pair.tensors[1]).is_ok_and(|score| score == 1.0));
-    circuit
-        .outputs
-        .tensors
-        .into_iter()
-        .zip(lowering.outputs)
-        .map(|((slot, _), tensor)| Some((slot, tensor.filter(|_| copies_agree)?)))
-        .collect()
+    let outputs = circuit.outputs.tensors.into_iter().zip(lowering.outputs);
+    Some(Run {
+        outputs: outputs.map(|((slot, _), tensor)| Some((slot, tensor?))).collect::<Option<_>>()?,
+        copies: lowering.comparisons.into_iter().map(|pair| pair.tensors).collect(),
+    })
 }
 
 /// The repair that makes `a` most like `b`, and the similarity that it reaches. Without `shuffles`, only shapes are mended.

@@ -65,8 +65,9 @@ impl Binder<'_, '_> {
             |axis: usize| degree(mesh, &axes[axis]).or_else(|| cells.keys().map(|position| position[axis] + 1).max());
         let extents: Vec<u64> = (0..axes.len()).filter_map(extent).collect();
         // Whatever else a rule joins, each tensor-parallel rank has a copy, unless the axes divide the same processes.
-        let is_joined = |axis: &Along| matches!(axis, Along::Axis(name) if name.as_str() != "ep" || !self.circuit.inputs.mesh.is_plain());
-        let replicas = if axes.iter().any(is_joined) { 1 } else { mesh.tp as usize };
+        let is_joined = |axis: &Along| matches!(axis, Along::Axis(name) if name.as_str() != "ep");
+        let has_copies = self.circuit.inputs.mesh.is_plain() && !axes.iter().any(is_joined);
+        let replicas = if has_copies { mesh.tp as usize } else { 1 };
         let is_whole = |wires: &Wires| !wires.is_empty() && wires.len().is_multiple_of(replicas);
         for flat in 0..extents.iter().fold(1u64, |n, extent| n.saturating_mul(*extent)) {
             let position = crate::view::unravel(flat, &extents);

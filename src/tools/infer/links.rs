@@ -3,42 +3,58 @@
 //! Single 16-bit values repeat everywhere, so the probes are runs of four, taken along rows and along columns
 //! of the target. One pass over the source looks for all of them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 
+use super::model::Model;
+use super::operations::Pair;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::format::Stored;
 use crate::runtime::{self, Resources, Target, Task};
-use crate::store::Checkpoint;
 use crate::threads::{self, lock};
 use crate::view::unravel;
 
 const RUN: u64 = 4;
 const FILTER_BITS: u32 = 22;
 
-/// That values of one tensor were found in another.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Link {
-    /// The earliest hit's position in the source's tensor, and in the target's, in row-major order.
-    pub first: [u64; 2],
+/// Which parts share values, each pair with its earliest hit's position in the source's part and in the target's.
+#[derive(Default)]
+pub struct Links {
+    by_target: HashMap<usize, BTreeMap<usize, u64>>,
+    by_source: HashMap<usize, BTreeMap<usize, u64>>,
 }
 
-/// By the target's name, and then by the source's.
-pub type Links = HashMap<String, HashMap<String, Link>>;
+impl Links {
+    pub fn sources_of(&self, target: usize) -> impl Iterator<Item = usize> {
+        self.by_target.get(&target).into_iter().flat_map(|sources| sources.keys().copied())
+    }
+
+    /// In the order in which `sources` have their values.
+    pub fn targets_of(&self, sources: &[usize]) -> Vec<usize> {
+        let mut hits: Vec<(&usize, &u64)> =
+            sources.iter().filter_map(|source| self.by_source.get(source)).flatten().collect();
+        hits.sort_by_key(|(_, position)| **position);
+        hits.into_iter().map(|(target, _)| *target).collect()
+    }
+
+    pub fn place_in_target(&self, sources: &[usize], target: usize) -> Option<u64> {
+        sources.iter().filter_map(|source| self.by_target.get(&target)?.get(source).copied()).min()
+    }
+}
 
 fn slot_in_filter(key: u64) -> usize {
     (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_BITS)) as usize
 }
 
-pub fn find(source: &Checkpoint, target: &Checkpoint, resources: &Resources) -> Result<Links> {
-    let all = || source.weights.tensors.values().chain(target.weights.tensors.values());
+pub fn find(Pair { source, target }: Pair, resources: &Resources) -> Result<Links> {
+    let all = || source.parts.iter().chain(&target.parts).flat_map(|part| &part.shares);
     let dtype = if all().any(|tensor| tensor.dtype == DType::F16) && !all().any(|tensor| tensor.dtype == DType::BF16) {
         DType::F16
     } else {
         DType::BF16
     };
-    let targets: Vec<_> = target.weights.tensors.iter().filter(|(_, tensor)| tensor.dtype.is_castable()).collect();
+    let targets: Vec<_> = numeric_shares(target);
     let count = (20_000 / targets.len().max(1) as u64).clamp(6, 48);
     let (mut probes, mut filter) = (HashMap::<u64, Vec<(usize, u64)>>::new(), vec![0u64; 1 << (FILTER_BITS - 6)]);
     for (index, found) in threads::map(&targets, |(_, tensor)| take_probes(&(*tensor).clone().cast(dtype), count))?
@@ -51,10 +67,10 @@ pub fn find(source: &Checkpoint, target: &Checkpoint, resources: &Resources) -> 
         }
     }
 
-    // Each probe counts once for each name, however many ranks or places have it.
-    let hits = Mutex::new(HashMap::<(usize, &str), HashMap<u64, u64>>::new());
+    // Each probe counts once for each part, however many ranks or places have it.
+    let hits = Mutex::new(HashMap::<(usize, usize), HashMap<u64, u64>>::new());
     let (probes, filter, found) = (&probes, &filter, &hits);
-    let scans = source.weights.tensors.iter().filter(|(_, tensor)| tensor.dtype.is_castable()).map(|(slot, tensor)| {
+    let scans = numeric_shares(source).into_iter().map(|(part, tensor)| {
         let sink = move |bytes: &[u8], offset: u64| {
             let keys = bytes.array_windows().step_by(2).map(|window| u64::from_le_bytes(*window)).enumerate();
             for (at, key) in
@@ -62,7 +78,7 @@ pub fn find(source: &Checkpoint, target: &Checkpoint, resources: &Resources) -> 
             {
                 for &(index, position) in probes.get(&key).into_iter().flatten().take(64) {
                     let mut found = lock(found);
-                    let earliest = found.entry((index, &slot.name)).or_default().entry(position).or_insert(u64::MAX);
+                    let earliest = found.entry((index, part)).or_default().entry(position).or_insert(u64::MAX);
                     *earliest = (offset / 2 + at as u64).min(*earliest);
                 }
             }
@@ -72,15 +88,31 @@ pub fn find(source: &Checkpoint, target: &Checkpoint, resources: &Resources) -> 
     });
     runtime::run(&scans.collect::<Vec<_>>(), resources)?;
 
-    let mut links = Links::new();
-    for ((index, name), places) in lock(&hits).drain() {
-        let first = [places.values().min(), places.keys().min()].map(|place| place.copied().unwrap_or(0));
+    let (mut links, hits) = (Links::default(), std::mem::take(&mut *lock(&hits)));
+    // A stacked tensor's probes are spread over many parts, so they are counted for the parts' stencil.
+    let mut counts = HashMap::new();
+    for ((index, part), places) in &hits {
+        *counts.entry((*index, &source.parts[*part].stencil)).or_insert(0) += places.len();
+    }
+    for ((index, part), places) in &hits {
+        let (wanted, tensor) = targets[*index];
         // In a large model, one probe is found somewhere by chance now and then.
-        if places.len() > 1 || targets[index].1.view.elements() < 4 * RUN {
-            links.entry(targets[index].0.name.clone()).or_default().insert(name.into(), Link { first });
+        if counts[&(*index, &source.parts[*part].stencil)] > 1 || tensor.view.elements() < 4 * RUN {
+            let [in_source, in_target] = [places.values().min(), places.keys().min()].map(|place| *place.unwrap_or(&0));
+            links.by_source.entry(*part).or_default().insert(wanted, in_source);
+            links.by_target.entry(wanted).or_default().insert(*part, in_target);
         }
     }
     Ok(links)
+}
+
+/// Each with the position of its part.
+fn numeric_shares(model: &Model) -> Vec<(usize, &Stored)> {
+    let mut all = Vec::new();
+    for (position, part) in model.parts.iter().enumerate() {
+        all.extend(part.shares.iter().filter(|share| share.dtype.is_castable()).map(|share| (position, share)));
+    }
+    all
 }
 
 /// Runs of varied values, each with its position.

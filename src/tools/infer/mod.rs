@@ -1,26 +1,41 @@
 //! Writes the map between two layouts of one model, from their values. It consults no built-in map.
 //!
-//! `links` finds which tensors share values, `search` tries rules on one layer of each kind, and the map
-//! that `writing` makes of them is then run in full against B.
+//! `model` undoes the numbering of stages and expert ranks, and `links` finds which tensors share values. `search`
+//! has `operations` tried on those, and `rule` widens each success to all layers. The map that `writing` makes of the
+//! rules is then run in full against B.
 
+mod layout;
+mod leftovers;
 mod links;
+mod model;
+mod names;
+mod operations;
+mod outline;
+mod regrouping;
+mod rule;
 mod search;
+mod sizes;
 mod writing;
 
 use std::collections::HashSet;
 use std::fmt;
 use std::path::Path;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use super::compare::{Tolerance, distance};
-use crate::convert::{Input, Lowered, Map, Options, Route};
+use crate::compile::IDENTITY;
+use crate::convert::{Input, Lowered, Map, Options, Route, encoded};
 use crate::error::{Result, is_unprintable, printable};
 use crate::io::{Inputs, Location};
 use crate::mesh::Grid;
 use crate::store::Checkpoint;
 use crate::{runtime, text};
+use leftovers::Leftovers;
+use model::Model;
+use operations::Pair;
+use writing::Draft;
 
 #[derive(Default, Serialize)]
 pub struct Inference {
@@ -33,26 +48,38 @@ pub struct Inference {
     proven: usize,
     /// B's tensors that it does not give, or gives wrongly.
     unexplained: Vec<String>,
-    /// A's tensors that it drops.
+    /// A's tensors that it drops: empty ones, copies, and others only if B lacks nothing.
     dropped: Vec<String>,
+    /// How many of those, at the front, are empty.
+    #[serde(skip)]
+    empty: usize,
+    /// A's tensors that found no match. It has no rule for them.
+    unmatched: Vec<String>,
+    has_layout: bool,
+    /// Whether the checkpoint that it starts from has a config, without which no layout can be applied.
+    #[serde(skip)]
+    has_config: bool,
     #[serde(skip)]
     pub files_read: Vec<Location>,
 }
 
-pub fn infer(paths: [&Path; 2], options: &Options) -> Result<Inference> {
+/// `file` is where the map is going, which gives the framework its name.
+pub fn infer(paths: [&Path; 2], file: Option<&Path>, options: &Options) -> Result<Inference> {
     let mut a = Input::open(paths[0], options, Inputs::default())?;
-    let mut b = Input::open(
-        paths[1],
-        &Options { resources: options.resources.clone(), ..Options::default() },
-        Inputs::default(),
-    )?;
+    let mut b = Input::open(paths[1], &options.for_another(), Inputs::default())?;
     let reversed = b.checkpoint.mesh != Grid::WHOLE;
     if reversed {
         std::mem::swap(&mut a, &mut b);
+        if let Some(config) = &options.config {
+            a.checkpoint.config = config.clone();
+        }
     }
     if b.checkpoint.mesh != Grid::WHOLE {
         return Err(err!(Usage, "both checkpoints are sharded")
             .help("one has to be whole; infer a map from each to a whole one"));
+    }
+    if a.checkpoint.awaits_grid {
+        a.checkpoint = a.checkpoint.on_grid(a.checkpoint.degrees)?;
     }
     let (source, target) = (&a.checkpoint, &b.checkpoint);
     if let Some(name) = source.weights.names().chain(target.weights.names()).find(|name| name.contains(is_unprintable))
@@ -60,7 +87,20 @@ pub fn infer(paths: [&Path; 2], options: &Options) -> Result<Inference> {
         return Err(err!(Usage, "the name `{name}` has a control character, which a map cannot hold")
             .help("rename that tensor where the checkpoint is made"));
     }
-    let rules = search::rules(source, target, &links::find(source, target, &options.resources)?)?;
+    let stem = file.and_then(Path::file_stem).and_then(|stem| stem.to_str());
+    let is_a_name = |stem: &&str| *stem != IDENTITY && stem.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    let inference = between(source, target, stem.filter(is_a_name).unwrap_or("source"), options)?;
+    for input in [&a, &b] {
+        input.files.verify_checksums()?;
+        input.files.check_unchanged()?;
+    }
+    Ok(Inference { reversed, files_read: [a.files.locations(), b.files.locations()].concat(), ..inference })
+}
+
+fn between(source: &Checkpoint, target: &Checkpoint, framework: &str, options: &Options) -> Result<Inference> {
+    let (whole, resources) = (Model::of(target, None)?, &options.resources);
+    let pair = Pair { source: &Model::of(source, Some(&whole))?, target: &whole };
+    let rules = search::rules(pair, &links::find(pair, resources)?, &resources.progress)?;
     // Norms of ones, and biases of zeros, are equal in unrelated models too.
     if !rules.iter().any(|rule| rule.is_telling) {
         return Ok(Inference {
@@ -68,44 +108,83 @@ pub fn infer(paths: [&Path; 2], options: &Options) -> Result<Inference> {
             ..Inference::default()
         });
     }
-    let claimed: HashSet<&str> = rules.iter().flat_map(|rule| &rule.claims).map(String::as_str).collect();
-    let dropped: Vec<String> =
-        source.listing().tensors.into_keys().filter(|name| !claimed.contains(name.as_str())).collect();
-    let mut map = writing::map(&rules, &dropped, &claimed, &source.config)?;
-    let unexplained = prove(&map, source, target, options)?;
-    [&a, &b]
-        .iter()
-        .try_for_each(|input| input.files.verify_checksums().and_then(|()| input.files.check_unchanged()))?;
-    if !unexplained.is_empty() {
-        map += &format!(
-            "\n# Incomplete. Not explained: {}\n",
-            printable(&text::list_folded(unexplained.iter().map(String::as_str), 12))
-        );
+    let leftovers = Leftovers::of(pair, &rules, resources)?;
+    let draft = Draft { pair, source, rules: &rules, leftovers: &leftovers, framework };
+    let given: usize = rules.iter().flat_map(|rule| &rule.instances).map(|instance| instance.to.concat().len()).sum();
+
+    let options = &Options { resources: resources.clone(), ..Options::default() };
+    let has_config = source.config.is_object();
+    let mut has_layout = has_config && [source, target].iter().all(|side| encoded::quantisation(side).is_none());
+    let mut lowered = None;
+    // A layout refuses a map that leaves some of its tensors out, so a partial map is run without it.
+    if has_layout && given == whole.parts.len() {
+        lowered = lower(&draft.text(true, true)?, source, options).ok();
+        has_layout = lowered.is_some();
     }
-    let proven = target.weights.tensors.keys().filter(|slot| !unexplained.contains(&slot.name)).count();
-    let files_read = [a.files.locations(), b.files.locations()].concat();
-    Ok(Inference { files_read, map: Some(map), exact: unexplained.is_empty(), reversed, proven, unexplained, dropped })
+    let lowered = lowered.map_or_else(|| lower(&draft.text(false, true)?, source, options), Ok)?;
+    let unexplained = disagreements(lowered, target, options)?;
+
+    let exact = unexplained.is_empty();
+    let names = |parts: &[usize]| -> Vec<String> {
+        parts.iter().map(|part| pair.source.parts[*part].name.clone()).collect::<IndexSet<_>>().into_iter().collect()
+    };
+    let (mut dropped, mut unmatched) = (names(&leftovers.empty), names(&leftovers.others));
+    let empty = dropped.len();
+    if !has_layout {
+        dropped.extend(names(&leftovers.copies.iter().map(|(part, _)| *part).collect::<Vec<_>>()));
+    }
+    if exact {
+        dropped.append(&mut unmatched);
+    }
+    let mut map = draft.text(has_layout, exact)?;
+    if !exact {
+        map += &format!("\n# Incomplete. Not explained: {}\n", folded(&unexplained));
+    }
+    if !unmatched.is_empty() {
+        map += &format!("# These need rules too: {}\n", folded(&unmatched));
+    }
+    let wrong: HashSet<&String> = unexplained.iter().collect();
+    let proven = target.weights.tensors.keys().filter(|slot| !wrong.contains(&slot.name)).count();
+    let map = Some(map);
+    Ok(Inference {
+        map,
+        exact,
+        proven,
+        unexplained,
+        dropped,
+        empty,
+        unmatched,
+        has_layout,
+        has_config,
+        ..Inference::default()
+    })
+}
+
+fn lower(map: &str, source: &Checkpoint, options: &Options) -> Result<Lowered> {
+    Lowered::new(&Route::apply(source, &Map::parse(map)?, options)?, options)
 }
 
 /// Runs the map, and returns the names on which its output and `target` disagree.
-fn prove(map: &str, source: &Checkpoint, target: &Checkpoint, options: &Options) -> Result<Vec<String>> {
-    let (map, options) = (Map::parse(map)?, &Options { resources: options.resources.clone(), ..Options::default() });
-    let lowered = Lowered::new(&Route::apply(source, &map, options)?, options)?;
+fn disagreements(lowered: Lowered, target: &Checkpoint, options: &Options) -> Result<Vec<String>> {
     runtime::run(&lowered.checks(false), &options.resources)?;
     let mut outputs: IndexMap<_, _> = lowered.outputs.into_iter().collect();
     let mut wrong = Vec::new();
     for (slot, wanted) in &target.weights.tensors {
-        let ours =
-            outputs.swap_remove(slot).filter(|ours| (ours.dtype, ours.shape()) == (wanted.dtype, wanted.shape()));
-        if ours
-            .map(|ours| distance(&ours, wanted, Tolerance::default(), &options.resources))
-            .transpose()?
-            .is_none_or(|apart| apart.unequal > 0)
-        {
+        let is_right = match outputs.swap_remove(slot) {
+            Some(ours) if (ours.dtype, ours.shape()) == (wanted.dtype, wanted.shape()) => {
+                distance(&ours, wanted, Tolerance::default(), &options.resources)?.unequal == 0
+            }
+            _ => false,
+        };
+        if !is_right {
             wrong.push(slot.name.clone());
         }
     }
     Ok(wrong.into_iter().chain(outputs.into_keys().map(|slot| slot.name)).collect())
+}
+
+fn folded(names: &[String]) -> String {
+    printable(&text::list_folded(names.iter().map(String::as_str), 12))
 }
 
 impl fmt::Display for Inference {
@@ -113,7 +192,6 @@ impl fmt::Display for Inference {
         let Some(map) = &self.map else {
             return f.write_str("no match: the checkpoints have no values in common. If one was trained from the other, `mapc diff` compares close values");
         };
-        let folded = |names: &[String]| printable(&text::list_folded(names.iter().map(String::as_str), 12));
         let verdict = if self.exact { "an exact map" } else { "a partial map" };
         write!(
             f,
@@ -124,11 +202,22 @@ impl fmt::Display for Inference {
         if self.reversed {
             f.write_str("\nit leads from B, which is sharded, to A; apply it with --reverse to go from A to B")?;
         }
-        if !self.dropped.is_empty() {
-            write!(f, "\ndropped, as nothing else needs their values: {}", folded(&self.dropped))?;
+        match (self.has_layout, self.has_config) {
+            (true, _) => {}
+            (false, true) => f.write_str("\nit has no layout, since none could be drafted that fits")?,
+            (false, false) => f.write_str("\nit has no layout; with --config, one is drafted")?,
+        }
+        if self.empty > 0 {
+            write!(f, "\ndropped {}", text::count(self.empty, "empty tensor"))?;
+        }
+        if let needless @ [_, ..] = &self.dropped[self.empty..] {
+            write!(f, "\ndropped, as the other checkpoint needs none of their values: {}", folded(needless))?;
         }
         if !self.exact {
             write!(f, "\nnot explained: {}", folded(&self.unexplained))?;
+        }
+        if !self.unmatched.is_empty() {
+            write!(f, "\nnot matched, and so without a rule: {}", folded(&self.unmatched))?;
         }
         Ok(())
     }

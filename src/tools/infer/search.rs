@@ -1,288 +1,264 @@
-//! Finds the rule for each kind of tensor, by trying operations on one layer and sampling the results.
+//! Finds a rule for each tensor of the target: picks the tensors that may belong together, and has them tried.
 
 use std::collections::{HashMap, HashSet};
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexSet;
 
 use super::links::Links;
-use super::writing::{self, Rule};
+use super::model::{Model, Part};
+use super::operations::{Instance, Leeway, Operations, Pair};
+use super::rule::Rule;
 use crate::error::Result;
-use crate::format::Stored;
-use crate::mesh::{Rank, Slot};
-use crate::runtime::sample::sampled_similarity;
-use crate::store::Checkpoint;
-use crate::text;
-use crate::tools::arrangement::{self, Repair, divisors, run_rule};
+use crate::runtime::Progress;
+use crate::runtime::sample::sample;
+use crate::tools::arrangement::divisors;
 
-/// Tensors whose names differ only in their numbers, lowest first.
-type Family<'a> = Vec<&'a str>;
-
-fn numbers(name: &str) -> Vec<u64> {
-    name.split('.').filter(|part| text::is_number(part)).filter_map(|part| part.parse().ok()).collect()
-}
-
-fn families<'a>(names: impl Iterator<Item = &'a str>) -> IndexMap<String, Family<'a>> {
-    let mut families = IndexMap::<String, Family>::new();
-    names
-        .collect::<IndexSet<_>>()
-        .into_iter()
-        .for_each(|name| families.entry(text::folded(name)).or_default().push(name));
-    families.values_mut().for_each(|family| family.sort_by_cached_key(|name| numbers(name)));
-    families
-}
+/// Of the tensors that share values with one, or that are named like it, so many are tried.
+const CANDIDATES: usize = 8;
+const MOST_FUSED: usize = 4;
+/// After so many failures in one pass, the other tensors of a stencil are not tried.
+const FAILURES: usize = 4;
+const MOST_SEARCHES: usize = 4000;
+/// A shuffled tensor may keep no run that a probe could find, but trying all shuffles on a large one takes too long.
+const SMALL_ELEMENTS: u64 = 1 << 20;
 
 struct Search<'a> {
-    source: &'a Checkpoint,
-    target: &'a Checkpoint,
+    pair: Pair<'a>,
     links: &'a Links,
-    /// Each of the source's tensors, on every rank that has it.
-    copies: IndexMap<&'a str, Vec<(Rank, &'a Stored)>>,
-    claimed: HashSet<String>,
-    given: HashSet<String>,
+    /// The parts of the source, and of the target, that have a rule.
+    claimed: HashSet<usize>,
+    given: HashSet<usize>,
     rules: Vec<Rule>,
 }
 
-pub fn rules(source: &Checkpoint, target: &Checkpoint, links: &Links) -> Result<Vec<Rule>> {
-    let mut search = Search {
-        source,
-        target,
-        links,
-        copies: IndexMap::new(),
-        claimed: HashSet::new(),
-        given: HashSet::new(),
-        rules: vec![],
-    };
-    source
-        .weights
-        .tensors
-        .iter()
-        .for_each(|(slot, tensor)| search.copies.entry(&slot.name).or_default().push((slot.rank, tensor)));
-    // First by whole families, then tensor by tensor. Those that no probe found come last, and go by their names.
-    for (by_family, by_name) in [(true, false), (true, true), (false, false), (false, true)] {
-        let grouped = |names: Vec<&'_ str>| -> Vec<Vec<String>> {
-            let all = if by_family {
-                families(names.into_iter()).into_values().collect()
-            } else {
-                names.into_iter().map(|name| vec![name]).collect::<Vec<_>>()
-            };
-            all.into_iter().map(|family| family.into_iter().map(String::from).collect()).collect()
-        };
-        let sources = grouped(search.copies.keys().copied().filter(|name| !search.claimed.contains(*name)).collect());
-        let targets = grouped(target.weights.names().filter(|name| !search.given.contains(*name)).collect());
-        for family in targets.iter().take(2000) {
-            if !search.given.contains(&family[0]) {
-                search.explain(family, &sources, &targets, by_name)?;
+pub fn rules(pair: Pair, links: &Links, progress: &Progress) -> Result<Vec<Rule>> {
+    let mut search = Search { pair, links, claimed: HashSet::new(), given: HashSet::new(), rules: vec![] };
+    let targets: Vec<usize> = pair.target.stencils().flat_map(|stencil| pair.target.family(stencil, &[])).collect();
+    // Tensors that no probe found come last, and go by their names.
+    for by_name in [false, true] {
+        let (mut failures, mut searches) = (HashMap::new(), 0);
+        for &target in &targets {
+            let failed = failures.entry(&pair.target.parts[target].stencil).or_insert(0);
+            if search.given.contains(&target) || *failed == FAILURES || searches == MOST_SEARCHES {
+                continue;
             }
+            progress.check()?;
+            searches += 1;
+            let is_found = if by_name { search.by_name(target)? } else { search.by_links(target)? };
+            *failed += usize::from(!is_found);
         }
     }
     Ok(search.rules)
 }
 
-type Names = [String];
-
-impl Search<'_> {
-    fn link(&self, source: &Names, target: &Names) -> Option<super::links::Link> {
-        self.links.get(&target[0])?.get(&source[0]).copied()
+impl<'a> Search<'a> {
+    fn is_open(&self, instance: &Instance) -> bool {
+        let is_usable = |part: &usize| !self.claimed.contains(part) && !self.pair.source.parts[*part].shares.is_empty();
+        instance.from.iter().flatten().all(is_usable)
+            && !instance.to.iter().flatten().any(|part| self.given.contains(part))
     }
 
-    fn explain(
-        &mut self,
-        target: &Names,
-        sources: &[Vec<String>],
-        targets: &[Vec<String>],
-        by_name: bool,
-    ) -> Result<()> {
-        let is_open = |source: &&Vec<String>| {
-            !self.claimed.contains(&source[0]) && (by_name || self.link(source, target).is_some())
+    fn by_links(&mut self, target: usize) -> Result<bool> {
+        let sources = self.likeliest(target, self.links.sources_of(target).collect());
+        let singles = self.singles(target, &sources);
+        let whole: Vec<Instance> = singles.iter().filter(|single| self.sizes_agree(single)).cloned().collect();
+        let mut fused: Vec<Instance> = singles.iter().flat_map(|single| self.splits(single)).collect();
+        for stacks_after in singles.iter().map(|single| single.stacks_after).collect::<IndexSet<_>>() {
+            let alike: Vec<&Instance> = singles.iter().filter(|single| single.stacks_after == stacks_after).collect();
+            fused.extend(self.joins(&alike));
+        }
+        for (instances, padding) in [(whole, false), (fused, false), (singles, true)] {
+            for shuffles in [false, true] {
+                for instance in &instances {
+                    if self.try_on(instance, Leeway { shuffles, padding }, true)? {
+                        return Ok(true);
+                    }
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    fn by_name(&mut self, target: usize) -> Result<bool> {
+        let (source, wanted) = (self.pair.source, &self.pair.target.parts[target]);
+        let is_comparable = |part: &Part| part.elements() > 0 && wanted.elements().is_multiple_of(part.elements());
+        let is_stack =
+            |part: &Part| part.numbers.len() < wanted.numbers.len() && part.shape().len() > wanted.shape().len();
+        let sized = (0..source.parts.len())
+            .filter(|part| is_comparable(&source.parts[*part]) || is_stack(&source.parts[*part]));
+        let sources = self.likeliest(target, sized.collect());
+        let mut singles = self.singles(target, &sources);
+        singles.retain(|single| self.sizes_agree(single));
+        for shuffles in [false, true].into_iter().filter(|shuffles| !shuffles || wanted.elements() <= SMALL_ELEMENTS) {
+            for single in &singles {
+                if self.try_on(single, Leeway { shuffles, padding: false }, false)? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// The open ones of `sources`: first those in the same layer, and among them those with the likest names.
+    fn likeliest(&self, target: usize, mut sources: Vec<usize>) -> Vec<usize> {
+        let (model, wanted) = (self.pair.source, &self.pair.target.parts[target]);
+        let list = |ours: &'a Part, theirs: &'a Part| {
+            let offset = theirs.numbers.first().zip(ours.numbers.first()).map(|(a, b)| *a as i64 - *b as i64);
+            (ours.stencil.front(), theirs.stencil.front(), offset)
         };
-        let mut linked: Vec<&Names> = sources.iter().filter(is_open).map(Vec::as_slice).collect();
-        linked.sort_by_cached_key(|source| {
-            (numbers(&source[0]) != numbers(&target[0]), strsim::levenshtein(&source[0], &target[0]))
+        let examples = self.rules.iter().map(|rule| &rule.example);
+        let known: HashSet<_> =
+            examples.map(|one| list(self.pair.first_source(one), self.pair.first_target(one))).collect();
+        sources.retain(|part| !self.claimed.contains(part) && !model.parts[*part].shares.is_empty());
+        sources.sort_by_cached_key(|part| {
+            let ours = &model.parts[*part];
+            let has_same_numbers = ours.numbers.iter().zip(&wanted.numbers).all(|(a, b)| a == b);
+            let is_as_deep = ours.numbers.is_empty() == wanted.numbers.is_empty();
+            let likeness = (strsim::sorensen_dice(&ours.name, &wanted.name) * 1000.0) as i64;
+            (!known.contains(&list(ours, wanted)), !has_same_numbers, !is_as_deep, -likeness, *part)
         });
-        linked.truncate(8);
-        let mut attempts: Vec<(Vec<&Names>, Vec<&Names>)> = Vec::new();
-        for &source in &linked {
-            let shares = |other: &&Vec<String>| {
-                !self.given.contains(&other[0]) && other.len() == target.len() && self.link(source, other).is_some()
-            };
-            let mut parts: Vec<&Names> = targets.iter().filter(shares).map(Vec::as_slice).collect();
-            parts.sort_by_key(|part| self.link(source, part).map(|link| link.first[0]));
-            if (2..=4).contains(&parts.len()) && !by_name {
-                attempts.extend(orders(&parts).into_iter().map(|parts| (vec![source], parts)));
-            }
-        }
-        if (2..=4).contains(&linked.len()) && !by_name {
-            let mut parts = linked.clone();
-            parts.sort_by_key(|part| self.link(part, target).map(|link| link.first[1]));
-            attempts.extend(orders(&parts).into_iter().map(|parts| (parts, vec![target])));
-        }
-        attempts.extend(linked.iter().map(|source| (vec![*source], vec![target])));
-        // A shuffled vector keeps no run that a probe could find.
-        let is_vector = self.wanted(&target[0]).is_some_and(|tensor| tensor.shape().len() == 1);
-        for shuffles in [false, true].into_iter().filter(|shuffles| !*shuffles || !by_name || is_vector) {
-            for (from, to) in &attempts {
-                if let Some(mut rule) = self.try_rules(from, to, shuffles)? {
-                    self.claimed.extend(rule.claims.iter().cloned());
-                    self.given.extend(to.iter().flat_map(|family| family.iter().cloned()));
-                    rule.is_telling &= !by_name;
-                    self.rules.push(rule);
-                    return Ok(());
+        sources
+    }
+
+    /// Each of the first few `sources` as the only one of `target`, as it is and as one of a stack.
+    fn singles(&self, target: usize, sources: &[usize]) -> Vec<Instance> {
+        let (pair, mut all) = (self.pair, Vec::new());
+        let theirs = &pair.target.parts[target];
+        for &source in sources {
+            let ours = &pair.source.parts[source];
+            let shared = ours.numbers.len().min(theirs.numbers.len());
+            if ours.numbers.len() != theirs.numbers.len() && ours.shape().len() != theirs.shape().len() {
+                let (from, to) = (stack(pair.source, source, Some(shared)), stack(pair.target, target, Some(shared)));
+                let stacked = Instance { from: vec![from], to: vec![to], stacks_after: Some(shared) };
+                if all.contains(&stacked) {
+                    continue;
                 }
+                all.push(stacked);
+            }
+            all.push(Instance { from: vec![vec![source]], to: vec![vec![target]], stacks_after: None });
+            if all.len() >= CANDIDATES {
+                break;
             }
         }
-        Ok(())
+        all.retain(|instance| self.is_open(instance));
+        all
     }
 
-    fn inputs<'n>(&self, names: impl Iterator<Item = &'n String>) -> Vec<(Slot, Stored)> {
-        names
-            .flat_map(|name| {
-                self.copies[name.as_str()].iter().map(move |(rank, tensor)| (Slot::new(name, *rank), (*tensor).clone()))
-            })
-            .collect()
-    }
-
-    fn wanted(&self, name: &str) -> Option<&Stored> {
-        self.target.weights.tensors.get(&Slot::from(name))
-    }
-
-    fn try_rules(&self, from: &[&Names], to: &[&Names], shuffles: bool) -> Result<Option<Rule>> {
-        let Some(mut rule) = writing::rule(from, to) else { return Ok(None) };
-        let wanted: Vec<&Stored> = to.iter().filter_map(|family| self.wanted(&family[0])).collect();
-        // Whatever is stacked into the first target is needed to make it.
-        let shared = numbers(&to[0][0]).len();
-        let first_layer = from.iter().flat_map(|family| {
-            family
-                .iter()
-                .filter(|name| numbers(name).into_iter().take(shared).eq(numbers(&family[0]).into_iter().take(shared)))
-        });
-        let inputs = self.inputs(first_layer);
-        let skip = rule.stacking.iter().filter(|operation| operation.starts_with("unstack")).count();
-        let shapes: Vec<Vec<u64>> = from
-            .iter()
-            .map(|family| self.copies[family[0].as_str()][0].1.shape().iter().skip(skip).copied().collect())
-            .collect();
-
-        'candidates: for regrouping in regroupings(&shapes, &wanted, self.source.mesh.tp as usize) {
-            (rule.regrouping, rule.repairs) = (regrouping, vec![]);
-            let Some(outputs) = run_rule(&rule.line(), self.source.mesh, &inputs) else { continue };
-            let outputs: HashMap<String, Stored> =
-                outputs.into_iter().map(|(slot, tensor)| (slot.name, tensor)).collect();
-            let mut repairs: Vec<Repair> = Vec::new();
-            for (family, wanted) in to.iter().zip(&wanted) {
-                // Padding would let a fusion pass that merely has the target in front.
-                let is_plausible =
-                    |ours: &&Stored| from.len() + to.len() == 2 || ours.view.elements() == wanted.view.elements();
-                match outputs
-                    .get(&family[0])
-                    .filter(is_plausible)
-                    .map(|ours| arrangement::find(ours, wanted, shuffles))
-                    .transpose()?
-                    .flatten()
-                {
-                    Some((repair, 1.0)) => repairs.push(repair),
-                    _ => continue 'candidates,
-                }
+    /// The source of `single` divided among all the targets that have some of its values.
+    fn splits(&self, single: &Instance) -> Vec<Instance> {
+        let (model, own) = (self.pair.target, self.pair.first_target(single));
+        let mut members: Vec<Vec<usize>> = Vec::new();
+        for target in self.links.targets_of(&single.from[0]) {
+            let part = &model.parts[target];
+            let is_beside = part.numbers.len() == own.numbers.len() && part.numbers.first() == own.numbers.first();
+            let is_stacked_beside = single.stacks_after == Some(0) && part.numbers.len() == own.numbers.len();
+            let is_new = !self.given.contains(&target) && !members.iter().any(|member| member.contains(&target));
+            if (is_beside || is_stacked_beside) && is_new {
+                members.push(stack(model, target, single.stacks_after));
             }
-            rule.repairs = repairs;
-            rule.cast = Some((inputs[0].1.dtype, wanted[0].dtype)).filter(|(from, to)| from != to);
-            rule.is_telling = wanted[0].shape().len() > 1
-                || self.target.weights.tensors.values().all(|tensor| tensor.shape().len() < 2);
-            if self.holds_for_all(&rule, to)? {
-                return Ok(Some(rule));
+            if members.len() > MOST_FUSED {
+                return vec![];
             }
         }
-        Ok(None)
+        self.in_all_orders(&members, |to| Instance { to, ..single.clone() })
     }
 
-    /// Whether the rule gives exactly the families `to`, judged by a few of their members.
-    fn holds_for_all(&self, rule: &Rule, to: &[&Names]) -> Result<bool> {
-        let outputs = run_rule(&rule.line(), self.source.mesh, &self.inputs(rule.claims.iter())).unwrap_or_default();
-        let shapes_agree = outputs.iter().all(|(slot, ours)| {
-            !self.given.contains(&slot.name)
-                && self.wanted(&slot.name).is_some_and(|wanted| wanted.shape() == ours.shape())
-        });
-        if !shapes_agree || outputs.len() != to.iter().map(|family| family.len()).sum::<usize>() {
+    /// The sources of `singles` joined into their one target.
+    fn joins(&self, singles: &[&Instance]) -> Vec<Instance> {
+        let layer = |single: &Instance| {
+            let numbers = &self.pair.first_source(single).numbers;
+            (numbers.len(), numbers.first().copied().filter(|_| single.stacks_after != Some(0) && numbers.len() > 1))
+        };
+        let mut members: Vec<&Instance> =
+            singles.iter().copied().filter(|single| layer(single) == layer(singles[0])).collect();
+        members.sort_by_key(|single| self.links.place_in_target(&single.from[0], single.to[0][0]));
+        let members: Vec<Vec<usize>> = members.iter().map(|single| single.from[0].clone()).collect();
+        self.in_all_orders(&members, |from| Instance { from, ..singles[0].clone() })
+    }
+
+    /// The given order comes first, but ranks and groups blur which member does.
+    fn in_all_orders(&self, members: &[Vec<usize>], with: impl Fn(Vec<Vec<usize>>) -> Instance) -> Vec<Instance> {
+        if !(2..=MOST_FUSED).contains(&members.len()) {
+            return vec![];
+        }
+        let all = orders(members).into_iter().map(with);
+        all.filter(|instance| self.is_open(instance) && self.sizes_agree(instance)).collect()
+    }
+
+    /// Whether the sources have as many elements as the targets, once copies are left out.
+    fn sizes_agree(&self, instance: &Instance) -> bool {
+        let elements = |model: &Model, members: &[Vec<usize>]| -> u128 {
+            members.iter().flatten().map(|part| u128::from(model.parts[*part].elements())).sum()
+        };
+        let (ours, theirs) = (elements(self.pair.source, &instance.from), elements(self.pair.target, &instance.to));
+        let shares = self.pair.first_source(instance).shares.len();
+        // Of a split's members, some may have copies and others not.
+        let may_have_some_copies = instance.to.len() > 1 && (ours..=ours * shares as u128).contains(&theirs);
+        may_have_some_copies || divisors(shares).into_iter().any(|distinct| ours * distinct as u128 == theirs)
+    }
+
+    fn try_on(&mut self, instance: &Instance, leeway: Leeway, is_linked: bool) -> Result<bool> {
+        let Some(operations) = self.pair.find(instance, leeway)? else { return Ok(false) };
+        if !self.accept(instance.clone(), operations.clone(), is_linked)? {
             return Ok(false);
         }
-        for (slot, ours) in outputs.iter().rev().step_by(outputs.len().div_ceil(8) | 1) {
-            if self.wanted(&slot.name).map(|wanted| sampled_similarity(ours, wanted)).transpose()? != Some(1.0) {
-                return Ok(false);
+        // A bias of zeros fits any operations, and those of its weight are the right ones.
+        if let Some(bias) = self.bias_of(instance).filter(|bias| self.is_open(bias)) {
+            let follows = self.pair.holds(&bias, &operations)?;
+            let own = if follows { Some(operations) } else { self.pair.find(&bias, Leeway::default())? };
+            if let Some(own) = own
+                && self.accept(bias, own, false)?
+                && let Some(rule) = self.rules.last_mut()
+            {
+                rule.is_a_guess = false;
             }
         }
         Ok(true)
     }
+
+    fn bias_of(&self, weights: &Instance) -> Option<Instance> {
+        let side = |model: &Model, members: &[Vec<usize>]| -> Option<Vec<Vec<usize>>> {
+            let bias = |part: &usize| model.find(&model.parts[*part].stencil.bias()?, &model.parts[*part].numbers);
+            members.iter().map(|member| member.iter().map(bias).collect()).collect()
+        };
+        let (from, to) = (side(self.pair.source, &weights.from)?, side(self.pair.target, &weights.to)?);
+        Some(Instance { from, to, stacks_after: weights.stacks_after })
+    }
+
+    fn accept(&mut self, example: Instance, operations: Operations, is_linked: bool) -> Result<bool> {
+        let wanted = self.pair.first_target(&example);
+        let widened = Rule::widened(self.pair, example, operations, &|instance| self.is_open(instance))?;
+        let Some(mut rule) = widened else { return Ok(false) };
+        let values = sample(&wanted.shares[0])?;
+        rule.is_a_guess = values.len() > 1 && values.iter().all(|value| *value == values[0]);
+        let has_only_vectors = || self.pair.target.parts.iter().all(|part| part.shape().len() < 2);
+        rule.is_telling = is_linked && (wanted.shape().len() > 1 || has_only_vectors());
+        for instance in &rule.instances {
+            self.claimed.extend(instance.from.iter().flatten());
+            self.given.extend(instance.to.iter().flatten());
+        }
+        self.rules.push(rule);
+        Ok(true)
+    }
 }
 
-/// The given order, and then the others, since ranks and groups blur which part comes first.
-fn orders<T: Copy>(items: &[T]) -> Vec<Vec<T>> {
+/// The part alone, or with all that share its first numbers.
+fn stack(model: &Model, part: usize, stacks_after: Option<usize>) -> Vec<usize> {
+    let own = &model.parts[part];
+    match stacks_after {
+        Some(shared) => model.family(&own.stencil, &own.numbers[..shared]).collect(),
+        None => vec![part],
+    }
+}
+
+fn orders<T: Clone>(items: &[T]) -> Vec<Vec<T>> {
     if items.len() < 2 {
         return vec![items.to_vec()];
     }
-    let starting_with = |first: usize| {
-        let rest = [&items[..first], &items[first + 1..]].concat();
-        orders(&rest).into_iter().map(move |order| [vec![items[first]], order].concat())
-    };
-    (0..items.len()).flat_map(starting_with).collect()
-}
-
-/// The ways to join ranks, and to fuse or unfuse, that could lead from tensors of `shapes` to those `wanted`.
-fn regroupings(shapes: &[Vec<u64>], wanted: &[&Stored], tp: usize) -> Vec<Vec<String>> {
-    let dims = 0..shapes[0].len();
-    let mut joins: Vec<Vec<String>> = vec![if tp > 1 { vec!["same over tp".into()] } else { vec![] }];
-    for dim in dims.clone().filter(|_| tp > 1) {
-        joins.push(vec![format!("concat(dim={dim}) over tp")]);
-        joins.extend(
-            divisors(tp)
-                .into_iter()
-                .filter(|d| (2..tp).contains(d))
-                .map(|d| vec![format!("concat(dim={dim}, distinct={d}) over tp")]),
-        );
-    }
     let mut all = Vec::new();
-    if shapes.len() == 1 && wanted.len() == 1 {
-        all.extend(joins);
-        for (dim, parts) in dims.filter(|_| tp > 1).flat_map(|dim| [(dim, 2), (dim, 3)]) {
-            all.push(vec![
-                format!("split(dim={dim}, parts={parts})"),
-                format!("concat(dim={dim}) over tp"),
-                format!("concat(dim={dim})"),
-            ]);
-        }
-        return all;
-    }
-    let (name, parts): (_, Vec<&[u64]>) = if shapes.len() == 1 {
-        ("split", wanted.iter().map(|tensor| tensor.shape()).collect())
-    } else {
-        ("concat", shapes.iter().map(Vec::as_slice).collect())
-    };
-    for dim in dims {
-        // The parts of a split may yet be transposed.
-        let along =
-            |axis: Option<usize>| parts.iter().map(|shape| shape.get(axis?).copied()).collect::<Option<Vec<u64>>>();
-        let mirrored = along(parts[0].len().checked_sub(dim + 1)).filter(|_| name == "split");
-        for lengths in along(Some(dim)).into_iter().chain(mirrored).collect::<IndexSet<_>>() {
-            let common = divisors(lengths[0] as usize)
-                .into_iter()
-                .filter(|d| lengths.iter().all(|length| length.is_multiple_of(*d as u64)))
-                .collect::<Vec<_>>();
-            let unit = *common.last().unwrap_or(&1) as u64;
-            let shares: Vec<u64> = lengths.iter().map(|length| length / unit).collect();
-            let shares =
-                if shares.iter().all(|share| *share == 1) { String::new() } else { format!(", parts={shares:?}") };
-            let fusion = |groups: usize| {
-                vec![format!(
-                    "{name}(dim={dim}{shares}{})",
-                    if groups > 1 { format!(", groups={groups}") } else { String::new() }
-                )]
-            };
-            all.extend(joins.iter().map(|join| [join.clone(), fusion(1)].concat()));
-            // Unfusing on each rank holds for any degree. It looks like groups when there are as many as ranks.
-            let per_rank = joins.iter().skip(1).map(|join| [fusion(1), join.clone()].concat());
-            let grouped = common
-                .iter()
-                .filter(|groups| (2..=256).contains(*groups) || **groups as u64 == unit)
-                .flat_map(|groups| joins.iter().map(|join| [join.clone(), fusion(*groups)].concat()));
-            if lengths.len() == 3 { all.extend(grouped.chain(per_rank)) } else { all.extend(per_rank.chain(grouped)) }
+    for first in 0..items.len() {
+        for rest in orders(&[&items[..first], &items[first + 1..]].concat()) {
+            all.push([&items[first..=first], &rest].concat());
         }
     }
     all

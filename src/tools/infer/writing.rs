@@ -1,165 +1,255 @@
-//! Spells rules as a person would: numbers as captures, shared prefixes as blocks, sizes as the config's fields.
+//! Writes the map as a person would: shared prefixes as blocks, repeated lines as a part, sizes as the config's fields.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use indexmap::{IndexMap, IndexSet};
-use serde_json::Value;
+use indexmap::IndexMap;
 
-use crate::dtype::DType;
+use super::layout;
+use super::leftovers::{self, Leftovers};
+use super::names::{CAPTURES, after_capture};
+use super::operations::Pair;
+use super::outline::Outline;
+use super::regrouping::Style;
+use super::rule::Rule;
+use super::sizes::Fields;
+use crate::compile::Library;
 use crate::error::{Result, SourceFile};
-use crate::tools::arrangement::{Namer, Repair};
-use crate::{syntax, text};
+use crate::store::{self, Checkpoint};
+use crate::syntax;
 
-const CAPTURES: [&str; 4] = ["i", "e", "j", "k"];
+/// Fewer lines than this are not worth a part.
+const LEAST_SHARED: usize = 4;
 
-#[derive(Clone, Default)]
-pub struct Rule {
-    sides: [String; 2],
-    /// The members of the right side's tuple.
-    members: Vec<String>,
-    pub stacking: Vec<String>,
-    pub regrouping: Vec<String>,
-    /// One for each target.
-    pub repairs: Vec<Repair>,
-    pub cast: Option<(DType, DType)>,
-    /// The source's tensors that it takes.
-    pub claims: Vec<String>,
-    /// Whether so many values cannot be equal by accident.
-    pub is_telling: bool,
+pub struct Draft<'a> {
+    pub pair: Pair<'a>,
+    pub source: &'a Checkpoint,
+    pub rules: &'a [Rule],
+    pub leftovers: &'a Leftovers,
+    /// What the source's side is called, if there is a layout.
+    pub framework: &'a str,
 }
 
-/// Each number in `name` as a capture. `offsets` say how far each is from the capture's value.
-fn pattern(name: &str, offsets: &[i64]) -> String {
-    let mut seen = 0;
-    let spell = |part: &str| {
-        let Some(capture) = CAPTURES.get(seen).filter(|_| text::is_number(part)) else { return part.to_owned() };
-        seen += 1;
-        match offsets.get(seen - 1).copied().unwrap_or(0) {
-            0 => format!("{{{capture}}}"),
-            offset => format!("{{{capture} {} {}}}", if offset > 0 { "+" } else { "-" }, offset.abs()),
-        }
-    };
-    name.split('.').map(spell).collect::<Vec<_>>().join(".")
+/// A rule under a prefix.
+#[derive(Clone, PartialEq)]
+struct Line {
+    condition: Option<String>,
+    left: String,
+    rest: String,
 }
 
-/// One pattern for several, with what differs as a tuple, and that tuple's members.
-fn tuple(patterns: &[String]) -> Option<(String, Vec<String>)> {
-    let [first, _, ..] = patterns else { return Some((patterns[0].clone(), vec![])) };
-    let is_boundary = |at: usize| matches!(first.as_bytes()[at], b'.' | b'_');
-    let start = (0..first.len())
-        .rev()
-        .find(|&at| is_boundary(at) && patterns.iter().all(|other| other.starts_with(&first[..=at])))
-        .map_or(0, |at| at + 1);
-    let end = (start + 1..first.len()).find(|&at| {
-        is_boundary(at)
-            && patterns.iter().all(|other| other.len() > start + first.len() - at && other.ends_with(&first[at..]))
-    });
-    let suffix = &first[end.unwrap_or(first.len())..];
-    let members: Vec<String> =
-        patterns.iter().map(|other| other[start..other.len() - suffix.len()].to_owned()).collect();
-    (!members.iter().any(|member| member.contains('{')))
-        .then(|| (format!("{}{{{}}}{suffix}", &first[..start], members.join(",")), members))
+/// The rules that have the same headers and prefixes.
+struct Block {
+    headers: Vec<String>,
+    prefixes: [String; 2],
+    condition: Option<String>,
+    lines: Vec<Line>,
 }
 
-/// The names of a rule between families, whose first members belong together.
-pub fn rule(from: &[&[String]], to: &[&[String]]) -> Option<Rule> {
-    let numbers =
-        |name: &str| name.split('.').filter_map(|part| part.parse::<i32>().ok().map(i64::from)).collect::<Vec<_>>();
-    let is_single = from.iter().chain(to).all(|family| family.len() == 1);
-    let [ours, theirs] = [from, to].map(|side| if is_single { vec![] } else { numbers(&side[0][0]) });
-    let offsets: Vec<i64> = ours.iter().zip(&theirs).map(|(a, b)| a - b).collect();
-    let spell = |side: &[&[String]], offsets: &[i64]| {
-        tuple(
-            &side
-                .iter()
-                .map(|family| if is_single { family[0].clone() } else { pattern(&family[0], offsets) })
-                .collect::<Vec<_>>(),
-        )
-    };
-    let ((left, _), (right, members)) = (spell(from, &offsets)?, spell(to, &[])?);
-    let unstack = CAPTURES.iter().take(theirs.len()).skip(ours.len()).map(|capture| format!("unstack({capture})"));
-    let stack = CAPTURES.iter().take(ours.len()).skip(theirs.len()).rev().map(|capture| format!("stack({capture})"));
-    let claims = from.iter().flat_map(|family| family.iter().cloned()).collect();
-    Some(Rule { sides: [left, right], members, stacking: unstack.chain(stack).collect(), claims, ..Rule::default() })
-}
-
-impl Rule {
-    fn operations(&self, name: Namer) -> Vec<String> {
-        let (unstack, stack): (Vec<_>, Vec<_>) =
-            self.stacking.iter().cloned().partition(|operation| operation.starts_with("unstack"));
-        let named = self.regrouping.iter().map(|operation| {
-            match operation.strip_suffix(')').and_then(|rest| rest.rsplit_once("groups=")) {
-                Some((head, groups)) => format!("{head}groups={})", name("head", groups.parse().unwrap_or(0))),
-                None => operation.clone(),
+impl Draft<'_> {
+    /// Without `drops_others`, the tensors that found no match get no rule, so that the map refuses them.
+    pub fn text(&self, has_layout: bool, drops_others: bool) -> Result<String> {
+        let fields = Fields::of(&self.source.config);
+        let name = |word: &str, number| fields.only(word, number);
+        let style = Style { name: &name, has_layout };
+        let (mut file, mut body) = (Outline::default(), Outline::default());
+        self.add_facts(has_layout, &mut body);
+        let mut blocks = self.blocks(style, &fields, &mut body);
+        let ties = self.add_copies(style, &mut body);
+        share_lines(&mut blocks, &mut file);
+        for Block { mut headers, prefixes: [left, right], condition, lines } in blocks {
+            headers.push(arrow(&left, &right));
+            headers.extend(condition);
+            for line in lines {
+                body.add(&[&headers[..], line.condition.as_slice()].concat(), line.left + &line.rest);
             }
-        });
-        let mut all: Vec<String> = unstack.into_iter().chain(named).chain(stack).collect();
-        if self.repairs.iter().all(|repair| *repair == self.repairs[0]) {
-            all.extend(self.repairs.iter().take(1).flat_map(|repair| repair.operations(name)));
-        } else {
-            let each = self.repairs.iter().zip(&self.members);
-            all.extend(each.flat_map(|(repair, member)| {
-                repair.operations(name).into_iter().map(move |operation| format!("{operation} on {{{member}}}"))
-            }));
         }
-        all.extend(self.cast.map(|(from, to)| format!("cast(\"{to}\", from=\"{from}\")")));
-        all
+        let others = if drops_others { &self.leftovers.others[..] } else { &[] };
+        for pattern in leftovers::patterns(self.pair, &[&self.leftovers.empty, others].concat()) {
+            body.add(&[], format!("{pattern}: drop"));
+        }
+
+        let mut text = "# Inferred from one model in two layouts, and run against them.\n".to_owned();
+        let mut header = "source -> target".to_owned();
+        if has_layout {
+            let family = self.family()?;
+            text += "# Sizes were matched to the config's fields by value, so check them before you use it on another model.\n";
+            text += &format!("layout hf.{family}:\n");
+            if let Some(model_type) = self.model_type() {
+                text += &format!("  recognise config.model_type == \"{model_type}\"\n");
+            }
+            layout::lines(self.pair.target, &fields, &ties).print(1, &mut text);
+            text += "\n";
+            header = format!("{}.{family} -> hf.{family}", self.framework);
+        }
+        let before_parts = text.len();
+        file.print(0, &mut text);
+        text += &format!("{}{header}:\n", if text.len() > before_parts { "\n" } else { "" });
+        body.print(1, &mut text);
+        syntax::format(&Arc::new(SourceFile::new("the inferred map", text)))
     }
 
-    pub fn line(&self) -> String {
-        line(self.sides.each_ref().map(String::as_str), &self.operations(&|_, number| number.to_string()))
+    fn model_type(&self) -> Option<&str> {
+        let is_plain =
+            |text: &&str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+        self.source.config["model_type"].as_str().filter(is_plain)
     }
-}
 
-fn line([left, right]: [&str; 2], operations: &[String]) -> String {
-    let head = if left == right { left.to_owned() } else { format!("{left} -> {right}") };
-    format!("{head}: {}", if operations.is_empty() { "rename".into() } else { operations.join(", ") })
-}
-
-/// The config's field that has `word` in its name and that value, if there is just one.
-fn field(config: &Value, word: &str, number: u64) -> String {
-    let fields = config.as_object().into_iter().flatten();
-    let found: Vec<&String> = fields
-        .filter(|(key, value)| key.contains(word) && !key.ends_with("_dim") && value.as_u64() == Some(number))
-        .map(|(key, _)| key)
-        .collect();
-    match found[..] {
-        [key] if key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') => format!("config.{key}"),
-        _ => number.to_string(),
+    /// A name that no built-in layout has, since the draft would replace that one on a search path.
+    fn family(&self) -> Result<String> {
+        let family = self.model_type().unwrap_or("model").replace('-', "_");
+        let is_taken = !Library::built_in()?.layout_chain(&format!("hf.{family}"))?.is_empty();
+        Ok(if is_taken { format!("my_{family}") } else { family })
     }
-}
 
-pub fn map(rules: &[Rule], dropped: &[String], claimed: &HashSet<&str>, config: &Value) -> Result<String> {
-    let name = |word: &str, number| field(config, word, number);
-    // A block for each pair of prefixes that end in the first capture.
-    let mut blocks = IndexMap::<_, Vec<_>>::new();
-    for rule in rules {
-        let [left, right] = rule
-            .sides
-            .each_ref()
-            .map(|side| side.find("{i").and_then(|at| Some(side.split_at(at + side[at..].find("}.")? + 1))));
-        let prefixes = left.zip(right).filter(|(left, right)| !left.0.contains(',') && !right.0.contains(','));
-        let rest = prefixes.map_or([&*rule.sides[0], &*rule.sides[1]], |(left, right)| [&left.1[1..], &right.1[1..]]);
+    /// The store, the grid and the stages.
+    fn add_facts(&self, has_layout: bool, body: &mut Outline) {
+        let (mesh, store) = (self.source.mesh, self.source.store.traits().name);
+        if has_layout && store::named(store).is_some() && !["hf", "ranks"].contains(&store) {
+            body.add(&[], format!("store {store}"));
+        }
+        for (axis, degree) in mesh.further_axes() {
+            let default = if axis == "etp" && degree == mesh.tp { "tp".into() } else { degree.to_string() };
+            body.add(&[], format!("axis {axis} = {default}"));
+        }
+        for line in mesh.lines().into_iter().filter(|_| !mesh.is_plain()) {
+            body.add(&[], format!("grid {}", line.iter().map(|axis| axis.as_str()).collect::<Vec<_>>().join(", ")));
+        }
+        // Along an axis that the source does not show, the rules would make copies.
+        let stated = self.source.degrees;
+        let degrees = stated.axes().map(|(axis, degree)| (axis.to_string(), degree)).chain([("pp".into(), stated.pp)]);
+        let unseen: Vec<String> =
+            degrees.filter(|(_, degree)| *degree == 1).map(|(axis, _)| format!("{axis} == 1")).collect();
+        if !unseen.is_empty() {
+            body.add(&[], format!("require {}, \"this map was inferred at {stated}\"", unseen.join(" and ")));
+        }
+        if let Some((_, lengths)) = self.pair.source.stage_lengths.first()
+            && lengths.iter().any(|length| *length != lengths[0])
+        {
+            body.add(&[], format!("stages(lengths={lengths:?})"));
+        }
+    }
+
+    fn stage_header(&self, stages: Option<&[u32]>) -> Vec<String> {
+        let last = self.source.mesh.stages() - 1;
+        match stages {
+            None => vec![],
+            Some(_) if last == 0 => vec![],
+            Some([0]) => vec!["on first stage".into()],
+            Some([stage]) if *stage == last => vec!["on last stage".into()],
+            Some(stages) => {
+                let numbers: Vec<i64> =
+                    stages.iter().map(|stage| if *stage == last { -1 } else { i64::from(*stage) }).collect();
+                vec![format!("on stage {numbers:?}")]
+            }
+        }
+    }
+
+    /// The rules that have a prefix. The others go straight into `body`.
+    fn blocks(&self, style: Style, fields: &Fields, body: &mut Outline) -> Vec<Block> {
+        let mut groups = IndexMap::<(Vec<String>, [String; 2]), Vec<(&Rule, [String; 2], String)>>::new();
+        for rule in self.rules {
+            let ([left, right], mut operations) = rule.spell(self.pair, style, &|number| fields.layers(number));
+            if rule.is_a_guess {
+                operations += "  # matched by name, as its values are all alike";
+            } else if rule.operations.has_a_group_for_each_rank() {
+                operations += "  # or each rank fuses its own; only other degrees can tell";
+            }
+            let headers = self.stage_header(rule.stages(self.pair));
+            match after_capture(&left).zip(after_capture(&right)).filter(|_| !rule.values.is_empty()) {
+                Some(((left, left_rest), (right, right_rest))) => {
+                    let group = groups.entry((headers, [left.into(), right.into()])).or_default();
+                    group.push((rule, [left_rest.into(), right_rest.into()], operations));
+                }
+                None => {
+                    let condition = condition(fields, &rule.values, &rule.matched);
+                    body.add(
+                        &[&headers[..], condition.as_slice()].concat(),
+                        format!("{}: {operations}", arrow(&left, &right)),
+                    );
+                }
+            }
+        }
+        let mut blocks = Vec::new();
+        for ((headers, prefixes), rules) in groups {
+            let values: BTreeSet<u64> = rules.iter().flat_map(|(rule, ..)| &rule.values).copied().collect();
+            let matched: BTreeSet<u64> = rules.iter().flat_map(|(rule, ..)| &rule.matched).copied().collect();
+            let mut lines = Vec::new();
+            for (rule, [left, right], operations) in rules {
+                let rest =
+                    format!("{}: {operations}", if left == right { String::new() } else { format!(" -> {right}") });
+                lines.push(Line { condition: condition(fields, &rule.values, &(&rule.matched & &values)), left, rest });
+            }
+            lines.sort_by(|a, b| a.left.cmp(&b.left));
+            blocks.push(Block { headers, prefixes, condition: condition(fields, &values, &matched), lines });
+        }
         blocks
-            .entry(prefixes.map(|(left, right)| (left.0, right.0)))
-            .or_default()
-            .push(line(rest, &rule.operations(&name)));
     }
-    blocks.sort_by_key(|prefixes, _| prefixes.is_some());
-    let mut text = "# Inferred from one model in two layouts, and run against them.\nsource -> target:\n".to_owned();
-    for (prefixes, lines) in blocks {
-        let indent = prefixes.map_or("  ", |(left, right)| {
-            text += &if left == right { format!("  {left}:\n") } else { format!("  {left} -> {right}:\n") };
-            "    "
-        });
-        text.extend(lines.iter().map(|line| format!("{indent}{line}\n")));
+
+    /// With a layout, a copy is tied to its original. This gives those ties.
+    fn add_copies(&self, style: Style, body: &mut Outline) -> Vec<(String, String)> {
+        let (mut ties, mut is_between_stages) = (Vec::new(), true);
+        for &(part, rule) in &self.leftovers.copies {
+            let (copy, rule) = (&self.pair.source.parts[part], &self.rules[rule]);
+            let (original, headers) = (self.pair.first_source(&rule.example), self.stage_header(Some(&copy.stages)));
+            let is_name_free = !self.pair.target.parts.iter().any(|other| other.name == copy.name);
+            if style.has_layout && is_name_free {
+                let ([_, owner], operations) = rule.spell(self.pair, style, &|number| number.to_string());
+                body.add(&headers, format!("{}: {operations}", copy.name));
+                ties.push((copy.name.clone(), owner));
+                is_between_stages &= copy.stages != original.stages;
+            } else {
+                body.add(&headers, format!("{}: drop  # a copy of {}", copy.name, original.name));
+            }
+        }
+        if !ties.is_empty() {
+            let headers = if is_between_stages { vec!["if pp > 1".into()] } else { vec![] };
+            body.add(&headers, "copy ties".into());
+        }
+        ties
     }
-    let in_use: HashSet<String> = claimed.iter().map(|name| text::folded(name)).collect();
-    let drops: IndexSet<String> = dropped
-        .iter()
-        .map(|name| if in_use.contains(&text::folded(name)) { name.clone() } else { pattern(name, &[]) })
-        .collect();
-    text.extend(drops.iter().map(|pattern| format!("  {pattern}: drop\n")));
-    syntax::format(&Arc::new(SourceFile::new("the inferred map", text)))
+}
+
+fn arrow(left: &str, right: &str) -> String {
+    if left == right { left.into() } else { format!("{left} -> {right}") }
+}
+
+/// Nothing, if the names occur for no other values.
+fn condition(fields: &Fields, values: &BTreeSet<u64>, matched: &BTreeSet<u64>) -> Option<String> {
+    (values != matched).then(|| format!("if {}", fields.condition(CAPTURES[0], values, matched)))
+}
+
+/// Moves to a part the lines that the first block has in common with another, as with a prediction layer inside that.
+fn share_lines(blocks: &mut Vec<Block>, file: &mut Outline) {
+    const PART: &str = "layer";
+    let Some(main) = (0..blocks.len()).max_by_key(|at| (blocks[*at].headers.is_empty(), blocks[*at].lines.len()))
+    else {
+        return;
+    };
+    let mut best: Option<(usize, String, Vec<Line>)> = None;
+    for (position, block) in blocks.iter().enumerate().filter(|(position, _)| *position != main) {
+        let modules = block.lines.iter().filter_map(|line| Some(format!("{}.", line.left.split_once('.')?.0)));
+        for module in modules.chain([String::new()]).collect::<BTreeSet<_>>() {
+            let is_in_both = |line: &&Line| {
+                let is_named_twice = line.rest.starts_with(" ->") || module.is_empty();
+                let inside = Line { left: format!("{module}{}", line.left), ..(*line).clone() };
+                line.condition.is_none() && is_named_twice && block.lines.contains(&inside)
+            };
+            let shared: Vec<Line> = blocks[main].lines.iter().filter(is_in_both).cloned().collect();
+            if shared.len() >= LEAST_SHARED && best.as_ref().is_none_or(|(.., most)| shared.len() > most.len()) {
+                best = Some((position, module, shared));
+            }
+        }
+    }
+    let Some((other, module, shared)) = best else { return };
+    for line in &shared {
+        file.add(&[format!("part {PART}")], format!("{}{}", line.left, line.rest));
+        let inside = Line { left: format!("{module}{}", line.left), ..line.clone() };
+        blocks[main].lines.retain(|own| own != line);
+        blocks[other].lines.retain(|own| *own != inside);
+    }
+    let using = |left: String| Line { condition: None, left, rest: format!("use {PART}") };
+    blocks[main].lines.insert(0, using(String::new()));
+    let front = module.strip_suffix('.').map_or(String::new(), |module| format!("{module} -> \"\": "));
+    blocks[other].lines.insert(0, using(front));
 }
