@@ -284,6 +284,10 @@ impl<'a> Flat<'a> {
         let sides = [Path::new(&around.left, span, &self.scope)?, Path::new(&around.right, span, &self.scope)?];
         let any_words: Vec<&str> = sides.iter().flat_map(Path::any_words).collect();
         let only = ops.iter().map(|op| positions(&op.only, &sides)).collect::<Result<Vec<_>>>()?;
+        if let Some(op) = ops.iter().find(|op| purpose == Purpose::Drop && !op.only.is_empty()) {
+            let error = err!(Map, "a rule drops all the members of its tuple, so `on` cannot pick among them");
+            return Err(error.at(&op.span, "").help("give the tensors to drop a rule of their own"));
+        }
         let mut rules = Vec::new();
         for words in word_combinations(sides.iter().flat_map(Path::word_lists), span)? {
             let [left, right] = sides.each_ref().map(|side| side.templates(&self.scope, &words, &any_words));

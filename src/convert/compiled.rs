@@ -84,7 +84,7 @@ impl Plan {
         let (outward, choices, warnings) = match program.layout_name() {
             Some(_) => {
                 let survey = Facts { focus: Focus::Survey { first: SURVEYED }, ..facts };
-                let (compiled, _) = super::writing::write(&program, survey)?;
+                let (compiled, _) = super::writing::write_and_compare(&program, survey)?;
                 (Some(Arc::default()), compiled.choices, compiled.warnings)
             }
             None => (None, Settings::new(), compile::lint(&program)?),

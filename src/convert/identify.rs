@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::known::Known;
 use super::namesake::{divergence, namesake};
 use super::reading::{Reading, facts, framework};
-use super::{Input, Options, Plan};
+use super::{Input, Options, Plan, SearchPath};
 use crate::compile::{self, Facts, Program};
 use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::Listing;
@@ -83,6 +83,12 @@ pub fn candidates<'a>(
         }
     }
     Ok(found)
+}
+
+/// The same for a config alone.
+pub fn maps_for<'a>(config: &Value, search: &'a SearchPath, options: &Options) -> Result<Vec<Program<'a>>> {
+    let model = Checkpoint { config: config.clone(), ..Checkpoint::default() };
+    candidates(&search.known(None)?, &model, &Listing::default(), options, None)
 }
 
 /// Whether `--from` or the files point to a map other than a layout's own.

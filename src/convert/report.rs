@@ -189,7 +189,7 @@ impl fmt::Display for Report {
             lines.push(format!("weights  {}", computed.join(", ")));
         }
         if let Some(LargestError { tensor, relative }) = &self.largest_error {
-            lines.push(format!("error    the largest relative error is {:.2}%, in {tensor}", 100.0 * relative));
+            lines.push(format!("rounding the largest relative error is {:.2}%, in {tensor}", 100.0 * relative));
         }
         if !self.map_files.is_empty() {
             lines.push(format!("maps     {} (on the search path)", text::list(&self.map_files, 8)));

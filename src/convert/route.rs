@@ -167,7 +167,7 @@ impl<'a> Route<'a> {
             format: options.format.as_deref(),
             ..Facts::default()
         };
-        let (written, store) = writing::write(writer, facts)?;
+        let (written, store) = writing::write_and_compare(writer, facts)?;
         let moments_circuit = moments::circuit(&reading, writer, &written, facts, options)?;
 
         let Reading { program, mut checkpoint, compiled: mut read, config: input_config } = reading;

@@ -7,18 +7,27 @@ use crate::store::{self, Store};
 
 /// The circuit from the layout to `program`'s framework, and the store for it.
 pub fn write(program: &Program, facts: Facts) -> Result<(Compiled, &'static dyn Store)> {
+    write_beside(program, None, facts)
+}
+
+/// The same, with a warning if a user's map has the header of a built-in one and gives other bytes.
+pub fn write_and_compare(program: &Program, facts: Facts) -> Result<(Compiled, &'static dyn Store)> {
+    match namesake(program)? {
+        // Any one tensor may differ from the built-in map's, so a survey would not do.
+        Some(built_in) => write_beside(program, Some(&built_in), Facts { focus: Focus::All, ..facts }),
+        None => write(program, facts),
+    }
+}
+
+fn write_beside(program: &Program, built_in: Option<&Program>, facts: Facts) -> Result<(Compiled, &'static dyn Store)> {
     let format = facts.format;
     let facts =
         Facts { format: format.and_then(store::named).and_then(|store| store.traits().extends).or(format), ..facts };
     let choose = |usual: Option<&str>| store::choose(usual, format, facts.degrees);
     let is_whole = |usual: Option<&str>| choose(usual).is_ok_and(|store| store.traits().joins_ranks);
-    // A rank's share comes from a plan that has been compared already.
-    let built_in = namesake(program)?.filter(|_| !matches!(facts.focus, Focus::Rank(_)));
-    // Any one tensor may differ from the built-in map's, so a survey would not do.
-    let facts = if built_in.is_some() { Facts { focus: Focus::All, ..facts } } else { facts };
     let mut compiled = compile::write(program, facts, &is_whole)?;
     if let Some(built_in) = built_in
-        && let Ok(theirs) = compile::write(&built_in, facts, &is_whole).and_then(Compiled::checked)
+        && let Ok(theirs) = compile::write(built_in, facts, &is_whole).and_then(Compiled::checked)
     {
         let inverse = |compiled: &Compiled| Compiled {
             circuit: compiled.circuit.clone().inverse(),

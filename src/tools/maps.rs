@@ -14,7 +14,7 @@ use crate::error::{Diagnostic, Result, SourceFile};
 use crate::io::Location;
 use crate::mesh::Grid;
 use crate::store;
-use crate::{limits, syntax};
+use crate::{limits, syntax, text};
 
 #[derive(Serialize)]
 pub struct Catalogue {
@@ -95,15 +95,25 @@ pub fn lint_library(library: &Library, is_meant: impl Fn(&str, &str) -> bool, fi
         .map(|map| Program::new(library, map));
     let layouts = library.layouts().filter(|layout| is_meant(&layout.module.source.name, &layout.ast.name.text));
     for program in maps.chain(layouts.map(|layout| Program::native(library, &layout.ast.name.text))) {
-        let warnings = findings.absorb(program.and_then(|program| lint_program(&program)))?.unwrap_or_default();
+        let warnings =
+            findings.absorb(program.and_then(|program| lint_program(&program, library)))?.unwrap_or_default();
         let new: Vec<_> = warnings.into_iter().filter(|warning| !findings.warnings.contains(warning)).collect();
         findings.warnings.extend(new);
     }
     Ok(())
 }
 
-fn lint_program(program: &Program) -> Result<Vec<Diagnostic>> {
-    let warnings = compile::lint(program)?;
+fn lint_program(program: &Program, library: &Library) -> Result<Vec<Diagnostic>> {
+    let mut warnings = compile::lint(program)?;
+    if let (Some(map), None) = (program.map(), program.layout_name())
+        && let Some(near) =
+            text::nearest(&map.right.text, library.layouts().map(|layout| layout.ast.name.text.as_str()))
+        && map.right.text.contains('.')
+    {
+        let warning = err!(Map: Misspelt, "there is no layout {}, so no name or shape is checked", map.right.text);
+        let warning = warning.fact("name", &map.right.text).fact("near", near).at(&map.right.span, "");
+        warnings.push(warning.help(format!("did you mean `{near}`?")).into_warning());
+    }
     for name in program.stores() {
         if let Err(unknown) = store::choose(Some(&name.text), None, Grid::WHOLE) {
             let error = err!(Map: UndefinedName, "there is no store `{}`", name.text).fact("name", &name.text);
@@ -117,7 +127,7 @@ fn lint_program(program: &Program) -> Result<Vec<Diagnostic>> {
 pub fn format_file(path: &Path, rewrite: bool) -> Result<bool> {
     let location = Location::Local(path.canonicalize().unwrap_or(path.into()));
     let bytes = location.read(limits::MAP_BYTES)?;
-    let (text, is_faulty) = crate::text::decode(&bytes);
+    let (text, is_faulty) = text::decode(&bytes);
     if is_faulty {
         return Err(err!(Map, "{} has bytes that are not valid text, which formatting would lose", path.display())
             .help("save it as UTF-8"));

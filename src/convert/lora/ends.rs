@@ -7,6 +7,7 @@ use super::merge::{Model, weight_of};
 use super::settings::Settings;
 use crate::convert::{Equality, vocabulary};
 use crate::error::Result;
+use crate::format::Stored;
 use crate::runtime;
 
 /// transformers' name for the head of a language model.
@@ -85,6 +86,28 @@ pub struct Tie {
     head: String,
     /// The model's files have no tensor for the head.
     lacks_head: bool,
+    /// Nor does the adapter name it.
+    is_name_assumed: bool,
+}
+
+fn equality(head: &str, [first, second]: [Stored; 2], complaint: String) -> Result<Option<Equality>> {
+    let help = "if they were trained apart, set tie_word_embeddings to false in the config";
+    if first.shape() != second.shape() {
+        return Err(err!(Checkpoint, "{complaint}").help(help));
+    }
+    let second = second.cast(first.dtype);
+    Ok((!first.is_alias_of(&second)).then(|| Equality::required(head, [first, second], complaint, help)))
+}
+
+/// Gives the adapter's head the name that the base's files have for it, which transformers changes as it loads them.
+pub fn name_head_as_in(model: &Model, adapter: &mut Adapter) {
+    let heads: Vec<&str> =
+        model.keys().filter_map(|name| name.strip_suffix(".weight")).filter(|module| is_head(module)).collect();
+    let [own] = heads[..] else { return };
+    *adapter = adapter.renamed(&|name: &str| match name.strip_prefix(HEAD) {
+        Some(rest @ ("" | ".weight" | ".bias")) => format!("{own}{rest}"),
+        _ => name.into(),
+    });
 }
 
 impl Adapter {
@@ -111,9 +134,17 @@ impl Tie {
         if !has_head || !stated_tie(config).unwrap_or(own.is_none()) {
             return Ok(None);
         }
-        let tie = Self { head: named.unwrap_or(HEAD).into(), embedding, lacks_head: own.is_none() };
+        let tie = Self {
+            head: named.unwrap_or(HEAD).into(),
+            embedding,
+            lacks_head: own.is_none(),
+            is_name_assumed: named.is_none(),
+        };
         // A decoder's embedding is tied too, and some such models scale their logits only while they are tied.
-        let is_plain = config["is_encoder_decoder"] != true && (named.is_some() || !class.ends_with("MaskedLM"));
+        // A head of several layers has its tied matrix under a name that no file tells.
+        let has_layered_head = class.ends_with("MaskedLM")
+            || model.keys().any(|name| name.starts_with("cls.") || name.starts_with("lm_head."));
+        let is_plain = config["is_encoder_decoder"] != true && (named.is_some() || !has_layered_head);
         if !is_plain && (adapter.changes(&tie.embedding) || adapter.changes(&tie.head)) {
             return Err(err!(
                 Usage,
@@ -123,6 +154,22 @@ impl Tie {
             .help("use the adapter as it is, without merging"));
         }
         Ok(Some(tie))
+    }
+
+    /// A base that has both ends must have them equal, since only one is used from here on.
+    pub fn of_base(&self, model: &Model, adapter: &Adapter) -> Result<Option<Equality>> {
+        let [embedding, head] = [&self.embedding, &self.head].map(|module| weight_of(module));
+        let is_replaced = |name: &String| adapter.shared.contains_key(name);
+        if self.lacks_head || is_replaced(&embedding) || is_replaced(&head) || adapter.saved.contains_key(&head) {
+            return Ok(None);
+        }
+        let complaint = format!("in the base, {embedding} and {head} are tied, but differ");
+        equality(&head, [model[&embedding].clone(), model[&head].clone()], complaint)
+    }
+
+    /// Whether the merged model gets a head under a name that neither the base nor the adapter has.
+    pub fn invents_a_head(&self, model: &Model) -> bool {
+        self.is_name_assumed && model.contains_key(&weight_of(&self.head))
     }
 
     /// Gives each end a tensor of its own, and the adapter what it leaves to the tie.
@@ -165,13 +212,7 @@ impl Tie {
             model[&head] = ends[0].clone();
         }
         let complaint = format!("{embedding} and {head} are tied, but differ when the adapter is merged");
-        let help = "if they were trained apart, set tie_word_embeddings to false in the config";
-        if ends[0].shape() != ends[1].shape() {
-            return Err(err!(Checkpoint, "{complaint}").help(help));
-        }
-        let [first, second] = ends;
-        let second = second.cast(first.dtype);
-        Ok((!first.is_alias_of(&second)).then(|| Equality::required(&head, [first, second], complaint, help)))
+        equality(&head, ends, complaint)
     }
 
     fn is_kept(&self, adapter: &Adapter, settings: &Settings) -> Result<bool> {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::adapter::{Adapter, Update, unexplained_error};
 use super::settings::{self, Settings};
 use crate::compile::{self, Facts};
-use crate::convert::identify::{candidates, no_map};
+use crate::convert::identify::{maps_for, no_map};
 use crate::convert::patches::{Line, Patch, node_of, patches, piece_of};
 use crate::convert::reading::framework;
 use crate::convert::{Options, SearchPath};
@@ -17,7 +17,7 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::format::{Stored, config};
 use crate::io::Inputs;
-use crate::mesh::{Grid, Listing};
+use crate::mesh::Grid;
 use crate::plan::{Casting, Circuit, Role};
 use crate::runtime::node::{Formula, Node};
 use crate::store::Checkpoint;
@@ -110,13 +110,12 @@ fn check_experts<'a>(mut names: impl Iterator<Item = &'a String>, checkpoint: &C
 
 /// The way to the layout from the form of Megatron's model that has all of `weights`.
 fn inward_circuit(checkpoint: &Checkpoint, weights: &IndexSet<&str>, options: &Options) -> Result<Circuit> {
-    let model = Checkpoint { config: checkpoint.config.clone(), ..Checkpoint::default() };
     let search = SearchPath::open(&options.maps)?;
-    let programs = candidates(&search.known(None)?, &model, &Listing::default(), options, None)?;
+    let programs = maps_for(&checkpoint.config, &search, options)?;
     let program = programs.iter().find(|program| framework(program.name()) == FRAMEWORK);
-    let program = program.ok_or_else(|| no_map(FRAMEWORK, &model.config, &programs))?;
+    let program = program.ok_or_else(|| no_map(FRAMEWORK, &checkpoint.config, &programs))?;
     let format = Some(checkpoint.store.traits().name);
-    let facts = Facts { config: &model.config, settings: &options.from_set, format, ..Facts::default() };
+    let facts = Facts { config: &checkpoint.config, settings: &options.from_set, format, ..Facts::default() };
     let found = compile::find_form(program, facts, |circuit| {
         let present = circuit.outputs.tensors.iter().filter(|(slot, _)| weights.contains(slot.name.as_str()));
         (present.count() == weights.len()).then(|| circuit.clone().inverse())

@@ -68,6 +68,10 @@ impl Merger<'_> {
         for (name, tensor) in &self.adapter.saved {
             replace(self.model, name, tensor, self.wanted);
         }
+        // PEFT adds a head's product on top of the rows that it has replaced.
+        for (module, rows) in &self.adapter.tokens {
+            self.replace_tokens(module, rows)?;
+        }
         let (stacks, orientations) = (stacks_of(self.model), orientations(self.model));
         for update in &self.adapter.updates {
             if self.model.contains_key(&weight_of(&update.module)) {
@@ -76,7 +80,7 @@ impl Merger<'_> {
                 self.add_to_experts(update, stacks.get(&update.module).map_or(&[], Vec::as_slice))?;
             }
         }
-        self.adapter.tokens.iter().try_for_each(|(module, rows)| self.replace_tokens(module, rows))
+        Ok(())
     }
 
     /// Whether a linear layer has a column for each output, as transformers' `Conv1D` has, always with a bias.
@@ -232,7 +236,12 @@ impl Merger<'_> {
         }
         // The other tensor is gate and up if it is the wider, and then the hidden size is its input.
         let is_wider = other[0] + other[1] > 2 * side;
-        Ok((other[0] == side) == is_wider)
+        let has_rows_as_inputs = (other[0] == side) == is_wider;
+        // PEFT learns of such rows from a flag of the class. Classes with biases have it, and of the others some do not.
+        if has_rows_as_inputs && !self.model.contains_key(&format!("{name}_bias")) {
+            return Err(unclear(update, "is square, and only the model's class tells which way PEFT took it"));
+        }
+        Ok(has_rows_as_inputs)
     }
 
     fn replace_tokens(&mut self, module: &str, rows: &Stored) -> Result<()> {

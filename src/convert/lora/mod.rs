@@ -23,6 +23,7 @@ pub use settings::FILE as CONFIG_FILE;
 
 use super::casting::Wanted;
 use super::{Equality, Input, Options, encoded, quantised, vocabulary};
+use crate::convert::identify::maps_for;
 use crate::error::{Error, Result};
 use crate::io::is_hub_name;
 use crate::mesh::{Grid, Slot};
@@ -238,6 +239,7 @@ fn merged(input: &mut Input, mut adapter: Adapter, settings: &Settings, options:
     };
     model.retain(|name, _| !quantised::is_activation_scale(name));
     quantised::remove_from(&mut config);
+    ends::name_head_as_in(&model, &mut adapter);
     ends::suit_task(&mut model, &adapter, settings, &mut config)?;
     let is_unsaved = |name: &&String| settings.is_saved(name) && !adapter.saved.contains_key(*name);
     let unsaved = text::list_folded(model.keys().filter(is_unsaved).map(String::as_str), 4);
@@ -250,6 +252,9 @@ fn merged(input: &mut Input, mut adapter: Adapter, settings: &Settings, options:
     }
 
     let (embedding, tie) = (ends::embedding(&model, &config), Tie::find(&model, &adapter, &config)?);
+    if let Some(tie) = &tie {
+        derivation.equalities.extend(tie.of_base(&model, &adapter)?);
+    }
     for (name, tensor) in &adapter.shared {
         merge::replace(&mut model, name, tensor, &wanted);
     }
@@ -259,6 +264,11 @@ fn merged(input: &mut Input, mut adapter: Adapter, settings: &Settings, options:
     Merger { model: &mut model, adapter: &adapter, settings, wanted: &wanted }.run()?;
     if let Some(tie) = &tie {
         derivation.equalities.extend(tie.rejoin(&mut model, &adapter, settings, &mut config)?);
+        if tie.invents_a_head(&model) && maps_for(&config, &input.search, options)?.is_empty() {
+            let warning = err!(Map, "the merge unties the head, and no layout tells its name, so it is lm_head.weight")
+                .help("if transformers reports a missing head as it loads the model, use the adapter without merging");
+            input.checkpoint.warnings.push(warning.into_warning());
+        }
     }
     // Added tokens show only as further rows.
     let rows = embedding.and_then(|module| model[&merge::weight_of(&module)].shape().first().copied());

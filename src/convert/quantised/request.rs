@@ -1,6 +1,6 @@
 //! What `--quantize` and `--quantize-like` ask for: how to quantise, which modules, and the config that says so.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use fancy_regex::Regex;
@@ -224,7 +224,7 @@ fn compressed_methods(whole: &Value) -> Result<Vec<(Method, Option<Modules>)>> {
     if !whole["kv_cache_scheme"].is_null() {
         return Err(needs_data("a kv_cache_scheme"));
     }
-    let mut methods = Vec::new();
+    let mut by_target = BTreeMap::new();
     for (name, stated) in whole["config_groups"].as_object().into_iter().flatten() {
         for side in ["input_activations", "output_activations"] {
             if stated[side].is_object() && stated[side]["dynamic"] != true {
@@ -246,10 +246,19 @@ fn compressed_methods(whole: &Value) -> Result<Vec<(Method, Option<Modules>)>> {
         if let Some(class) = targets().find(|target| target.starts_with(char::is_uppercase) && *target != "Linear") {
             return Err(needs_data(format!("the target {class}")));
         }
-        let is_for_all = targets().any(|target| target == "Linear");
-        let targets = (!is_for_all).then(|| Modules::new(&stated["targets"], false)).transpose()?;
-        methods.push((Method { recipe, block, scales: None }, targets));
+        for target in targets() {
+            by_target.insert(
+                (target == "Linear", target.starts_with("re:"), target),
+                Method { recipe, block, scales: None },
+            );
+        }
     }
-    methods.sort_by_key(|(_, targets)| targets.is_none());
+    // Of the targets that match a module, compressed-tensors takes a name, then the first pattern as text, then a class.
+    let mut methods = Vec::new();
+    for alike in Vec::from_iter(by_target).chunk_by(|(a, ours), (b, theirs)| a.0 == b.0 && ours == theirs) {
+        let ((is_class, ..), method) = alike[0];
+        let targets: Value = alike.iter().map(|((.., target), _)| *target).collect();
+        methods.push((method, (!is_class).then(|| Modules::new(&targets, false)).transpose()?));
+    }
     Ok(methods)
 }
