@@ -171,3 +171,8 @@ impl Blob for Vec<u8> {
         false
     }
 }
+
+/// Seconds since 1970.
+pub fn now() -> f64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}

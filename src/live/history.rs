@@ -5,12 +5,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{LazyLock, Mutex};
-use std::time::SystemTime;
 
 use super::repeat::{LastCall, Outcome, SharedOutcome, Verdict};
 use super::{Process, SaveId};
 use crate::error::{Diagnostic, Result};
-use crate::io::Location;
+use crate::io::{Location, now};
 use crate::mesh::Grid;
 use crate::store::receipt;
 use crate::store::save::{self, Save};
@@ -46,10 +45,6 @@ pub struct Begun {
 
 static HISTORY: LazyLock<Mutex<History>> = LazyLock::new(Mutex::default);
 pub static STARTED: LazyLock<f64> = LazyLock::new(now);
-
-pub fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
-}
 
 fn spelling(location: &Location) -> PathBuf {
     location

@@ -7,10 +7,9 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::history::now;
 use crate::error::Result;
 use crate::format::Stored;
-use crate::io::{Checksum, Location};
+use crate::io::{Checksum, Location, now};
 use crate::mesh::Grid;
 use crate::runtime::{self, Resources, Target, Task};
 use crate::store::save::Save;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::history::{self, Begun, STARTED, now};
+use super::history::{self, Begun, STARTED};
 use super::part::{Item, Snapshot, digest_of};
 use super::repeat::Outcome;
 use super::tensor::Description;
@@ -15,7 +15,7 @@ use crate::compile::IDENTITY;
 use crate::convert::{Lora, Options, Plan, casting, encoded, lora};
 use crate::dtype::DType;
 use crate::error::{Diagnostic, Result};
-use crate::io::Location;
+use crate::io::{Location, now};
 use crate::mesh::{Grid, Rank, Slot};
 use crate::plan::Circuit;
 use crate::plan::file::digest;

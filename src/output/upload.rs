@@ -3,7 +3,6 @@
 //! A file whose parts are all there gets a receipt, by which the next run of the same job completes that upload.
 
 use std::sync::Mutex;
-use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,8 +11,8 @@ use super::receipt::{self, Receipt};
 use super::{Destination, Job, PARTIAL, guard};
 use crate::error::Result;
 use crate::format::Part;
-use crate::io::Location;
 use crate::io::objects::{Key, Sent, Upload};
+use crate::io::{self, Location};
 use crate::runtime::{self, Resources, Task};
 use crate::threads::{self, lock};
 use crate::{limits, text};
@@ -28,10 +27,6 @@ struct Kept {
     sent: Sent,
     /// Seconds since 1970.
     started: u64,
-}
-
-fn now() -> u64 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 pub struct Uploads<'a> {
@@ -86,7 +81,7 @@ impl<'a> Uploads<'a> {
             };
             let upload = self.key_of(&self.job.files[file].name).resume_upload(receipt.proof.sent.clone());
             let is_usable = receipt.sources == sources
-                && now().saturating_sub(receipt.proof.started) < LONGEST_KEPT_SECONDS
+                && (io::now() as u64).saturating_sub(receipt.proof.started) < LONGEST_KEPT_SECONDS
                 && upload.is_open(MOST_PARTS as usize);
             if is_usable {
                 receipt.take_over(self.job);
@@ -121,7 +116,7 @@ impl Destination for Uploads<'_> {
     }
 
     fn write(&mut self, files: &[usize], checks: Vec<Task>) -> Result<usize> {
-        let (job, sources, started) = (self.job, receipt::sources(self.job), now());
+        let (job, sources, started) = (self.job, receipt::sources(self.job), (io::now() as u64));
         let part_size = parts::part_size(files.iter().map(|&file| &job.files[file].parts[..]), job.resources)?;
         self.resume(files, &sources)?;
         job.resources.progress.expect(checks.iter().map(Task::bytes).sum());

@@ -4,6 +4,7 @@
 
 #![cfg_attr(fuzzing, no_main)]
 
+mod jobs;
 #[cfg(fuzzing)]
 mod mutate;
 mod targets;

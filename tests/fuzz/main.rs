@@ -1,5 +1,6 @@
 //! Seeded mutations of real files and maps. Any answer will do, except a panic. `scripts/fuzz` searches for longer.
 
+mod jobs;
 mod mutate;
 mod targets;
 
@@ -61,4 +62,24 @@ fn maps() {
 #[test]
 fn plans() {
     fuzz("plans");
+}
+
+#[test]
+fn adapters() {
+    fuzz("adapters");
+}
+
+#[test]
+fn schemes() {
+    fuzz("schemes");
+}
+
+#[test]
+fn settings() {
+    fuzz("settings");
+}
+
+#[test]
+fn saves() {
+    fuzz("saves");
 }

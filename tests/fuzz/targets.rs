@@ -10,9 +10,11 @@ use mapc::{Map, Mesh, Options, Plan};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
+use crate::jobs;
+
 /// Is given the options' byte, the changed sample, and options that write into a scratch folder.
 type Attempt = Box<dyn Fn(u8, &[u8], Options) -> bool>;
-type Sample = (Vec<u8>, Attempt);
+pub type Sample = (Vec<u8>, Attempt);
 
 pub struct Target {
     scratch: TempDir,
@@ -32,7 +34,11 @@ impl Target {
             "tokenizers" => tokenizers(scratch.path()),
             "maps" => maps(),
             "plans" => plans(),
-            _ => panic!("the targets are pickles, archives, headers, configs, gguf, tokenizers, maps and plans"),
+            "adapters" => jobs::adapters(scratch.path()),
+            "schemes" => jobs::schemes(scratch.path()),
+            "settings" => jobs::settings(scratch.path()),
+            "saves" => jobs::saves(scratch.path()),
+            _ => panic!("there is no target {name}; scripts/fuzz lists them"),
         };
         Self { scratch, samples }
     }
@@ -52,7 +58,10 @@ impl Target {
     }
 }
 
-const PICKLE_CASES: [&str; 13] = [
+const PICKLE_CASES: [&str; 16] = [
+    "report-autotp",
+    "olmo-olmo2-fsdp2",
+    "torchtitan-llama3-training-fsdp2",
     "torch-legacy",
     "torch-views",
     "torch-wrapped",
@@ -69,9 +78,9 @@ const PICKLE_CASES: [&str; 13] = [
 ];
 
 /// A range of a file, and how to make the file again with other bytes there.
-type Part = (Range<usize>, fn(&[u8], Range<usize>, &[u8]) -> Vec<u8>);
+pub type Part = (Range<usize>, fn(&[u8], Range<usize>, &[u8]) -> Vec<u8>);
 
-fn spliced(file: &[u8], range: Range<usize>, new: &[u8]) -> Vec<u8> {
+pub fn spliced(file: &[u8], range: Range<usize>, new: &[u8]) -> Vec<u8> {
     [&file[..range.start], new, &file[range.end..]].concat()
 }
 
@@ -113,7 +122,7 @@ fn records(file: &[u8]) -> Vec<Part> {
 }
 
 /// The header as text, behind its true length, and then with that length.
-fn header(file: &[u8]) -> Vec<Part> {
+pub fn header(file: &[u8]) -> Vec<Part> {
     let Some(length) = file.first_chunk().filter(|_| file.get(8) == Some(&b'{')) else { return vec![] };
     let end = 8 + u64::from_le_bytes(*length) as usize;
     let measured = |file: &[u8], old: Range<usize>, new: &[u8]| {
@@ -122,7 +131,7 @@ fn header(file: &[u8]) -> Vec<Part> {
     vec![(8..end, measured), (0..end, spliced)]
 }
 
-fn json(file: &[u8]) -> Vec<Part> {
+pub fn json(file: &[u8]) -> Vec<Part> {
     file.starts_with(b"{").then_some((0..file.len(), spliced as _)).into_iter().collect()
 }
 
@@ -141,24 +150,31 @@ impl Drop for Restore<'_> {
     }
 }
 
-/// Copies corpus cases into `scratch`. Each sample is a part of one of their files.
 fn parts_of_files(scratch: &Path, cases: &[&str], find: fn(&[u8]) -> Vec<Part>) -> Vec<Sample> {
-    let mut samples = Vec::<Sample>::new();
-    for name in cases {
-        let (source, case) = (Path::new("tests/corpus").join(name).join("input"), scratch.join(name));
-        for path in files_in(&source) {
-            let (file, original) = (case.join(path.strip_prefix(&source).unwrap()), fs::read(&path).unwrap());
-            fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(&file, &original)).unwrap();
-            for (range, remake) in find(&original) {
-                let (sample, case, file, original) =
-                    (original[range.clone()].to_vec(), case.clone(), file.clone(), original.clone());
-                let attempt = move |flags: u8, new: &[u8], options: Options| {
-                    let _restore = Restore(&file, &original);
-                    fs::write(&file, remake(&original, range.clone(), new)).unwrap();
-                    converts_case(&case, flags, options)
-                };
-                samples.push((sample, Box::new(attempt)));
-            }
+    let of_case = |name| parts_of_folder(scratch, &format!("tests/corpus/{name}/input"), find, converts_case);
+    cases.iter().flat_map(of_case).collect()
+}
+
+/// Copies a folder into `scratch`. Each sample is a part of one of its files, and `job` is run on the copy.
+pub fn parts_of_folder(
+    scratch: &Path,
+    source: &str,
+    find: fn(&[u8]) -> Vec<Part>,
+    job: impl Fn(&Path, u8, Options) -> bool + Clone + 'static,
+) -> Vec<Sample> {
+    let (mut samples, folder) = (Vec::<Sample>::new(), scratch.join(source.replace('/', "-")));
+    for path in files_in(Path::new(source)) {
+        let (file, original) = (folder.join(path.strip_prefix(source).unwrap()), fs::read(&path).unwrap());
+        fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(&file, &original)).unwrap();
+        for (range, remake) in find(&original) {
+            let sample = original[range.clone()].to_vec();
+            let (folder, file, original, job) = (folder.clone(), file.clone(), original.clone(), job.clone());
+            let attempt = move |flags: u8, new: &[u8], options: Options| {
+                let _restore = Restore(&file, &original);
+                fs::write(&file, remake(&original, range.clone(), new)).unwrap();
+                job(&folder, flags, options)
+            };
+            samples.push((sample, Box::new(attempt)));
         }
     }
     samples
@@ -220,7 +236,7 @@ fn converts_case(case: &Path, flags: u8, mut options: Options) -> bool {
 }
 
 /// A stride of zero can describe terabytes, so only small outputs are written.
-fn converts(mut options: Options, convert: impl Fn(&Options) -> mapc::Result<mapc::Report>) -> bool {
+pub fn converts(mut options: Options, convert: impl Fn(&Options) -> mapc::Result<mapc::Report>) -> bool {
     options.dry_run = true;
     let is_small = shown(convert(&options)).is_some_and(|report| report.bytes < 4 << 20);
     options.dry_run = false;
@@ -228,7 +244,7 @@ fn converts(mut options: Options, convert: impl Fn(&Options) -> mapc::Result<map
 }
 
 /// Rendering an error is part of what may not panic.
-fn shown<T>(result: mapc::Result<T>) -> Option<T> {
+pub fn shown<T>(result: mapc::Result<T>) -> Option<T> {
     result.map_err(|error| error.to_string()).ok()
 }
 
@@ -274,24 +290,29 @@ fn runs_map(text: &str, case: &str, flags: u8, mut options: Options) -> bool {
     converts(options, |options| map.apply(case.join(if options.reverse { "expected" } else { "input" }), options))
 }
 
-/// The whole file, which its checksum guards, and then its body and its circuit under a true checksum.
+/// Of each version: the whole file, which its checksum guards, and then its body and its end under a true checksum.
 fn plans() -> Vec<Sample> {
-    let text = fs::read_to_string("tests/compat/1/toy.plan").unwrap();
-    let mut samples: Vec<Sample> = vec![(text.clone().into(), Box::new(|_, new, options| runs_plan(new, options)))];
-    let body = text.split_once('\n').unwrap().1;
-    for (kept, sample) in [0, body.find("\"circuit\"").unwrap()].map(|at| body.split_at(at)) {
-        let kept = kept.to_owned();
-        let attempt = move |_, new: &[u8], options| {
-            let body = kept.clone() + &String::from_utf8_lossy(new);
-            let digest: String = Sha256::digest(body.trim()).iter().map(|byte| format!("{byte:02x}")).collect();
-            runs_plan(format!("mapc-plan 1 {digest}\n{body}").as_bytes(), options)
-        };
-        samples.push((sample.into(), Box::new(attempt)));
+    let mut samples = Vec::<Sample>::new();
+    for release in [1, 2, 4] {
+        let text = fs::read_to_string(format!("tests/compat/{release}/toy.plan")).unwrap();
+        samples.push((text.clone().into(), Box::new(move |_, new, options| runs_plan(new, release, options))));
+        let (header, body) = text.split_once('\n').unwrap();
+        for (kept, sample) in
+            [0, body.find("\"circuit\"").or(body.rfind("\"config\":")).unwrap()].map(|at| body.split_at(at))
+        {
+            let (version, kept) = (header.rsplit_once(' ').unwrap().0.to_owned(), kept.to_owned());
+            let attempt = move |_, new: &[u8], options| {
+                let body = kept.clone() + &String::from_utf8_lossy(new);
+                let digest: String = Sha256::digest(body.trim()).iter().map(|byte| format!("{byte:02x}")).collect();
+                runs_plan(format!("{version} {digest}\n{body}").as_bytes(), release, options)
+            };
+            samples.push((sample.into(), Box::new(attempt)));
+        }
     }
     samples
 }
 
-fn runs_plan(bytes: &[u8], options: Options) -> bool {
+fn runs_plan(bytes: &[u8], release: u32, options: Options) -> bool {
     let Some(plan) = shown(Plan::from_bytes(bytes)) else { return false };
     let (rank, mut arrays) = (mapc::Rank::default(), Vec::new());
     for (slot, shape) in plan.tensors(rank) {
@@ -301,6 +322,6 @@ fn runs_plan(bytes: &[u8], options: Options) -> bool {
         }
     }
     let live = arrays.iter_mut().map(|(name, array)| mapc::Live::new_mut(name, array.view_mut()).unwrap());
-    shown(plan.load("tests/compat/1/model", &mut live.collect::<Vec<_>>(), rank, &options));
-    converts(options, |options| plan.apply("tests/compat/1/save", options))
+    shown(plan.load(format!("tests/compat/{release}/model"), &mut live.collect::<Vec<_>>(), rank, &options));
+    converts(options, |options| plan.apply(format!("tests/compat/{release}/save"), options))
 }

@@ -6,6 +6,7 @@ import mapc
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from schemes import (
     SCHEMES,
     changed,
@@ -219,3 +220,9 @@ def test_a_live_model_is_filled_with_dense_weights(dense, tmp_path, scheme):
         plan.load(model, stored)
     plan.load(model, stored, dequantize=True)
     assert_same(model.state_dict(), dense_model(stored, tmp_path / "wanted", 32))
+
+
+def test_awqs_scales_of_an_activation_are_not_passed_over(tmp_path, out):
+    model = copy(source("dequant-awq-qwen2"), tmp_path / "in")
+    save_file(weights(model) | {"model.layers.0.mlp.act.scales": torch.rand(8).half()}, model / "model.safetensors")
+    refused("convert", model, "--to", "hf", "--dequantize", "-o", out, mentions=["does not account for", "act.scales"])

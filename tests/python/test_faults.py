@@ -69,6 +69,67 @@ def test_a_fault_at_every_call_leaves_one_whole_gguf_file(tmp_path, out, fault, 
     assert at > 30
 
 
+def lora(case, what):
+    return ["convert", source(case), "--to", "hf", "--lora", what]
+
+
+TIED, TRAINING = source("hf-tied"), source("torchtitan-llama3-training-fsdp2")
+WRITERS = {
+    "megatron": ["convert", TIED, "--to", "megatron", "--format", "torch", "--tp", 2, "--pp", 2],
+    "torch_dist": ["convert", TIED, "--to", "megatron", "--format", "torch_dist"],
+    "fully_reshardable": [
+        "convert",
+        TRAINING,
+        "--to",
+        "megatron",
+        "--optimizer",
+        "--format",
+        "fully_reshardable",
+        "--set",
+        "global_batch_size=8",
+    ],
+    "universal": ["convert", source("deepspeed-zero3-dp2"), "--to", "hf", "--optimizer", "--format", "universal"],
+    "optimizer": ["convert", TRAINING, "--to", "hf", "--optimizer"],
+    "torchtitan": ["convert", TIED, "--to", "torchtitan"],
+    "litgpt": ["convert", TIED, "--to", "litgpt"],
+    "torchtune": ["convert", TIED, "--to", "torchtune"],
+    "olmo": ["convert", answer("olmo-olmo2-fsdp2"), "--to", "olmo"],
+    "vllm": ["convert", TIED, "--to", "vllm", "--tp", 2],
+    "adapter": lora("lora-run-verl-fsdp3", "adapter"),
+    "merge": lora("lora-run-verl-fsdp3", "merge"),
+    "quantised": ["convert", source("quant-ct-fp8-channel-llama"), "--to", "hf", "--quantize", "fp8-channel"],
+    "quantised gguf": ["convert", source("gguf-llama3-q8_0"), "--to", "gguf", "--quantize", "q8_0"],
+    "average": ["average", TIED, TIED],
+    "plan": ["compile", "megatron.llama", "--config", TIED],
+    "inferred map": ["infer", source(CASE), answer(CASE)],
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("step", [11, pytest.param(1, marks=pytest.mark.full)])
+def test_every_writer_leaves_all_or_nothing(tmp_path, out, fault, writer, step):
+    """With a step of 1, each kind of fault meets each call. Otherwise the kinds take turns, and calls are skipped."""
+    arguments = [*WRITERS[writer], *["--threads", 1] * (writer != "plan"), "--force", "-o", out]
+
+    def output():
+        return contents(out) if out.is_dir() else out.read_bytes() if out.exists() else None
+
+    cli(*arguments)
+    whole, kinds, struck = output(), itertools.cycle(FAULTS), 0
+    for at in itertools.chain([1, 2], itertools.count(3, step)):
+        for kind in itertools.islice(kinds, len(FAULTS) if step == 1 else 1):
+            shutil.rmtree(out) if out.is_dir() else out.unlink()
+            done = cli(*arguments, env=fault(at=at, **FAULTS[kind]), status=None)
+            assert output() in ([whole] if done.returncode == 0 else [None, whole]), f"call {at}: {done.stderr}"
+            assert done.returncode <= 0 or done.returncode == 2 and "error:" in done.stderr
+            cli(*arguments)
+            assert output() == whole, at
+        if not fault.struck():
+            break
+        struck += 1
+    assert struck >= 2
+
+
 def test_short_reads_and_writes(out, fault):
     cli(*command(out), env=fault(short=1))
     assert_same(out, answer(CASE))

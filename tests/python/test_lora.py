@@ -96,6 +96,7 @@ TIED = {
     "saved head": (dict(modules_to_save=[HEAD]), False),
     "saved embedding, kept tied": (dict(modules_to_save=[EMBEDDING], ensure_weight_tying=True), True),
     "tokens": (dict(trainable_token_indices=[7, 0, 21]), True),
+    "tokens under the head's product": (dict(target_modules=[HEAD], trainable_token_indices=[7, 0, 21]), False),
     "tokens at each end": (dict(trainable_token_indices={EMBEDDING: [7, 0, 21], HEAD: [14, 3]}), False),
 }
 
@@ -174,6 +175,33 @@ def test_an_architecture_without_a_layout(tmp_path, out, is_tied):
     assert "phi3" not in cli("list").stdout
     base = tiny_model("phi3", tmp_path / "base", num_hidden_layers=2, pad_token_id=0, tie_word_embeddings=is_tied)
     assert_merges(base, out, target_modules=["qkv_proj", "o_proj", "gate_up_proj", EMBEDDING])
+
+
+def test_a_tied_base_whose_ends_differ_is_refused(tied, tmp_path, out):
+    base = copy(tied, tmp_path / "base")
+    save_file(weights(base) | {"lm_head.weight": torch.randn(101, 48)}, base / "model.safetensors", {"format": "pt"})
+    refused(*merge(saved(adapted(base), tmp_path / "adapter"), base, out), mentions=["in the base", "tied, but differ"])
+
+
+def test_a_head_that_transformers_renames_as_it_loads(tmp_path, out):
+    base = tiny_model("gpt_neox", tmp_path / "base", num_hidden_layers=2)
+    assert_merges(base, out, target_modules=["dense"], modules_to_save=[HEAD, "embed_out"])
+
+
+def test_a_head_whose_name_nothing_tells_is_not_untied_in_silence(tmp_path, out):
+    base = tiny_model("biogpt", tmp_path / "biogpt", num_hidden_layers=1, pad_token_id=0)
+    adapter = saved(adapted(base, target_modules=["q_proj"], modules_to_save=[EMBEDDING]), tmp_path / "a")
+    assert "no layout tells its name" in cli(*merge(adapter, base, tmp_path / "merged")).stderr
+    base = tiny_model("bert", tmp_path / "bert", num_hidden_layers=1, is_decoder=True)
+    adapter = saved(adapted(base, target_modules=["word_embeddings"]), tmp_path / "b")
+    refused(*merge(adapter, base, out), mentions="cannot untie")
+
+
+def test_square_experts_of_a_class_without_pefts_flag_are_refused(tmp_path, out):
+    sizes = dict(intermediate_size=48, intermediate_size_mlp=60, head_dim=8, num_local_experts=3, num_hidden_layers=1)
+    base = tiny_model("llama4_text", tmp_path / "base", **sizes)
+    adapter = saved(adapted(base, target_modules=[], target_parameters=["experts.down_proj"]), tmp_path / "adapter")
+    refused(*merge(adapter, base, out), mentions="only the model's class tells")
 
 
 def test_towers_that_transformers_nests_anew_as_it_loads(tmp_path, out):

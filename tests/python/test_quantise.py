@@ -190,6 +190,20 @@ def test_like_a_config_that_would_not_describe_the_result_is_refused(dense, tmp_
     refused(*command(dense, out, *like(tmp_path, config)), mentions=mentions)
 
 
+@pytest.mark.parametrize("target", ["re:.*down_proj$", "model.layers.0.mlp.down_proj"])
+def test_like_a_config_whose_targets_overlap(dense, tmp_path, out, target):
+    config = quantization_config("int4", 16) | {"format": "mixed-precision"}
+    (wide,), (narrow,) = (one["config_groups"].values() for one in (config, quantization_config("fp8-channel", 16)))
+    config["config_groups"] = {
+        "group_0": wide | {"targets": ["re:.*proj$"], "format": "pack-quantized"},
+        "group_1": narrow | {"targets": [target], "format": "float-quantized"},
+    }
+    cli(*command(dense, out, *like(tmp_path, config)))
+    assert weights(out)["model.layers.0.mlp.down_proj.weight"].dtype == torch.float8_e4m3fn
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(info.values()) and model.model.layers[0].mlp.down_proj.quantization_scheme.weights.num_bits == 8
+
+
 def test_like_a_config_that_quantises_a_tied_head_is_refused(tmp_path, out):
     model = tiny_model("llama", tmp_path / "in", intermediate_size=64, tie_word_embeddings=True)
     config = quantization_config("int4", 16) | {"ignore": []}

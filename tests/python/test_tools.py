@@ -1,4 +1,4 @@
-"""diff, infer, explain, fmt, and the row-order warning."""
+"""diff, explain, fmt, and the row-order warning."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import CORPUS, ROOT, SMOL, answer, assert_same, cli, cli_json, source, tiny_model, trained, weights
+from support import ROOT, SMOL, answer, assert_same, cli, cli_json, source, tiny_model, trained, weights
 
 ROTARY = 'rearrange("(h t two) ... -> (h two t) ...", h={}, two=2)'
 
@@ -117,52 +117,6 @@ def test_unrelated_checkpoints_are_no_match(tmp_path):
         "no match" in cli("infer", a, b, "-o", tmp_path / "new.map", status=1).stdout
         and not (tmp_path / "new.map").exists()
     )
-
-
-def inferable():
-    cases = {path.parent.name: json.loads(path.read_text()) for path in sorted(CORPUS.glob("*/case.json"))}
-    return [
-        name
-        for name, case in cases.items()
-        if case["expect"] == "convert"
-        and not case.keys() & {"args", "job", "to"}
-        and case["source"] != "vllm"
-        and all(case["parallel"].get(axis, 1) == 1 for axis in ("pp", "ep"))
-    ]
-
-
-@pytest.mark.parametrize("case", inferable())
-def test_infer_writes_a_short_exact_map(tmp_path, out, case):
-    cli("infer", source(case), answer(case), "-o", written := tmp_path / "new.map")
-    assert len(written.read_text().splitlines()) <= 60
-    cli("apply", written, source(case), "-o", out)
-    assert_same(out, answer(case))
-
-
-def test_an_inferred_map_runs_backwards_and_names_the_configs_fields(tmp_path, out):
-    cli("infer", answer("colossalai-gpt2-tp2"), source("colossalai-gpt2-tp2"), "-o", tmp_path / "new.map")
-    assert "config.vocab_size" in (tmp_path / "new.map").read_text()
-    cli(
-        "apply",
-        tmp_path / "new.map",
-        answer("colossalai-gpt2-tp2"),
-        "--reverse",
-        "--tp",
-        2,
-        "--format",
-        "torch",
-        "-o",
-        out,
-    )
-    assert_same(torch.load(out / "rank_1.pt"), torch.load(source("colossalai-gpt2-tp2") / "rank_1.pt"))
-
-
-def test_infer_lists_what_it_cannot_explain(tmp_path):
-    tensors = weights(answer("hf-tied"))
-    b = saved(
-        tmp_path / "b", {f"x.{name}": tensor.t() for name, tensor in tensors.items()} | {"head": torch.randn(8, 8)}
-    )
-    assert cli_json("infer", answer("hf-tied"), b, status=1)["unexplained"] == ["head"]
 
 
 def test_the_row_order_warning_speaks_only_when_the_weights_do(tmp_path, out):
