@@ -130,5 +130,5 @@ fn resumes(folder: &Path, options: &Options) -> bool {
         arrays.iter_mut().map(|(name, array)| Live::new_mut(name, array.view_mut()).unwrap()).collect();
     let mut wanted = Wanted::default();
     wanted.state = Some(vec![]);
-    shown(plan.load_training(folder, &mut live, wanted, Rank::default(), options)).is_some()
+    shown(plan.load_training(folder, &mut live, wanted, Rank::default().into(), options)).is_some()
 }

@@ -1,13 +1,13 @@
-"""Runs the docs: each `map NAME` block is saved, and each `$` line must succeed and print the lines below it."""
+"""The manual's examples work, and its links lead somewhere."""
 
-import os
 import re
 import sys
 
 import pytest
-from support import MAPC, ROOT, cli, run
+from pages import link_clone, run_page
+from support import MAPC, ROOT, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
@@ -16,19 +16,18 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     ids=lambda page: page.name,
 )
 def test_commands_and_maps_work(tmp_path, page):
-    for folder in ("examples", "mappings", "tests"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
-    for kind, name, body in re.findall(r"^```(console|map) ?(\S*)\n(.*?)^```", page.read_text(), re.M | re.S):
-        if kind == "map":
-            (tmp_path / name).write_text(body)
-            cli("check", name, cwd=tmp_path)
-            cli("fmt", "--check", name, cwd=tmp_path)
-        for command, *expected in (step.splitlines() for step in re.split(r"^\$ ", body, flags=re.M)[1:]):
-            status = int(command.partition("# exits with ")[2] or 0)
-            done = run(
-                "sh", "-c", command, status=status, cwd=tmp_path, env={"PATH": f"{MAPC.parent}:{os.environ['PATH']}"}
-            )
-            assert [line for line in expected if line not in done.stdout + done.stderr] == [], done.stdout + done.stderr
+    run_page(page, tmp_path, MAPC.parent)
+
+
+def test_the_python_page_works(tmp_path):
+    link_clone(tmp_path)
+    (session,) = re.findall(r"^```pycon\n(.*?)^```", (ROOT / "docs/python.md").read_text(), re.M | re.S)
+    (tmp_path / "session.txt").write_text(session)
+    run(sys.executable, "-m", "doctest", "session.txt", cwd=tmp_path)
+
+
+def test_the_neovim_snippet_is_the_tested_one():
+    assert (ROOT / "editors/neovim/mapc.lua").read_text().split("\n", 1)[1] in (ROOT / "docs/editors.md").read_text()
 
 
 def test_the_table_of_maps_is_current():

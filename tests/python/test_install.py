@@ -1,9 +1,10 @@
-"""Each way to install runs the main job, in a clean environment outside the checkout. A git URL has the last commit."""
+"""Each way to install runs the README's examples, outside the checkout. A git URL has the last commit."""
 
 import sys
 import tarfile
 
 import pytest
+from pages import run_page
 from support import ROOT, answer, assert_same, copy, run, source
 
 # Unoptimised and in a shared folder, since what is tested is which files get packed.
@@ -13,6 +14,8 @@ BUILD = {"CARGO_TARGET_DIR": ROOT / "target/install", "MATURIN_PEP517_ARGS": "--
 def assert_converts(command, folder):
     run(command, "convert", copy(source("collie-llama-tp2"), folder / "ckpt").name, "--to", "hf", cwd=folder)
     assert_same(folder / "ckpt-hf", answer("collie-llama-tp2"))
+    (folder / "readme").mkdir()
+    run_page(ROOT / "README.md", folder / "readme", command.parent)
 
 
 @pytest.mark.parametrize("what", ["wheel", pytest.param("git", marks=pytest.mark.full)])
@@ -26,6 +29,7 @@ def test_pip_install(tmp_path, what):
         cwd=tmp_path,
     )
     assert_converts(tmp_path / "venv/bin/mapc", tmp_path)
+    run(tmp_path / "venv/bin/python", "-c", "import mapc; assert mapc.check('ckpt-hf')", cwd=tmp_path)
 
 
 @pytest.mark.full
