@@ -82,6 +82,11 @@ pub fn flag(word: &str) -> Option<bool> {
     }
 }
 
+/// Whether a name in a map's expressions can have it.
+pub fn is_word_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || character == '_'
+}
+
 pub fn is_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }

@@ -115,7 +115,7 @@ pub enum Command {
     /// Read all of a checkpoint and report every fault, or lint maps
     #[command(after_help = "Examples:\n  mapc check ckpt/ --from collie\n  mapc check mappings/*/*.map")]
     Check {
-        /// Checkpoints, .map files or names from `mapc list`
+        /// Checkpoints, .map files, folders of maps, or names from `mapc list`
         #[arg(required = true)]
         paths: Vec<PathBuf>,
         /// Read the optimizer's moments too

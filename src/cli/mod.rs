@@ -98,6 +98,7 @@ fn run(command: Command, maps: Vec<PathBuf>, terminal: Terminal) -> Result<bool>
             limits.fill(&mut options);
             output.iter().try_for_each(|output| refuse_to_replace(output, force))?;
             let inference = terminal.watch(progress, || tools::infer([&a, &b], output.as_deref(), &options))?;
+            terminal.diagnostics(&inference.warnings);
             match (&inference.map, output) {
                 (Some(map), None) if !terminal.json => {
                     terminal.print(map.trim_end());

@@ -284,7 +284,10 @@ impl<'a> Flat<'a> {
         let sides = [Path::new(&around.left, span, &self.scope)?, Path::new(&around.right, span, &self.scope)?];
         let any_words: Vec<&str> = sides.iter().flat_map(Path::any_words).collect();
         let only = ops.iter().map(|op| positions(&op.only, &sides)).collect::<Result<Vec<_>>>()?;
-        if let Some(op) = ops.iter().find(|op| purpose == Purpose::Drop && !op.only.is_empty()) {
+        let members = sides.iter().map(|side| side.members().len()).max().unwrap_or(0);
+        if purpose == Purpose::Drop
+            && let Some(op) = ops.iter().find(|op| (1..members).contains(&op.only.len()))
+        {
             let error = err!(Map, "a rule drops all the members of its tuple, so `on` cannot pick among them");
             return Err(error.at(&op.span, "").help("give the tensors to drop a rule of their own"));
         }

@@ -21,6 +21,12 @@ pub struct Module {
     pub imports: Vec<Arc<Module>>,
 }
 
+impl Module {
+    pub fn is_users(&self) -> bool {
+        !is_built_in(&self.source.name)
+    }
+}
+
 /// A map or layout, with the file that it is in.
 #[derive(Debug)]
 pub struct Item<'a, T> {

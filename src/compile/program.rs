@@ -178,7 +178,7 @@ impl<'a> Program<'a> {
         self.mentions(MOVED_CODES)
     }
 
-    fn mentions(&self, name: &str) -> bool {
+    pub fn mentions(&self, name: &str) -> bool {
         let mut expressions = self.statements().into_iter().flat_map(Statement::expressions);
         expressions.any(|expr| expr.any(&mut |part| part.as_variable() == Some(name)))
     }

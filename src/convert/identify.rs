@@ -157,7 +157,10 @@ fn choose<'a>(
                 framework(other.name())
             ))
         });
-        return nearest.map(|(_, miss)| miss?.checked(options)).transpose().map_err(|error| error.with(hint));
+        return nearest
+            .map(|(_, miss)| miss?.checked(options))
+            .transpose()
+            .map_err(|error| error.with(hint).with(checkpoint.hint_of_expert_ranks()));
     }
     for other in &fits[1..] {
         if !compile::same_bytes(&fits[0].compiled.circuit, &other.compiled.circuit)? {
@@ -196,7 +199,7 @@ fn unmapped(
     let has_evidence = |one: &Known| one.program().and_then(|map| map.has_evidence(facts, false)).unwrap_or(false);
     match options.from.as_deref() {
         Some(from) if !frameworks.contains(framework(from)) => {
-            Err(err!(Usage, "there is no framework `{from}`").help(text::suggest(from, frameworks)))
+            Err(err!(Usage, "there is no framework `{from}`").help(suggest_framework(from, frameworks)))
         }
         Some(compile::IDENTITY) => Ok(()),
         // Such a file is its own config, so no other would help.
@@ -223,6 +226,10 @@ fn unmapped(
             None => Ok(()),
         },
     }
+}
+
+pub fn suggest_framework<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    format!("{} (for one of your own, name the folder of its maps with --maps)", text::suggest(name, known))
 }
 
 pub fn no_map(framework: &str, config: &Value, for_model: &[Program]) -> Error {

@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use crate::compile::{self, Library, Module, Program};
+use crate::compile::{Library, Program};
 use crate::error::Result;
 
 /// A map that has a layout. A built-in one is resolved only when it is needed, so that a job does not pay for them all.
@@ -43,11 +43,10 @@ pub fn all<'a>(libraries: &[&'a Library]) -> Result<Vec<Known<'a>>> {
     let (mut native, mut others) = (IndexMap::new(), IndexMap::new());
     let mut owners = IndexMap::new();
     for &library in libraries {
-        let is_users = |module: &Module| !compile::is_built_in(&module.source.name);
-        for layout in library.layouts().filter(|layout| is_users(layout.module)) {
+        for layout in library.layouts().filter(|layout| layout.module.is_users()) {
             owners.entry(layout.ast.name.text.as_str()).or_insert(library);
         }
-        for map in library.maps().filter(|map| is_users(map.module)) {
+        for map in library.maps().filter(|map| map.module.is_users()) {
             if map.ast.left.text == map.ast.right.text {
                 owners.entry(map.ast.left.text.as_str()).or_insert(library);
             } else if let Some(known) = Known::of(Program::new(library, map)?) {

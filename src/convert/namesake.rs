@@ -1,12 +1,12 @@
 //! Compares a user's map with the built-in one whose header it has.
 
-use crate::compile::{self, Compiled, Library, Program};
+use crate::compile::{Compiled, Library, Program};
 use crate::error::{Diagnostic, Result};
 use crate::text;
 
 /// The built-in map that a user's has the header of.
 pub fn namesake(program: &Program) -> Result<Option<Program<'static>>> {
-    let Some(own) = program.maps.last().filter(|map| !compile::is_built_in(&map.module.source.name)) else {
+    let Some(own) = program.maps.last().filter(|map| map.module.is_users()) else {
         return Ok(None);
     };
     let library = Library::built_in()?;

@@ -16,7 +16,6 @@ use crate::error::{Diagnostic, Error, Result};
 use crate::mesh::{Grid, Slot};
 use crate::plan::Circuit;
 use crate::store::{self, Checkpoint, Store, names};
-use crate::text;
 
 pub struct Route<'a> {
     pub checkpoint: Cow<'a, Checkpoint>,
@@ -81,7 +80,7 @@ impl<'a> Route<'a> {
         known.sort_by_key(|one| to != compile::IDENTITY && !leading.contains(one.layout));
         let frameworks: indexmap::IndexSet<&str> = known.iter().map(|one| framework(one.name)).collect();
         if !frameworks.contains(framework(to)) {
-            return Err(err!(Usage, "there is no framework `{to}`").help(text::suggest(to, frameworks)));
+            return Err(err!(Usage, "there is no framework `{to}`").help(identify::suggest_framework(to, frameworks)));
         }
         if let Some(plan) = saved_with
             && !plan.has_layout()
@@ -153,8 +152,14 @@ impl<'a> Route<'a> {
         check_settings(writer, &options.set, &reading.config, "--set")?;
         // Resharding keeps what the checkpoint says about itself.
         let is_same = reading.program.name() == writer.name();
-        let (mut config, args) =
-            (reading.config.clone(), if is_same { &reading.checkpoint.args } else { &Value::Null });
+        let (mut config, own_args) = (reading.config.clone(), &reading.checkpoint.args);
+        // They state the old degrees, which only a record could bring up to date.
+        let are_args_stale = is_same
+            && own_args.is_object()
+            && writer.maps.last().is_some_and(|map| map.module.is_users())
+            && !writer.mentions("args")
+            && options.degrees()? != reading.checkpoint.degrees;
+        let args = if is_same && !are_args_stale { own_args } else { &Value::Null };
         let mut settings = if is_same { reading.compiled.lasting_choices.clone() } else { Settings::new() };
         settings.extend(apply_settings(writer, &options.set, &mut config)?);
         let facts = Facts {
@@ -167,7 +172,12 @@ impl<'a> Route<'a> {
             format: options.format.as_deref(),
             ..Facts::default()
         };
-        let (written, store) = writing::write_and_compare(writer, facts)?;
+        let (mut written, store) = writing::write_and_compare(writer, facts)?;
+        if are_args_stale {
+            let warning =
+                err!(Map, "the checkpoint's args are left out, since {} cannot bring them up to date", writer.name());
+            written.warnings.push(warning.help("to have them written, give the map a `record args`").into_warning());
+        }
         let moments_circuit = moments::circuit(&reading, writer, &written, facts, options)?;
 
         let Reading { program, mut checkpoint, compiled: mut read, config: input_config } = reading;

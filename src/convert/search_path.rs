@@ -42,6 +42,17 @@ impl SearchPath {
         Ok(Self { library: Some(Arc::new(library)), warnings })
     }
 
+    /// The files that `folder` would add. There are none if it is, or has, a checkpoint.
+    pub fn files_in(folder: &Path) -> Vec<PathBuf> {
+        let has_checkpoint =
+            |folder: &Path| visible_entries(folder).is_ok_and(|all| all.iter().any(|path| is_of_a_checkpoint(path)));
+        let inside = visible_entries(folder).unwrap_or_default();
+        if has_checkpoint(folder) || inside.iter().any(|path| path.is_dir() && has_checkpoint(path)) {
+            return vec![];
+        }
+        maps_under(folder, &mut vec![]).unwrap_or_default()
+    }
+
     pub fn library(&self) -> Result<&Library> {
         self.library.as_deref().map_or(Library::built_in(), Ok)
     }
@@ -147,26 +158,26 @@ struct Defined<'a> {
     program: Program<'a>,
     name: &'a str,
     header: &'a Span,
-    kind: Kind,
+    noun: Noun,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Kind {
+enum Noun {
     Layout,
     Map,
 }
 
 fn users_programs(library: &Library) -> Result<Vec<Defined<'_>>> {
     let mut all = Vec::new();
-    for layout in library.layouts().filter(|layout| !compile::is_built_in(&layout.module.source.name)) {
+    for layout in library.layouts().filter(|layout| layout.module.is_users()) {
         let name = &layout.ast.name;
         let program = Program::native(library, &name.text)?;
-        all.push(Defined { program, name: &name.text, header: &name.span, kind: Kind::Layout });
+        all.push(Defined { program, name: &name.text, header: &name.span, noun: Noun::Layout });
     }
-    for map in library.maps().filter(|map| !compile::is_built_in(&map.module.source.name)) {
+    for map in library.maps().filter(|map| map.module.is_users()) {
         let program = Program::new(library, map)?;
         let name = if program.layout_name().is_some() { program.name() } else { &map.ast.left.text };
-        all.push(Defined { program, name, header: &map.ast.left.span, kind: Kind::Map });
+        all.push(Defined { program, name, header: &map.ast.left.span, noun: Noun::Map });
     }
     Ok(all)
 }
@@ -174,11 +185,11 @@ fn users_programs(library: &Library) -> Result<Vec<Defined<'_>>> {
 /// The earlier folder has a name, and any folder has it before mapc. Within one folder, nothing could decide.
 fn clashes(programs: &[Defined], files: &Files) -> Result<Vec<Diagnostic>> {
     let built_in = Library::built_in()?;
-    let (mut first, mut warnings) = (IndexMap::<(Kind, &str), &Defined>::new(), Vec::new());
+    let (mut first, mut warnings) = (IndexMap::<(Noun, &str), &Defined>::new(), Vec::new());
     for one in programs {
         let (name, file) = (one.name, &one.header.file.name);
-        let noun = if one.kind == Kind::Layout { "layout" } else { "map" };
-        if let Some(earlier) = first.get(&(one.kind, name)) {
+        let noun = if one.noun == Noun::Layout { "layout" } else { "map" };
+        if let Some(earlier) = first.get(&(one.noun, name)) {
             let earlier_file = &earlier.header.file.name;
             let clash = err!(Map: NameClash, "the {noun} {name} is both in {earlier_file} and in {file}")
                 .fact("name", name)
@@ -190,10 +201,10 @@ fn clashes(programs: &[Defined], files: &Files) -> Result<Vec<Diagnostic>> {
             warnings.push(clash.note(format!("the one in {earlier_file} is used")).into_warning());
             continue;
         }
-        first.insert((one.kind, name), one);
-        let is_built_in = match one.kind {
-            Kind::Layout => built_in.layouts().any(|layout| layout.ast.name.text == name),
-            Kind::Map => built_in.map(name).is_some(),
+        first.insert((one.noun, name), one);
+        let is_built_in = match one.noun {
+            Noun::Layout => built_in.layouts().any(|layout| layout.ast.name.text == name),
+            Noun::Map => built_in.map(name).is_some(),
         };
         if is_built_in {
             let warning = err!(Map: NameClash, "the {noun} {name} in {file} replaces the built-in one of that name")
@@ -213,7 +224,7 @@ fn unrecognised(programs: &[Defined]) -> Vec<Diagnostic> {
     }
     let mut warnings = Vec::new();
     for one in programs {
-        if one.kind == Kind::Layout && !one.program.has_recognition() && !parents.contains(one.name) {
+        if one.noun == Noun::Layout && !one.program.has_recognition() && !parents.contains(one.name) {
             let warning = err!(Map, "the layout {} does not say which models it is for, so none is detected", one.name)
                 .at(one.header, "")
                 .help("give it a line such as `recognise config.model_type == \"my_model\"`");

@@ -192,6 +192,20 @@ impl Checkpoint {
         Ok(Self { mesh, degrees: mesh, tp_is_open: false, weights, ..self.clone() })
     }
 
+    /// For a misfit. Numbered files do not show that their ranks have different experts.
+    pub fn hint_of_expert_ranks(&self) -> Option<Diagnostic> {
+        let has_experts = self.config.as_object().is_some_and(|config| config.keys().any(|key| key.contains("expert")))
+            || self.weights.names().any(|name| name.contains("expert"));
+        if !self.tp_is_open || self.mesh.tp == 1 || self.mesh.ep > 1 || !has_experts {
+            return None;
+        }
+        let hint = err!(Usage, "the files do not record their degrees, and were taken as {}", self.mesh);
+        Some(
+            hint.help("if the ranks have different experts, state the degrees with --from-tp and --from-ep")
+                .into_warning(),
+        )
+    }
+
     /// Takes each stage's files as the processes of `grid`, and any further ones as copies of them.
     pub fn on_grid(&self, grid: Grid) -> Result<Self> {
         let ranks = grid.first_stage();

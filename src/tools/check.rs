@@ -77,13 +77,30 @@ impl fmt::Display for Findings {
     }
 }
 
-/// Checks a checkpoint, a `.map` file, or the map of that name.
+/// Checks a checkpoint, a `.map` file, a folder of those, or the map of that name.
 pub fn check(path: &Path, options: &Options) -> Result<Findings> {
     let is_map_file = path.extension().is_some_and(|extension| extension == "map");
     if is_map_file || !path.exists() && Map::open_among(path, &options.maps).is_ok() {
         return lint(path, &options.maps);
     }
-    check_checkpoint(path, options)
+    let files = SearchPath::files_in(path);
+    if files.is_empty() {
+        return check_checkpoint(path, options);
+    }
+    let mut all = Findings { subject: path.display().to_string(), ..Findings::default() };
+    let folders = [&[path.to_owned()], &options.maps[..]].concat();
+    for file in files {
+        let found = lint(&file, &folders)?;
+        for (known, new) in [(&mut all.faults, found.faults), (&mut all.warnings, found.warnings)] {
+            for one in new {
+                // Each file has read the others anew, so only the wording tells what is known already.
+                if !known.iter().any(|other| other.render(false) == one.render(false)) {
+                    known.push(one);
+                }
+            }
+        }
+    }
+    Ok(all)
 }
 
 fn check_checkpoint(path: &Path, options: &Options) -> Result<Findings> {

@@ -75,13 +75,17 @@ type Tensors = IndexMap<Slot, Stored>;
 /// With `map`, or with `options.from`, A is first converted.
 pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options: &Options) -> Result<Diff> {
     let mut a = Input::open(paths[0], options, Inputs::default())?;
-    let mut b = Input::open(paths[1], &options.for_another(), Inputs::default())?;
+    let mut b = open_b(paths[1], &a, map.is_some() || options.from.is_some(), options)?;
     // A user's map may be for the codes and scales themselves.
     if !map.is_some_and(encoding::has_rules_for_codes) {
         see_through_quantisation([&mut a, &mut b]);
     }
     if map.is_none() {
         see_through_gguf([&mut a, &mut b], options)?;
+    }
+    if map.is_none() && options.from.is_some() && b.checkpoint.mesh != Grid::WHOLE {
+        return Err(err!(Usage, "--from makes A whole, and B is split at {}", b.checkpoint.mesh)
+            .help("compare each with a whole checkpoint, or leave out --from if they have the same degrees"));
     }
     let way = map.map_or(Way::To(crate::compile::IDENTITY), Way::Map);
     let options = &pipeline::prepare(&mut a, way, &options.with_degrees(b.checkpoint.mesh))?;
@@ -124,6 +128,18 @@ pub fn diff(paths: [&Path; 2], map: Option<&Map>, tolerance: Tolerance, options:
     let mut differences: Vec<Difference> = comparer.found.into_values().collect();
     differences.sort_by_key(|difference| difference.kind);
     Ok(Diff { equal: differences.is_empty(), differences, ..comparer.diff })
+}
+
+/// Where A is compared as it is stored, the degrees that were stated for it are B's too, unless B shows them itself.
+fn open_b(path: &Path, a: &Input, converts_a: bool, options: &Options) -> Result<Input> {
+    let plain = options.for_another();
+    let b = Input::open(path, &plain, Inputs::default());
+    let has_degrees = [options.from_tp, options.from_pp, options.from_ep] != [None; 3] || !options.from_axes.is_empty();
+    if converts_a || !has_degrees || b.as_ref().is_ok_and(|b| b.checkpoint.degrees == a.checkpoint.degrees) {
+        return b;
+    }
+    let Options { from_tp, from_pp, from_ep, from_axes, .. } = options.clone();
+    Input::open(path, &Options { from_tp, from_pp, from_ep, from_axes, ..plain }, Inputs::default()).or(b)
 }
 
 /// Puts dense weights in place of codes and scales, in the dtype of the other side's if that is dense.

@@ -89,6 +89,7 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
         })
         .collect();
     let faults = checkpoint.faults(|_| true).into_iter().map(Error::into_warning);
+    let hint = if fits.is_empty() { checkpoint.hint_of_expert_ranks() } else { None };
     let degrees = fits.first().map_or(checkpoint.degrees, |reading| reading.checkpoint.degrees);
     Ok(Inspection {
         store: checkpoint.store.traits().name,
@@ -109,7 +110,7 @@ pub fn inspect(path: &Path, options: &Options) -> Result<Inspection> {
         ),
         map_files: input.search.among(fits.iter().flat_map(|reading| reading.program.files())),
         splits: splits(&programs, &known, &fits, checkpoint)?,
-        warnings: checkpoint.warnings.iter().cloned().chain(faults).collect(),
+        warnings: checkpoint.warnings.iter().cloned().chain(faults).chain(hint).collect(),
     })
 }
 

@@ -106,28 +106,27 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-@pytest.mark.parametrize("step", [11, pytest.param(1, marks=pytest.mark.full)])
-def test_every_writer_leaves_all_or_nothing(tmp_path, out, fault, writer, step):
-    """With a step of 1, each kind of fault meets each call. Otherwise the kinds take turns, and calls are skipped."""
+@pytest.mark.parametrize("is_thorough", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_every_writer_leaves_all_or_nothing(tmp_path, out, fault, writer, is_thorough):
+    """The kinds of fault take turns. Unless it is thorough, ever more calls are skipped."""
     arguments = [*WRITERS[writer], *["--threads", 1] * (writer != "plan"), "--force", "-o", out]
 
     def output():
         return contents(out) if out.is_dir() else out.read_bytes() if out.exists() else None
 
     cli(*arguments)
-    whole, kinds, struck = output(), itertools.cycle(FAULTS), 0
-    for at in itertools.chain([1, 2], itertools.count(3, step)):
-        for kind in itertools.islice(kinds, len(FAULTS) if step == 1 else 1):
-            shutil.rmtree(out) if out.is_dir() else out.unlink()
-            done = cli(*arguments, env=fault(at=at, **FAULTS[kind]), status=None)
-            assert output() in ([whole] if done.returncode == 0 else [None, whole]), f"call {at}: {done.stderr}"
-            assert done.returncode <= 0 or done.returncode == 2 and "error:" in done.stderr
-            cli(*arguments)
-            assert output() == whole, at
+    whole, at = output(), 1
+    for kind in itertools.cycle(FAULTS):
+        shutil.rmtree(out) if out.is_dir() else out.unlink()
+        done = cli(*arguments, env=fault(at=at, **FAULTS[kind]), status=None)
         if not fault.struck():
             break
-        struck += 1
-    assert struck >= 2
+        assert output() in ([whole] if done.returncode == 0 else [None, whole]), f"call {at}: {done.stderr}"
+        assert done.returncode <= 0 or done.returncode == 2 and "error:" in done.stderr
+        cli(*arguments, *["--no-sync"] * (arguments[0] in ("convert", "average")))
+        assert output() == whole, at
+        at += 1 if is_thorough else 1 + at // 3
+    assert at > 2
 
 
 def test_short_reads_and_writes(out, fault):

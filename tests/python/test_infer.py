@@ -38,8 +38,8 @@ def tensors_of_rank(path):
 
 def inferable():
     cases = {path.parent.name: json.loads(path.read_text()) for path in sorted(CORPUS.glob("*/case.json"))}
-    # Its ranks have unequal numbers of stacked experts.
-    del cases["vllm-qwen3moe-tp2-ep2"]
+    # The manual lists these as beyond it: stacked experts on the tensor ranks, and arithmetic.
+    del cases["vllm-qwen3moe-tp2-ep2"], cases["mishap-zero-centred-norms"]
     return [
         name for name, case in cases.items() if case["expect"] == "convert" and not case.keys() & {"args", "job", "to"}
     ]
@@ -145,3 +145,76 @@ def test_layers_of_two_kinds_under_one_name(tmp_path, out):
     assert "if i in [0, 3, 6, 9]:" in written.read_text() and len(written.read_text().splitlines()) <= 12
     cli("apply", written, a, "-o", out)
     assert_same(out, b)
+
+
+def fused_on_each_rank(model, folder, tp):
+    """What a trainer writes that puts each rank's q, k and v one after the other."""
+    folder.mkdir()
+    (folder / "config.json").write_bytes((model / "config.json").read_bytes())
+    for rank in range(tp):
+        own = {
+            name: tensor.chunk(tp)[rank].clone() if tensor.dim() > 1 else tensor
+            for name, tensor in weights(model).items()
+        }
+        for name in [name for name in own if "q_proj" in name]:
+            own[name.replace("q_proj", "qkv")] = torch.cat([own.pop(name.replace("q_", f"{x}_")) for x in "qkv"])
+        torch.save(own, folder / f"rank_{rank}.pt")
+    return folder
+
+
+def test_ranks_that_fuse_their_own_heads_are_not_taken_for_groups(tmp_path, out):
+    sizes = dict(num_attention_heads=8, num_key_value_heads=4, vocab_size=100)
+    model, maps = tiny_model("llama", tmp_path / "model", **sizes), tmp_path / "maps"
+    maps.mkdir()
+    shards = fused_on_each_rank(model, tmp_path / "tp2", 2)
+    assert "the framework `my-lab`" in cli("infer", shards, model, "-o", maps / "my-lab.map").stdout
+    cli("convert", shards, "--from", "my-lab", "--to", "my-lab", "--tp", 4, "--maps", maps, "-o", out)
+    wanted = fused_on_each_rank(model, tmp_path / "tp4", 4)
+    assert_same(torch.load(out / "rank_3.pt"), torch.load(wanted / "rank_3.pt"))
+    assert cli_json("inspect", model, "--maps", maps)["splits"]["my-lab.my_llama"] == {"tp": [1, 2, 4]}
+
+    # With one group on each rank, nothing tells the two apart.
+    assert "tied to tp 4" in cli("infer", wanted, model, "--force", "-o", maps / "my-lab.map").stderr
+    refused(
+        "convert", model, "--to", "my-lab", "--tp", 2, "--maps", maps, "-o", tmp_path / "x", mentions="did not tell"
+    )
+
+
+def test_resharding_by_a_draft_leaves_no_stale_args(tmp_path, out):
+    case = "megatron-llama-tp2-pp2"
+    maps = inferred(source(case), answer(case), tmp_path).parent
+    said = cli("convert", source(case), "--to", "new", "--pp", 4, "--maps", maps, "-o", out).stderr
+    assert "args are left out" in said
+    cli("diff", out, answer(case), "--from", "megatron", "--from-pp", 4)
+
+
+def matrices(*names, shape=(8, 8), dtype=torch.float32):
+    return {name: (100 * torch.randn(shape)).to(dtype) for name in names}
+
+
+def test_names_and_shapes_of_other_kinds_of_model(tmp_path):
+    torch.manual_seed(0)
+    fused, plain = matrices("qkv.w", shape=(24, 8)), matrices("a", "b")
+    steps = matrices(*(f"net.{2 * n}.weight" for n in range(40)))
+    pairs = [
+        (fused, {f"p.{n}.w": part for n, part in enumerate(fused["qkv.w"].chunk(3))}),
+        (fused, {f"l/{x}/kernel": part for x, part in zip("qkv", fused["qkv.w"].chunk(3), strict=True)}),
+        (plain, {"l.α.w": plain["a"], "l.β.w": plain["b"]}),
+        (steps, {f"layers.{n}.weight": tensor for n, tensor in enumerate(steps.values())}),
+        [matrices("conv.weight", shape=(8, 8, 3, 3))] * 2,
+        [matrices("codes", dtype=torch.int32)] * 2,
+    ]
+    for number, sides in enumerate(pairs):
+        a, b = (saved(tmp_path / f"{number}-{at}", side) for at, side in enumerate(sides))
+        (a / "config.json").write_text('{"hidden_size": 8}')
+        assert cli_json("infer", a, b)["has_layout"], number
+    refused("infer", saved(tmp_path / "odd", matrices("dense/kernel:0")), b, mentions="cannot hold the name")
+
+
+def test_expert_ranks_that_were_not_stated_are_suspected(tmp_path, out):
+    model = answer("megatron-qwen3moe-ep2")
+    cli("convert", model, "--to", "megatron", "--ep", 2, "--format", "ranks", "-o", out)
+    (out / "framework_args.json").unlink(missing_ok=True)
+    assert "--from-ep" in cli("infer", out, model).stderr
+    cli("infer", out, model, "--from-ep", 2)
+    cli("diff", out, out, "--from-ep", 2)

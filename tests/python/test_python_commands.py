@@ -22,6 +22,8 @@ def test_a_function_takes_every_option_of_its_command(command):
     }
     wanted = {SPELLINGS.get(name, name) for name in options - {"help", "json", "quiet"}}
     assert len(wanted) > 10 and wanted <= inspect.signature(getattr(mapc, command)).parameters.keys()
+    flags = [f"--{name.replace('_', '-')}" for name in options - {"help", "json", "quiet", "no_sync", "output"}]
+    assert [flag for flag in flags if in_python(flag) == flag] == []
 
 
 def test_a_report_has_the_fields_of_its_type(out):

@@ -127,8 +127,16 @@ pub fn decode(checkpoint: &mut Checkpoint, wanted: &Wanted) -> Result<Option<Dec
 
 /// Refuses codes and scales that no weight has accounted for, since a dense model would be wrong without them.
 fn check_rest(tensors: &IndexMap<Slot, Stored>, decoded: &HashSet<&str>) -> Result<()> {
-    const ENDS: [&str; 7] =
-        [".qzeros", ".scales", ".g_idx", "pre_quant_scale", "weight_shape", "_proj_scales", "bitsandbytes__nf4"];
+    const ENDS: [&str; 8] = [
+        ".qzeros",
+        "act.scales",
+        "gelu_impl.scales",
+        ".g_idx",
+        "pre_quant_scale",
+        "weight_shape",
+        "_proj_scales",
+        "bitsandbytes__nf4",
+    ];
     let is_stray = |(slot, tensor): &(&Slot, &Stored)| {
         let name = slot.name.as_str();
         let is_scale = encoded::has_scales_name(name) || ENDS.iter().any(|end| name.ends_with(end));

@@ -104,7 +104,7 @@ fn folded(names: Vec<String>) -> Vec<String> {
     for name in names {
         let takes_it = |group: &&mut Vec<String>| {
             let with_it = tuple(&[&group[..], std::slice::from_ref(&name)].concat());
-            with_it.is_some_and(|(_, members)| members.iter().all(|member| !member.is_empty() && !member.contains('.')))
+            with_it.is_some_and(|(_, members)| members.iter().all(|member| !member.contains('.')))
         };
         match groups.iter_mut().rev().take(16).find(takes_it) {
             Some(group) => group.push(name),

@@ -4,13 +4,16 @@ use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexSet;
 
-use super::model::Part;
+use super::model::{Part, are_alike};
 use super::names::CAPTURES;
 use super::operations::Pair;
 use super::rule::Rule;
 use crate::error::Result;
 use crate::runtime::Resources;
 use crate::tools::compare::{Tolerance, distance};
+
+/// A model has few tensors outside its layers.
+const MOST_ORIGINALS: usize = 32;
 
 #[derive(Default)]
 pub struct Leftovers {
@@ -46,10 +49,12 @@ fn original_of(part: &Part, pair: Pair, rules: &[Rule], resources: &Resources) -
     if !part.numbers.is_empty() || part.shape().len() < 2 {
         return Ok(None);
     }
-    'rules: for (position, rule) in rules.iter().enumerate() {
+    'rules: for (position, rule) in
+        rules.iter().enumerate().filter(|(_, rule)| rule.values.is_empty()).take(MOST_ORIGINALS)
+    {
         let other = pair.first_source(&rule.example);
         let tensors: usize = rule.instances.iter().map(|one| one.from.concat().len() + one.to.concat().len()).sum();
-        if tensors != 2 || other.shares.len() != part.shares.len() {
+        if tensors != 2 || !are_alike(&part.shares, &other.shares)? {
             continue;
         }
         for (ours, theirs) in part.shares.iter().zip(&other.shares) {

@@ -38,6 +38,10 @@ impl Links {
         hits.into_iter().map(|(target, _)| *target).collect()
     }
 
+    pub fn place_in_source(&self, source: usize, target: usize) -> Option<u64> {
+        self.by_source.get(&source)?.get(&target).copied()
+    }
+
     pub fn place_in_target(&self, sources: &[usize], target: usize) -> Option<u64> {
         sources.iter().filter_map(|source| self.by_target.get(&target)?.get(source).copied()).min()
     }
@@ -56,7 +60,8 @@ pub fn find(Pair { source, target }: Pair, resources: &Resources) -> Result<Link
     };
     let targets: Vec<_> = numeric_shares(target);
     let count = (20_000 / targets.len().max(1) as u64).clamp(6, 48);
-    let (mut probes, mut filter) = (HashMap::<u64, Vec<(usize, u64)>>::new(), vec![0u64; 1 << (FILTER_BITS - 6)]);
+    let (mut probes, mut filter) =
+        (foldhash::HashMap::<u64, Vec<(usize, u64)>>::default(), Box::new([0u64; 1 << (FILTER_BITS - 6)]));
     for (index, found) in threads::map(&targets, |(_, tensor)| take_probes(&(*tensor).clone().cast(dtype), count))?
         .into_iter()
         .enumerate()
@@ -69,17 +74,20 @@ pub fn find(Pair { source, target }: Pair, resources: &Resources) -> Result<Link
 
     // Each probe counts once for each part, however many ranks or places have it.
     let hits = Mutex::new(HashMap::<(usize, usize), HashMap<u64, u64>>::new());
-    let (probes, filter, found) = (&probes, &filter, &hits);
+    let (probes, filter, found) = (&probes, &*filter, &hits);
     let scans = numeric_shares(source).into_iter().map(|(part, tensor)| {
         let sink = move |bytes: &[u8], offset: u64| {
-            let keys = bytes.array_windows().step_by(2).map(|window| u64::from_le_bytes(*window)).enumerate();
-            for (at, key) in
-                keys.filter(|(_, key)| filter[slot_in_filter(*key) / 64] >> (slot_in_filter(*key) % 64) & 1 == 1)
-            {
+            // The latest four values. This loop sees every value of the source, and is most of the job's time.
+            let mut key = 0u64;
+            for (seen, value) in (1..).zip(bytes.as_chunks::<2>().0) {
+                key = key >> 16 | u64::from(u16::from_le_bytes(*value)) << 48;
+                if filter[slot_in_filter(key) / 64] >> (slot_in_filter(key) % 64) & 1 == 0 || seen < RUN {
+                    continue;
+                }
                 for &(index, position) in probes.get(&key).into_iter().flatten().take(64) {
                     let mut found = lock(found);
                     let earliest = found.entry((index, part)).or_default().entry(position).or_insert(u64::MAX);
-                    *earliest = (offset / 2 + at as u64).min(*earliest);
+                    *earliest = (offset / 2 + seen - RUN).min(*earliest);
                 }
             }
             Ok(())
@@ -117,6 +125,9 @@ fn numeric_shares(model: &Model) -> Vec<(usize, &Stored)> {
 
 /// Runs of varied values, each with its position.
 fn take_probes(tensor: &Stored, count: u64) -> Result<Vec<(u64, u64)>> {
+    // The kernel of a convolution is shorter than a run.
+    let has_long_axis = tensor.shape().iter().rev().take(2).any(|size| *size >= RUN);
+    let tensor = &if has_long_axis { tensor.clone() } else { tensor.clone().reshape(&[tensor.view.elements()])? };
     let (shape, elements, mut probes) = (tensor.shape(), tensor.view.elements(), Vec::new());
     let mut random = fastrand::Rng::with_seed(0);
     let long_axes = (shape.len().saturating_sub(2)..shape.len()).filter(|&axis| shape[axis] >= RUN && elements > 0);

@@ -4,6 +4,7 @@
 //! has `operations` tried on those, and `rule` widens each success to all layers. The map that `writing` makes of the
 //! rules is then run in full against B.
 
+mod facts;
 mod layout;
 mod leftovers;
 mod links;
@@ -27,7 +28,7 @@ use serde::Serialize;
 use super::compare::{Tolerance, distance};
 use crate::compile::IDENTITY;
 use crate::convert::{Input, Lowered, Map, Options, Route, encoded};
-use crate::error::{Result, is_unprintable, printable};
+use crate::error::{Code, Diagnostic, Result, printable};
 use crate::io::{Inputs, Location};
 use crate::mesh::Grid;
 use crate::store::Checkpoint;
@@ -35,7 +36,7 @@ use crate::{runtime, text};
 use leftovers::Leftovers;
 use model::Model;
 use operations::Pair;
-use writing::Draft;
+use writing::{Draft, Form};
 
 #[derive(Default, Serialize)]
 pub struct Inference {
@@ -59,6 +60,9 @@ pub struct Inference {
     /// Whether the checkpoint that it starts from has a config, without which no layout can be applied.
     #[serde(skip)]
     has_config: bool,
+    /// What `--to` and `--from` know it by, if it has a layout.
+    framework: String,
+    pub warnings: Vec<Diagnostic>,
     #[serde(skip)]
     pub files_read: Vec<Location>,
 }
@@ -82,13 +86,13 @@ pub fn infer(paths: [&Path; 2], file: Option<&Path>, options: &Options) -> Resul
         a.checkpoint = a.checkpoint.on_grid(a.checkpoint.degrees)?;
     }
     let (source, target) = (&a.checkpoint, &b.checkpoint);
-    if let Some(name) = source.weights.names().chain(target.weights.names()).find(|name| name.contains(is_unprintable))
-    {
-        return Err(err!(Usage, "the name `{name}` has a control character, which a map cannot hold")
+    if let Some(name) = source.weights.names().chain(target.weights.names()).find(|name| !names::is_spellable(name)) {
+        return Err(err!(Usage, "a map cannot hold the name `{name}`")
+            .note("a name there has no space or control character, and none of { } $ * : # , = \" ( ) [ ]")
             .help("rename that tensor where the checkpoint is made"));
     }
     let stem = file.and_then(Path::file_stem).and_then(|stem| stem.to_str());
-    let is_a_name = |stem: &&str| *stem != IDENTITY && stem.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    let is_a_name = |stem: &&str| *stem != IDENTITY && stem.chars().all(|c| text::is_word_character(c) || c == '-');
     let inference = between(source, target, stem.filter(is_a_name).unwrap_or("source"), options)?;
     for input in [&a, &b] {
         input.files.verify_checksums()?;
@@ -100,7 +104,7 @@ pub fn infer(paths: [&Path; 2], file: Option<&Path>, options: &Options) -> Resul
 fn between(source: &Checkpoint, target: &Checkpoint, framework: &str, options: &Options) -> Result<Inference> {
     let (whole, resources) = (Model::of(target, None)?, &options.resources);
     let pair = Pair { source: &Model::of(source, Some(&whole))?, target: &whole };
-    let rules = search::rules(pair, &links::find(pair, resources)?, &resources.progress)?;
+    let mut rules = search::rules(pair, &links::find(pair, resources)?, &resources.progress)?;
     // Norms of ones, and biases of zeros, are equal in unrelated models too.
     if !rules.iter().any(|rule| rule.is_telling) {
         return Ok(Inference {
@@ -108,6 +112,7 @@ fn between(source: &Checkpoint, target: &Checkpoint, framework: &str, options: &
             ..Inference::default()
         });
     }
+    facts::settle_groups(&mut rules, source);
     let leftovers = Leftovers::of(pair, &rules, resources)?;
     let draft = Draft { pair, source, rules: &rules, leftovers: &leftovers, framework };
     let given: usize = rules.iter().flat_map(|rule| &rule.instances).map(|instance| instance.to.concat().len()).sum();
@@ -118,10 +123,10 @@ fn between(source: &Checkpoint, target: &Checkpoint, framework: &str, options: &
     let mut lowered = None;
     // A layout refuses a map that leaves some of its tensors out, so a partial map is run without it.
     if has_layout && given == whole.parts.len() {
-        lowered = lower(&draft.text(true, true)?, source, options).ok();
+        lowered = lower(&draft, Form { has_layout, drops_others: true }, options).ok();
         has_layout = lowered.is_some();
     }
-    let lowered = lowered.map_or_else(|| lower(&draft.text(false, true)?, source, options), Ok)?;
+    let lowered = lowered.map_or_else(|| lower(&draft, Form { has_layout: false, drops_others: true }, options), Ok)?;
     let unexplained = disagreements(lowered, target, options)?;
 
     let exact = unexplained.is_empty();
@@ -136,7 +141,7 @@ fn between(source: &Checkpoint, target: &Checkpoint, framework: &str, options: &
     if exact {
         dropped.append(&mut unmatched);
     }
-    let mut map = draft.text(has_layout, exact)?;
+    let mut map = draft.text(Form { has_layout, drops_others: exact })?;
     if !exact {
         map += &format!("\n# Incomplete. Not explained: {}\n", folded(&unexplained));
     }
@@ -145,6 +150,16 @@ fn between(source: &Checkpoint, target: &Checkpoint, framework: &str, options: &
     }
     let wrong: HashSet<&String> = unexplained.iter().collect();
     let proven = target.weights.tensors.keys().filter(|slot| !wrong.contains(&slot.name)).count();
+    // Expert ranks that are taken for tensor ranks look like one tensor that is split into several experts.
+    let is_suspect = !exact || rules.iter().any(|rule| rule.gives_several_numbers(pair));
+    let mut warnings = Vec::from_iter(if is_suspect { source.hint_of_expert_ranks() } else { None });
+    if facts::holds_only_at_this_tp(&rules, source) {
+        let warning =
+            err!(Map, "a fused tensor has as many groups as ranks, so the map is tied to tp {}", source.mesh.tp)
+                .note("each rank may fuse its own share instead, which only other degrees would show")
+                .help("infer it with a config, from a model that has more key and value heads than ranks");
+        warnings.push(warning.into_warning());
+    }
     let map = Some(map);
     Ok(Inference {
         map,
@@ -156,17 +171,22 @@ fn between(source: &Checkpoint, target: &Checkpoint, framework: &str, options: &
         unmatched,
         has_layout,
         has_config,
+        framework: framework.into(),
+        warnings,
         ..Inference::default()
     })
 }
 
-fn lower(map: &str, source: &Checkpoint, options: &Options) -> Result<Lowered> {
-    Lowered::new(&Route::apply(source, &Map::parse(map)?, options)?, options)
+fn lower(draft: &Draft, form: Form, options: &Options) -> Result<Lowered> {
+    Lowered::new(&Route::apply(draft.source, &Map::parse(&draft.text(form)?)?, options)?, options)
 }
 
 /// Runs the map, and returns the names on which its output and `target` disagree.
 fn disagreements(lowered: Lowered, target: &Checkpoint, options: &Options) -> Result<Vec<String>> {
-    runtime::run(&lowered.checks(false), &options.resources)?;
+    let help =
+        "if these ranks have different layers or experts, state the degrees with --from-tp, --from-pp and --from-ep";
+    runtime::run(&lowered.checks(false), &options.resources)
+        .map_err(|error| if error.code() == Code::CopiesDiffer { error.help(help) } else { error })?;
     let mut outputs: IndexMap<_, _> = lowered.outputs.into_iter().collect();
     let mut wrong = Vec::new();
     for (slot, wanted) in &target.weights.tensors {
@@ -203,7 +223,7 @@ impl fmt::Display for Inference {
             f.write_str("\nit leads from B, which is sharded, to A; apply it with --reverse to go from A to B")?;
         }
         match (self.has_layout, self.has_config) {
-            (true, _) => {}
+            (true, _) => write!(f, "\nin a folder for --maps, it is the framework `{}`", self.framework)?,
             (false, true) => f.write_str("\nit has no layout, since none could be drafted that fits")?,
             (false, false) => f.write_str("\nit has no layout; with --config, one is drafted")?,
         }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use crate::error::is_unprintable;
 use crate::text;
 
 pub const CAPTURES: [&str; 4] = ["i", "e", "j", "k"];
@@ -67,12 +68,18 @@ pub fn cut(name: &str, names: &HashSet<&str>) -> (Stencil, Vec<u64>) {
     (Stencil(texts), numbers)
 }
 
+/// Whether a pattern can have it as it is.
+pub fn is_spellable(name: &str) -> bool {
+    let is_special = |c: char| c.is_whitespace() || is_unprintable(c) || "{}$*:#,=\"()[]".contains(c);
+    !name.is_empty() && !name.contains(is_special) && !name.contains("->")
+}
+
 /// One pattern for several, with what differs as a tuple, and that tuple's members.
 pub fn tuple(patterns: &[String]) -> Option<(String, Vec<String>)> {
     let [first, _, ..] = patterns else { return Some((patterns.first()?.clone(), vec![])) };
     let is_boundary = |at: usize| {
         let is_in_braces = first.as_bytes()[..at].iter().rfind(|byte| b"{}".contains(byte)) == Some(&b'{');
-        matches!(first.as_bytes()[at], b'.' | b'_') && !is_in_braces
+        matches!(first.as_bytes()[at], b'.' | b'_' | b'/') && !is_in_braces
     };
     let is_shared_front =
         |at: &usize| is_boundary(*at) && patterns.iter().all(|other| other.starts_with(&first[..=*at]));
@@ -83,7 +90,9 @@ pub fn tuple(patterns: &[String]) -> Option<(String, Vec<String>)> {
     };
     let end = &first[(start + 1..first.len()).find(is_shared_end).unwrap_or(first.len())..];
     let members: Vec<String> = patterns.iter().map(|other| other[start..other.len() - end.len()].to_owned()).collect();
-    if members.iter().any(|member| member.contains('{')) {
+    let is_member =
+        |member: &String| !member.is_empty() && member.chars().all(|c| text::is_word_character(c) || ".-".contains(c));
+    if !members.iter().all(is_member) {
         return None;
     }
     Some((format!("{}{{{}}}{end}", &first[..start], members.join(",")), members))

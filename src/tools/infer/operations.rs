@@ -54,9 +54,16 @@ impl Operations {
         all
     }
 
-    pub fn has_a_group_for_each_rank(&self) -> bool {
-        let is_so = |step: &Step| matches!(step, Step::Split { groups, .. } | Step::Concat { groups, .. } if *groups == self.shares);
-        self.shares > 1 && self.steps.iter().any(is_so)
+    /// The same with each rank's share fused on its own, if it has as many groups as ranks. Here the two give the same.
+    pub fn fused_on_each_rank(&self) -> Option<Self> {
+        let [join @ Step::Join { dim: shared, distinct }, fusion] = &self.steps[..] else { return None };
+        let mut fusion = fusion.clone();
+        let (Step::Split { dim, groups, .. } | Step::Concat { dim, groups, .. }) = &mut fusion else { return None };
+        if dim != shared || *groups != self.shares || !distinct.is_empty() {
+            return None;
+        }
+        *groups = 1;
+        Some(Self { steps: vec![fusion, join.clone()], ..self.clone() })
     }
 
     fn regrouping(&self, axis: &str, style: Style) -> Vec<String> {

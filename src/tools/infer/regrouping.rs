@@ -71,7 +71,8 @@ impl Step {
 pub fn candidates(ours: &[&[u64]], theirs: &[&[u64]], shares: usize) -> Vec<Vec<Step>> {
     let axes = ours[0].len();
     let mut joins = vec![if shares > 1 { vec![Step::Same] } else { vec![] }];
-    for dim in (0..axes).filter(|_| shares > 1) {
+    let shared_axes = if shares > 1 { axes } else { 0 };
+    for dim in 0..shared_axes {
         joins.push(vec![Step::Join { dim, distinct: vec![] }]);
         for distinct in divisors(shares).into_iter().filter(|count| (2..shares).contains(count)) {
             joins.push(vec![Step::Join { dim, distinct: vec![distinct] }]);
@@ -79,7 +80,7 @@ pub fn candidates(ours: &[&[u64]], theirs: &[&[u64]], shares: usize) -> Vec<Vec<
     }
     if ours.len() == 1 && theirs.len() == 1 {
         let mut all = joins;
-        for dim in (0..axes).filter(|_| shares > 1) {
+        for dim in 0..shared_axes {
             for count in [2, 3] {
                 let rejoin = Step::Concat { dim, parts: vec![], groups: 1 };
                 all.push(vec![Step::Cut { dim, count }, Step::Join { dim, distinct: vec![] }, rejoin]);
@@ -92,7 +93,7 @@ pub fn candidates(ours: &[&[u64]], theirs: &[&[u64]], shares: usize) -> Vec<Vec<
     for dim in 0..axes {
         let along = |axis: usize| members.iter().map(|shape| shape.get(axis).copied()).collect::<Option<Vec<u64>>>();
         // The parts of a split may yet be transposed.
-        let mirrored = members[0].len().checked_sub(dim + 1).filter(|_| is_split).and_then(along);
+        let mirrored = if is_split { members[0].len().checked_sub(dim + 1).and_then(along) } else { None };
         for lengths in along(dim).into_iter().chain(mirrored).collect::<IndexSet<_>>() {
             all.extend(fusions(dim, &lengths, is_split, &joins));
             if is_split {

@@ -8,6 +8,9 @@ use super::operations::{Instance, Operations, Pair, ends};
 use super::regrouping::Style;
 use crate::error::Result;
 
+/// After failing for so many layers in a row, a rule is not tried on the later ones.
+const MOST_MISSES: usize = 16;
+
 pub struct Rule {
     /// The use on which its operations were found.
     pub example: Instance,
@@ -86,16 +89,22 @@ impl Rule {
                 }
             }
         }
+        let mut misses = 0;
         'outer: for (outer, all_values) in by_outer {
             self.matched.insert(outer);
+            if misses == MOST_MISSES {
+                continue;
+            }
             let instances = all_values.iter().map(|values| self.instance(pair, values).filter(is_open));
             let Some(instances) = instances.collect::<Option<Vec<Instance>>>() else { continue };
             // The whole map is run in the end, so the experts in between can wait until then.
             for instance in ends(&instances) {
                 if !pair.holds(instance, &self.operations)? {
+                    misses += usize::from(!self.values.is_empty());
                     continue 'outer;
                 }
             }
+            misses = 0;
             self.values.insert(outer);
             self.instances.extend(instances);
         }
@@ -108,7 +117,7 @@ impl Rule {
     /// Whether the first number counts layers with several tensors each, and not the steps of a sequence.
     fn is_inside_a_list(&self, pair: Pair) -> bool {
         let ours = pair.first_source(&self.example);
-        pair.source.stencils().filter(|stencil| stencil.front() == ours.stencil.front()).count() > 2
+        pair.source.stencils().filter(|stencil| stencil.front() == ours.stencil.front()).nth(2).is_some()
     }
 
     /// The tensors that it takes and gives when its captures have `values`, if all are there.
@@ -167,6 +176,12 @@ impl Rule {
         let (sides, members) = self.sides(pair, count).unwrap_or_default();
         let operations = self.operations.spell(&members, style);
         (sides, if operations.is_empty() { "rename".into() } else { operations.join(", ") })
+    }
+
+    /// Whether the members of its right side's tuple differ in their numbers.
+    pub fn gives_several_numbers(&self, pair: Pair) -> bool {
+        let first = &pair.first_target(&self.example).numbers;
+        self.example.to.iter().any(|member| pair.target.parts[member[0]].numbers != *first)
     }
 
     /// The stages that have its tensors, unless a capture spreads them.

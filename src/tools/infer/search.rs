@@ -18,7 +18,9 @@ const CANDIDATES: usize = 8;
 const MOST_FUSED: usize = 4;
 /// After so many failures in one pass, the other tensors of a stencil are not tried.
 const FAILURES: usize = 4;
-const MOST_SEARCHES: usize = 4000;
+/// A search by name looks through all of the source, and compares the names of so many of its tensors.
+const MOST_BY_NAME: usize = 1000;
+const MOST_COMPARED: usize = 256;
 /// A shuffled tensor may keep no run that a probe could find, but trying all shuffles on a large one takes too long.
 const SMALL_ELEMENTS: u64 = 1 << 20;
 
@@ -28,18 +30,29 @@ struct Search<'a> {
     /// The parts of the source, and of the target, that have a rule.
     claimed: HashSet<usize>,
     given: HashSet<usize>,
+    /// The lists that rules so far lead between.
+    lists: HashSet<Lists<'a>>,
     rules: Vec<Rule>,
 }
 
+/// What comes before the first number of two names, and how far apart those numbers are.
+type Lists<'a> = (&'a str, &'a str, Option<i64>);
+
+fn lists_of<'a>(ours: &'a Part, theirs: &'a Part) -> Lists<'a> {
+    let offset = theirs.numbers.first().zip(ours.numbers.first()).map(|(a, b)| *a as i64 - *b as i64);
+    (ours.stencil.front(), theirs.stencil.front(), offset)
+}
+
 pub fn rules(pair: Pair, links: &Links, progress: &Progress) -> Result<Vec<Rule>> {
-    let mut search = Search { pair, links, claimed: HashSet::new(), given: HashSet::new(), rules: vec![] };
+    let mut search =
+        Search { pair, links, claimed: HashSet::new(), given: HashSet::new(), lists: HashSet::new(), rules: vec![] };
     let targets: Vec<usize> = pair.target.stencils().flat_map(|stencil| pair.target.family(stencil, &[])).collect();
     // Tensors that no probe found come last, and go by their names.
     for by_name in [false, true] {
         let (mut failures, mut searches) = (HashMap::new(), 0);
         for &target in &targets {
             let failed = failures.entry(&pair.target.parts[target].stencil).or_insert(0);
-            if search.given.contains(&target) || *failed == FAILURES || searches == MOST_SEARCHES {
+            if search.given.contains(&target) || *failed == FAILURES || by_name && searches == MOST_BY_NAME {
                 continue;
             }
             progress.check()?;
@@ -67,16 +80,25 @@ impl<'a> Search<'a> {
             let alike: Vec<&Instance> = singles.iter().filter(|single| single.stacks_after == stacks_after).collect();
             fused.extend(self.joins(&alike));
         }
-        for (instances, padding) in [(whole, false), (fused, false), (singles, true)] {
+        let padded = singles.into_iter().filter(|single| !self.is_needed_elsewhere(single)).collect();
+        for (instances, padding) in [(whole, false), (fused, false), (padded, true)] {
             for shuffles in [false, true] {
                 for instance in &instances {
-                    if self.try_on(instance, Leeway { shuffles, padding }, true)? {
+                    if self.try_on(instance, Leeway { shuffles, padding })? {
                         return Ok(true);
                     }
                 }
             }
         }
         Ok(false)
+    }
+
+    /// Whether what would be cut off as padding may be another target's values.
+    fn is_needed_elsewhere(&self, single: &Instance) -> bool {
+        let (source, own) = (single.from[0][0], &single.to[0]);
+        let place = |target: usize| self.links.place_in_source(source, target);
+        let mut others = self.links.targets_of(&[source]).into_iter().filter(|target| !own.contains(target));
+        others.any(|other| !self.given.contains(&other) && place(other) != place(own[0]))
     }
 
     fn by_name(&mut self, target: usize) -> Result<bool> {
@@ -91,7 +113,7 @@ impl<'a> Search<'a> {
         singles.retain(|single| self.sizes_agree(single));
         for shuffles in [false, true].into_iter().filter(|shuffles| !shuffles || wanted.elements() <= SMALL_ELEMENTS) {
             for single in &singles {
-                if self.try_on(single, Leeway { shuffles, padding: false }, false)? {
+                if self.try_on(single, Leeway { shuffles, padding: false })? {
                     return Ok(true);
                 }
             }
@@ -102,20 +124,18 @@ impl<'a> Search<'a> {
     /// The open ones of `sources`: first those in the same layer, and among them those with the likest names.
     fn likeliest(&self, target: usize, mut sources: Vec<usize>) -> Vec<usize> {
         let (model, wanted) = (self.pair.source, &self.pair.target.parts[target]);
-        let list = |ours: &'a Part, theirs: &'a Part| {
-            let offset = theirs.numbers.first().zip(ours.numbers.first()).map(|(a, b)| *a as i64 - *b as i64);
-            (ours.stencil.front(), theirs.stencil.front(), offset)
-        };
-        let examples = self.rules.iter().map(|rule| &rule.example);
-        let known: HashSet<_> =
-            examples.map(|one| list(self.pair.first_source(one), self.pair.first_target(one))).collect();
-        sources.retain(|part| !self.claimed.contains(part) && !model.parts[*part].shares.is_empty());
-        sources.sort_by_cached_key(|part| {
-            let ours = &model.parts[*part];
+        let remoteness = |part: usize| {
+            let ours = &model.parts[part];
             let has_same_numbers = ours.numbers.iter().zip(&wanted.numbers).all(|(a, b)| a == b);
             let is_as_deep = ours.numbers.is_empty() == wanted.numbers.is_empty();
-            let likeness = (strsim::sorensen_dice(&ours.name, &wanted.name) * 1000.0) as i64;
-            (!known.contains(&list(ours, wanted)), !has_same_numbers, !is_as_deep, -likeness, *part)
+            (!self.lists.contains(&lists_of(ours, wanted)), !has_same_numbers, !is_as_deep)
+        };
+        sources.retain(|part| !self.claimed.contains(part) && !model.parts[*part].shares.is_empty());
+        sources.sort_by_cached_key(|part| remoteness(*part));
+        sources.truncate(MOST_COMPARED);
+        sources.sort_by_cached_key(|part| {
+            let likeness = (strsim::sorensen_dice(&model.parts[*part].name, &wanted.name) * 1000.0) as i64;
+            (remoteness(*part), -likeness)
         });
         sources
     }
@@ -147,13 +167,13 @@ impl<'a> Search<'a> {
     /// The source of `single` divided among all the targets that have some of its values.
     fn splits(&self, single: &Instance) -> Vec<Instance> {
         let (model, own) = (self.pair.target, self.pair.first_target(single));
+        let has_layer = !self.pair.first_source(single).numbers.is_empty();
         let mut members: Vec<Vec<usize>> = Vec::new();
         for target in self.links.targets_of(&single.from[0]) {
             let part = &model.parts[target];
-            let is_beside = part.numbers.len() == own.numbers.len() && part.numbers.first() == own.numbers.first();
-            let is_stacked_beside = single.stacks_after == Some(0) && part.numbers.len() == own.numbers.len();
+            let is_in_same_layer = !has_layer || part.numbers.first() == own.numbers.first();
             let is_new = !self.given.contains(&target) && !members.iter().any(|member| member.contains(&target));
-            if (is_beside || is_stacked_beside) && is_new {
+            if part.numbers.len() == own.numbers.len() && is_in_same_layer && is_new {
                 members.push(stack(model, target, single.stacks_after));
             }
             if members.len() > MOST_FUSED {
@@ -167,7 +187,7 @@ impl<'a> Search<'a> {
     fn joins(&self, singles: &[&Instance]) -> Vec<Instance> {
         let layer = |single: &Instance| {
             let numbers = &self.pair.first_source(single).numbers;
-            (numbers.len(), numbers.first().copied().filter(|_| single.stacks_after != Some(0) && numbers.len() > 1))
+            (numbers.len(), if single.stacks_after != Some(0) && numbers.len() > 1 { numbers[0] } else { 0 })
         };
         let mut members: Vec<&Instance> =
             singles.iter().copied().filter(|single| layer(single) == layer(singles[0])).collect();
@@ -197,9 +217,9 @@ impl<'a> Search<'a> {
         may_have_some_copies || divisors(shares).into_iter().any(|distinct| ours * distinct as u128 == theirs)
     }
 
-    fn try_on(&mut self, instance: &Instance, leeway: Leeway, is_linked: bool) -> Result<bool> {
+    fn try_on(&mut self, instance: &Instance, leeway: Leeway) -> Result<bool> {
         let Some(operations) = self.pair.find(instance, leeway)? else { return Ok(false) };
-        if !self.accept(instance.clone(), operations.clone(), is_linked)? {
+        if !self.accept(instance.clone(), operations.clone())? {
             return Ok(false);
         }
         // A bias of zeros fits any operations, and those of its weight are the right ones.
@@ -207,7 +227,7 @@ impl<'a> Search<'a> {
             let follows = self.pair.holds(&bias, &operations)?;
             let own = if follows { Some(operations) } else { self.pair.find(&bias, Leeway::default())? };
             if let Some(own) = own
-                && self.accept(bias, own, false)?
+                && self.accept(bias, own)?
                 && let Some(rule) = self.rules.last_mut()
             {
                 rule.is_a_guess = false;
@@ -225,18 +245,19 @@ impl<'a> Search<'a> {
         Some(Instance { from, to, stacks_after: weights.stacks_after })
     }
 
-    fn accept(&mut self, example: Instance, operations: Operations, is_linked: bool) -> Result<bool> {
+    fn accept(&mut self, example: Instance, operations: Operations) -> Result<bool> {
         let wanted = self.pair.first_target(&example);
         let widened = Rule::widened(self.pair, example, operations, &|instance| self.is_open(instance))?;
         let Some(mut rule) = widened else { return Ok(false) };
         let values = sample(&wanted.shares[0])?;
         rule.is_a_guess = values.len() > 1 && values.iter().all(|value| *value == values[0]);
         let has_only_vectors = || self.pair.target.parts.iter().all(|part| part.shape().len() < 2);
-        rule.is_telling = is_linked && (wanted.shape().len() > 1 || has_only_vectors());
+        rule.is_telling = !rule.is_a_guess && (wanted.shape().len() > 1 || has_only_vectors());
         for instance in &rule.instances {
             self.claimed.extend(instance.from.iter().flatten());
             self.given.extend(instance.to.iter().flatten());
         }
+        self.lists.insert(lists_of(self.pair.first_source(&rule.example), wanted));
         self.rules.push(rule);
         Ok(true)
     }

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+use crate::text;
+
 /// Words of fields that give the size of an axis.
 const OF_SIZES: [&str; 11] =
     ["size", "dim", "head", "expert", "rank", "width", "channel", "embd", "inner", "position", "d_"];
@@ -32,10 +34,8 @@ pub struct Fields(Vec<(String, u64)>);
 
 impl Fields {
     pub fn of(config: &Value) -> Self {
-        let is_name = |key: &str| {
-            key.starts_with(|c: char| c.is_ascii_alphabetic())
-                && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-        };
+        let is_name =
+            |key: &str| key.starts_with(|c: char| c.is_ascii_alphabetic()) && key.chars().all(text::is_word_character);
         let entries =
             |table: &Value| table.as_object().cloned().unwrap_or_default().into_iter().filter(|(key, _)| is_name(key));
         let mut fields = Vec::new();
@@ -61,6 +61,16 @@ impl Fields {
             [path] => path.into(),
             _ => number.to_string(),
         }
+    }
+
+    /// The counts of attention heads of each kind, the smallest first.
+    pub fn heads(&self) -> Vec<(&str, u64)> {
+        let is_count =
+            |path: &str| path.ends_with("heads") || path.ends_with("n_head") || path.ends_with("query_groups");
+        let counts = self.0.iter().filter(|(path, _)| is_count(path));
+        let mut counts: Vec<(&str, u64)> = counts.map(|(path, count)| (path.as_str(), *count)).collect();
+        counts.sort_by_key(|(_, count)| *count);
+        counts
     }
 
     /// A count of layers, or the sum of two, as when prediction layers follow the others.
@@ -173,7 +183,7 @@ fn expressions(terms: &[Term]) -> Vec<Term> {
         });
     }
     for count in heads {
-        for size in &head_sizes {
+        for size in head_sizes.iter().filter(|size| !size.text.ends_with(&format!("/ {}", count.text))) {
             // Where heads times their size is the model's width as well, a config may yet set them apart.
             let cost = (count.cost + size.cost).saturating_sub(if size.text.contains('/') { 0 } else { 4 });
             all.push(Term { text: format!("{} * {}", count.text, size.text), value: count.value * size.value, cost });

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::layout;
 use super::leftovers::{self, Leftovers};
 use super::names::{CAPTURES, after_capture};
 use super::operations::Pair;
@@ -13,9 +12,10 @@ use super::outline::Outline;
 use super::regrouping::Style;
 use super::rule::Rule;
 use super::sizes::Fields;
+use super::{facts, layout};
 use crate::compile::Library;
 use crate::error::{Result, SourceFile};
-use crate::store::{self, Checkpoint};
+use crate::store::Checkpoint;
 use crate::syntax;
 
 /// Fewer lines than this are not worth a part.
@@ -28,6 +28,13 @@ pub struct Draft<'a> {
     pub leftovers: &'a Leftovers,
     /// What the source's side is called, if there is a layout.
     pub framework: &'a str,
+}
+
+#[derive(Clone, Copy)]
+pub struct Form {
+    pub has_layout: bool,
+    /// Otherwise the tensors that found no match get no rule, so that the map refuses them.
+    pub drops_others: bool,
 }
 
 /// A rule under a prefix.
@@ -47,13 +54,17 @@ struct Block {
 }
 
 impl Draft<'_> {
-    /// Without `drops_others`, the tensors that found no match get no rule, so that the map refuses them.
-    pub fn text(&self, has_layout: bool, drops_others: bool) -> Result<String> {
+    pub fn text(&self, Form { has_layout, drops_others }: Form) -> Result<String> {
         let fields = Fields::of(&self.source.config);
         let name = |word: &str, number| fields.only(word, number);
         let style = Style { name: &name, has_layout };
         let (mut file, mut body) = (Outline::default(), Outline::default());
-        self.add_facts(has_layout, &mut body);
+        for line in facts::lines(self, &fields, has_layout) {
+            body.add(&[], line);
+        }
+        if let Some((condition, line)) = facts::uneven_stages(self) {
+            body.add(&[condition], line);
+        }
         let mut blocks = self.blocks(style, &fields, &mut body);
         let ties = self.add_copies(style, &mut body);
         share_lines(&mut blocks, &mut file);
@@ -102,34 +113,6 @@ impl Draft<'_> {
         Ok(if is_taken { format!("my_{family}") } else { family })
     }
 
-    /// The store, the grid and the stages.
-    fn add_facts(&self, has_layout: bool, body: &mut Outline) {
-        let (mesh, store) = (self.source.mesh, self.source.store.traits().name);
-        if has_layout && store::named(store).is_some() && !["hf", "ranks"].contains(&store) {
-            body.add(&[], format!("store {store}"));
-        }
-        for (axis, degree) in mesh.further_axes() {
-            let default = if axis == "etp" && degree == mesh.tp { "tp".into() } else { degree.to_string() };
-            body.add(&[], format!("axis {axis} = {default}"));
-        }
-        for line in mesh.lines().into_iter().filter(|_| !mesh.is_plain()) {
-            body.add(&[], format!("grid {}", line.iter().map(|axis| axis.as_str()).collect::<Vec<_>>().join(", ")));
-        }
-        // Along an axis that the source does not show, the rules would make copies.
-        let stated = self.source.degrees;
-        let degrees = stated.axes().map(|(axis, degree)| (axis.to_string(), degree)).chain([("pp".into(), stated.pp)]);
-        let unseen: Vec<String> =
-            degrees.filter(|(_, degree)| *degree == 1).map(|(axis, _)| format!("{axis} == 1")).collect();
-        if !unseen.is_empty() {
-            body.add(&[], format!("require {}, \"this map was inferred at {stated}\"", unseen.join(" and ")));
-        }
-        if let Some((_, lengths)) = self.pair.source.stage_lengths.first()
-            && lengths.iter().any(|length| *length != lengths[0])
-        {
-            body.add(&[], format!("stages(lengths={lengths:?})"));
-        }
-    }
-
     fn stage_header(&self, stages: Option<&[u32]>) -> Vec<String> {
         let last = self.source.mesh.stages() - 1;
         match stages {
@@ -152,11 +135,10 @@ impl Draft<'_> {
             let ([left, right], mut operations) = rule.spell(self.pair, style, &|number| fields.layers(number));
             if rule.is_a_guess {
                 operations += "  # matched by name, as its values are all alike";
-            } else if rule.operations.has_a_group_for_each_rank() {
-                operations += "  # or each rank fuses its own; only other degrees can tell";
             }
             let headers = self.stage_header(rule.stages(self.pair));
-            match after_capture(&left).zip(after_capture(&right)).filter(|_| !rule.values.is_empty()) {
+            let prefixes = if rule.values.is_empty() { None } else { after_capture(&left).zip(after_capture(&right)) };
+            match prefixes {
                 Some(((left, left_rest), (right, right_rest))) => {
                     let group = groups.entry((headers, [left.into(), right.into()])).or_default();
                     group.push((rule, [left_rest.into(), right_rest.into()], operations));
@@ -203,8 +185,14 @@ impl Draft<'_> {
             }
         }
         if !ties.is_empty() {
-            let headers = if is_between_stages { vec!["if pp > 1".into()] } else { vec![] };
-            body.add(&headers, "copy ties".into());
+            if is_between_stages {
+                body.add(
+                    &["if pp > 1".into()],
+                    "copy ties  # a guess: some trainers have both on one stage too".into(),
+                );
+            } else {
+                body.add(&[], "copy ties".into());
+            }
         }
         ties
     }

@@ -7,9 +7,9 @@ use super::document::Document;
 use super::symbols::{self, open_call};
 use super::{hover, places, reference};
 use crate::compile::{self, Namespace};
-use crate::store;
 use crate::syntax::ast::Kind;
 use crate::syntax::{self, descendants};
+use crate::{store, text};
 
 const IN_FILES: &[&str] = &["import", "layout", "part", "let", "op", "override"];
 const IN_LAYOUTS: &[&str] = &["let", "override", "if", "else", "use", "require", "recognise"];
@@ -186,7 +186,7 @@ fn fields(document: &Document, outer: &str) -> Vec<String> {
     for field in document.programs().iter().flat_map(|program| program.config_fields()) {
         keys.extend(field.strip_prefix(outer).and_then(|rest| rest.split('.').next()).map(String::from));
     }
-    keys.retain(|key| key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'));
+    keys.retain(|key| key.chars().all(text::is_word_character));
     keys
 }
 

@@ -11,7 +11,7 @@ use super::sample::{Sample, Trial};
 use crate::compile::{self, Library, Module, Program};
 use crate::convert::{Map, SearchPath};
 use crate::error::{Diagnostic, Error, Result};
-use crate::{limits, syntax};
+use crate::{limits, syntax, text};
 
 /// How often faulty lines are taken out before the rest of a file is given up.
 const ROUNDS: usize = 16;
@@ -130,7 +130,7 @@ impl Document {
 
     /// The run around `at` of letters, digits, `_` and any of `further`.
     pub fn word_at(&self, at: usize, further: &str) -> Range<usize> {
-        let is_inside = |c: char| c.is_ascii_alphanumeric() || c == '_' || further.contains(c);
+        let is_inside = |c: char| text::is_word_character(c) || further.contains(c);
         let start = self.text[..at].trim_end_matches(is_inside).len();
         start..self.text.len() - self.text[at..].trim_start_matches(is_inside).len()
     }

@@ -27,7 +27,10 @@ pub fn at(document: &Document, at: usize) -> Option<lsp::Hover> {
         return None;
     }
     let range = places::range(&document.text, document.word_at(at, ""));
-    Some(lsp::Hover { contents: lsp::Contents::MarkupContent(markdown(paragraphs.join("\n\n"))), range: Some(range) })
+    Some(lsp::Hover {
+        contents: lsp::Contents::MarkupContent(markdown(paragraphs.join("\n\n---\n\n"))),
+        range: Some(range),
+    })
 }
 
 pub fn markdown(value: String) -> lsp::MarkupContent {

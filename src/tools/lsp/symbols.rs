@@ -195,7 +195,7 @@ pub fn open_call(text: &str) -> Option<&str> {
             _ => {}
         }
     }
-    text[..open.pop()?].rsplit(|c: char| !c.is_ascii_alphanumeric() && c != '_').next()
+    text[..open.pop()?].rsplit(|c| !crate::text::is_word_character(c)).next()
 }
 
 pub fn locations(document: &Document, at: usize) -> Vec<lsp::Location> {
