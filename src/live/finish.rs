@@ -122,9 +122,9 @@ impl Plan {
         set.extend(options.set.clone());
         let options = Options { set, ..options.clone() };
         let route = if input.derivation.is_restarted {
-            Route::convert(&input, None, IDENTITY, &options.after_reading())?
+            Route::convert(input, None, IDENTITY, &options.after_reading())?
         } else {
-            Route::convert(&input, Some(held_by), IDENTITY, &options)?
+            Route::convert(input, Some(held_by), IDENTITY, &options)?
         };
         Ok((route, options))
     }

@@ -104,7 +104,7 @@ pub fn name_head_as_in(model: &Model, adapter: &mut Adapter) {
     let heads: Vec<&str> =
         model.keys().filter_map(|name| name.strip_suffix(".weight")).filter(|module| is_head(module)).collect();
     let [own] = heads[..] else { return };
-    *adapter = adapter.renamed(&|name: &str| match name.strip_prefix(HEAD) {
+    *adapter = adapter.renamed(|name: &str| match name.strip_prefix(HEAD) {
         Some(rest @ ("" | ".weight" | ".bias")) => format!("{own}{rest}"),
         _ => name.into(),
     });

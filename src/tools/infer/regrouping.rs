@@ -90,14 +90,14 @@ pub fn candidates(ours: &[&[u64]], theirs: &[&[u64]], shares: usize) -> Vec<Vec<
     }
     let (is_split, mut all) = (ours.len() == 1, Vec::new());
     let members = if is_split { theirs } else { ours };
-    for dim in 0..axes {
+    for (dim, on_a_rank) in ours[0].iter().enumerate() {
         let along = |axis: usize| members.iter().map(|shape| shape.get(axis).copied()).collect::<Option<Vec<u64>>>();
         // The parts of a split may yet be transposed.
         let mirrored = if is_split { members[0].len().checked_sub(dim + 1).and_then(along) } else { None };
         for lengths in along(dim).into_iter().chain(mirrored).collect::<IndexSet<_>>() {
             all.extend(fusions(dim, &lengths, is_split, &joins));
             if is_split {
-                all.extend(with_repeated_heads(dim, &lengths, ours[0][dim], shares));
+                all.extend(with_repeated_heads(dim, &lengths, *on_a_rank, shares));
             }
         }
     }

@@ -208,7 +208,7 @@ fn condition(fields: &Fields, values: &BTreeSet<u64>, matched: &BTreeSet<u64>) -
 }
 
 /// Moves to a part the lines that the first block has in common with another, as with a prediction layer inside that.
-fn share_lines(blocks: &mut Vec<Block>, file: &mut Outline) {
+fn share_lines(blocks: &mut [Block], file: &mut Outline) {
     const PART: &str = "layer";
     let Some(main) = (0..blocks.len()).max_by_key(|at| (blocks[*at].headers.is_empty(), blocks[*at].lines.len()))
     else {

@@ -48,7 +48,7 @@ impl Offers {
 
     fn add_all(&mut self, kind: ItemKind, texts: impl IntoIterator<Item = impl Into<String>>) {
         for text in texts {
-            self.add(kind.clone(), text, None);
+            self.add(kind, text, None);
         }
     }
 
@@ -60,10 +60,10 @@ impl Offers {
             _ => ItemKind::Variable,
         };
         for symbol in symbols::visible(document, at).iter().filter(|symbol| symbol.namespace == namespace) {
-            self.add(kind.clone(), symbol.name, hover::definition(symbol));
+            self.add(kind, symbol.name, hover::definition(symbol));
         }
         for name in reference::names(namespace) {
-            self.add(kind.clone(), name, reference::describe(namespace, name));
+            self.add(kind, name, reference::describe(namespace, name));
         }
     }
 }
