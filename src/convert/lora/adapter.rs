@@ -160,7 +160,7 @@ impl Adapter {
         };
         let updates = self.updates.iter().map(|update| Update {
             module: rename(&update.module),
-            trained_as: Some(update.module.clone()),
+            trained_as: update.trained_as.clone().or(Some(update.module.clone())),
             ..update.clone()
         });
         Self {
